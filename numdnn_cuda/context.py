@@ -20,31 +20,31 @@ class Context(threading.local):
     """
 
     def __init__(self, driver: Driver, handle: int, is_first: bool) -> None:
-        self._handle, self._driver, self._is_first, self._current = handle, driver, is_first, c_void_p()
+        self._handle, self.driver, self._is_first, self._current = handle, driver, is_first, c_void_p()
         self._get = functools.partial(driver.library.cuCtxGetCurrent, byref(self._current))
         self._earlier: list[int | None] = []
 
     def __enter__(self) -> None:
-        if self._driver.is_forked:
-            self._driver.refuse_fork()
+        if self.driver.is_forked:
+            self.driver.refuse_fork()
         self._get()
         current = self._current.value
         if current != self._handle:
-            self._driver.call("cuCtxSetCurrent", c_void_p(self._handle))
+            self.driver.call("cuCtxSetCurrent", c_void_p(self._handle))
         self._earlier.append(current)
 
     def __exit__(self, *error: object) -> None:
         earlier = self._earlier.pop()
         if earlier != self._handle and (earlier or not self._is_first):
-            self._driver.call("cuCtxSetCurrent", c_void_p(earlier))
+            self.driver.call("cuCtxSetCurrent", c_void_p(earlier))
 
     @contextlib.contextmanager
     def beside_capture(self) -> Iterator[None]:
         """For calls that are no part of any stream, and that a graph capture in progress would forbid."""
         mode = c_int(RELAXED_CAPTURE)
         with self:
-            self._driver.call("cuThreadExchangeStreamCaptureMode", byref(mode))
+            self.driver.call("cuThreadExchangeStreamCaptureMode", byref(mode))
             try:
                 yield
             finally:
-                self._driver.call("cuThreadExchangeStreamCaptureMode", byref(mode))
+                self.driver.call("cuThreadExchangeStreamCaptureMode", byref(mode))

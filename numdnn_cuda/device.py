@@ -18,7 +18,7 @@ from .context import RELAXED_CAPTURE, Context
 from .driver import Driver
 from .gpu import Gpu
 from .kernel import Kernel
-from .launch import Launch
+from .launch import Launch, Program
 from .target import OLDEST, Target
 
 _MULTIPROCESSORS, _MAJOR, _MINOR, _HAS_POOLS = 16, 75, 76, 115  # Device attributes.
@@ -93,7 +93,7 @@ class CudaDevice(Gpu):
                 self._driver.call("cuFuncSetAttribute", c_void_p(function), _MAX_DYNAMIC_SHARED, kernel.shared_bytes)
             self._functions[kernel, signature] = function
         function = self._functions[kernel, signature]
-        return Launch(self._driver, function, kernel, blocks, arguments, self.target.overlaps_launches)
+        return Launch(self._context, function, kernel, blocks, arguments, self.target.overlaps_launches)
 
     def _load(self, kernel: Kernel, signature: Signature) -> c_void_p:
         """A cached cubin may come from a later CUDA than this driver's, which then gets one of its own."""
@@ -107,8 +107,11 @@ class CudaDevice(Gpu):
 
     def run(self, steps: Sequence[Step], addresses: Sequence[int], stream: int) -> None:
         with self._context:
-            for launch, places in steps:
-                launch(stream, *[addresses[buffer] + offset for buffer, offset in places])
+            super().run(steps, addresses, stream)
+
+    def prepare(self, steps: Sequence[Step]) -> Callable[[Sequence[int], int], None]:
+        ours = [(launch, places) for launch, places in steps if isinstance(launch, Launch)]
+        return Program(self._context, ours).run if len(ours) == len(steps) else super().prepare(steps)
 
     @functools.cached_property
     def _pool(self) -> c_void_p | None:

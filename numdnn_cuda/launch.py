@@ -1,15 +1,18 @@
-"""Launch: one kernel with its arguments packed, waiting only for addresses and a stream."""
+"""Kernels with their arguments packed, waiting only for addresses and a stream."""
 
 from __future__ import annotations
 
 import ctypes
+import functools
 import struct
 import threading
+from collections.abc import Sequence
 from typing import Any
 
 from numdnn.backend import Tensor
 
 from .arguments import Long, Null, Single
+from .context import Context
 from .driver import Driver
 from .kernel import Kernel
 from .tensor_map import MAP_ALIGNMENT, MAP_BYTES, TensorMap
@@ -17,6 +20,9 @@ from .tensor_map import MAP_ALIGNMENT, MAP_BYTES, TensorMap
 _SLOT = 8  # Bytes for each scalar and pointer. The driver reads as many as the parameter has.
 _COOPERATIVE, _PROGRAMMATIC_STREAM_SERIALIZATION = 2, 6
 _FORMATS = {bool: "i", int: "i", Long: "q", Single: "f", float: "d"}
+_MAPS_KEPT = 64
+
+Place = tuple[int, int]  # A buffer's number, and an offset in bytes.
 
 
 class _Attribute(ctypes.Structure):
@@ -44,52 +50,86 @@ def tensors_among(arguments: list[Any]) -> list[Tensor]:
 
 
 class Launch:
+    """One kernel. A Program fills in the parameters that depend on addresses."""
+
     def __init__(
-        self, driver: Driver, function: int, kernel: Kernel, blocks: int, arguments: list[Any], overlap: bool
+        self, context: Context, function: int, kernel: Kernel, blocks: int, arguments: list[Any], overlap: bool
     ) -> None:
-        self._driver, self._function = driver, ctypes.c_void_p(function)
-        self._launch = driver.library.cuLaunchKernelEx
+        self._context, self.function = context, ctypes.c_void_p(function)
         attribute, count = (_TOGETHER, 1) if kernel.cooperative else (_OVERLAP, int(overlap))
-        self._configuration = _Configuration(
+        self.configuration = _Configuration(
             (blocks, 1, 1), (kernel.threads, 1, 1), kernel.shared_bytes, None, ctypes.pointer(attribute), count
         )
-        self._reference = ctypes.byref(self._configuration)
-        self._lock = threading.Lock()  # The driver has copied the arguments when the launch returns.
-
-        # Addresses come first in the block, so that one call writes them all.
-        pointers = [index for index, argument in enumerate(arguments) if isinstance(argument, Tensor)]
-        maps = [index for index, argument in enumerate(arguments) if isinstance(argument, TensorMap)]
-        order = [*pointers, *maps, *(index for index in range(len(arguments)) if index not in {*pointers, *maps})]
-        self._block = ctypes.create_string_buffer(_SLOT * len(arguments) + MAP_ALIGNMENT + MAP_BYTES * len(maps))
-        self._write_addresses = struct.Struct(f"{len(pointers) + len(maps)}Q").pack_into
-        start = ctypes.addressof(self._block)
-        places = {index: start + _SLOT * slot for slot, index in enumerate(order)}
+        self._scalars = ctypes.create_string_buffer(_SLOT * len(arguments))
+        self.parameters = [ctypes.addressof(self._scalars) + _SLOT * index for index in range(len(arguments))]
         for index, argument in enumerate(arguments):
             if not isinstance(argument, Tensor | TensorMap | Null):
-                struct.pack_into(_FORMATS[type(argument)], self._block, places[index] - start, argument)
-        first_map = -(-(start + _SLOT * len(arguments)) // MAP_ALIGNMENT) * MAP_ALIGNMENT
-        places.update({index: first_map + MAP_BYTES * number for number, index in enumerate(maps)})
-        self._parameters = (ctypes.c_void_p * len(arguments))(*(places[index] for index in range(len(arguments))))
-        self._maps = [(len(pointers) + number, arguments[index], places[index]) for number, index in enumerate(maps)]
-        self._encoded: dict[tuple[int, int], bytes] = {}
+                struct.pack_into(_FORMATS[type(argument)], self._scalars, _SLOT * index, argument)
+        # The parameter that each address is for, and the map through which it is passed, if there is one.
+        self.addressed = [
+            *((index, None) for index, argument in enumerate(arguments) if isinstance(argument, Tensor)),
+            *((index, argument) for index, argument in enumerate(arguments) if isinstance(argument, TensorMap)),
+        ]
 
     def __call__(self, stream: int, *addresses: int) -> None:
-        with self._lock:
-            self._write_addresses(self._block, 0, *addresses)
-            for position, layout, place in self._maps:
-                self._encode(layout, place, addresses[position])
-            self._configuration.stream = stream
-            status = self._launch(self._reference, self._function, self._parameters, None)
-        if status:
-            self._driver.check(status, "cuLaunchKernelEx")
+        self._alone.run(addresses, stream)
 
-    def _encode(self, layout: TensorMap, place: int, address: int) -> None:
-        """A map holds a layout and an address, and no values. Allocators reuse addresses, so keep a few."""
-        encoded = self._encoded.get((place, address))
-        if encoded is not None:
-            ctypes.memmove(place, encoded, MAP_BYTES)
-            return
-        layout.encode(self._driver, place, address)
-        if len(self._encoded) >= 64:
-            self._encoded.clear()
-        self._encoded[place, address] = ctypes.string_at(place, MAP_BYTES)
+    @functools.cached_property
+    def _alone(self) -> Program:
+        return Program(self._context, [(self, [(number, 0) for number in range(len(self.addressed))])])
+
+
+class _Maps(dict[int, int]):
+    """Where the map of each address is encoded. It holds no values and allocators reuse addresses, so keep a few."""
+
+    def __init__(self, driver: Driver, layout: TensorMap) -> None:
+        self._driver, self._layout = driver, layout
+        self._blocks: list[Any] = []
+
+    def __missing__(self, address: int) -> int:
+        if len(self) >= _MAPS_KEPT:
+            self.clear()
+            self._blocks.clear()
+        block = ctypes.create_string_buffer(MAP_BYTES + MAP_ALIGNMENT)
+        start = ctypes.addressof(block) + -ctypes.addressof(block) % MAP_ALIGNMENT
+        self._layout.encode(self._driver, start, address)
+        self._blocks.append(block)
+        return self.setdefault(address, start)
+
+
+class Program:
+    """Launches whose pointers share one block, so that one write prepares them all."""
+
+    def __init__(self, context: Context, steps: Sequence[tuple[Launch, Sequence[Place]]]) -> None:
+        self._context, self._steps = context, steps  # The parameters point into the launches' scalars.
+        self._launch = context.driver.library.cuLaunchKernelEx
+        self._lock = threading.Lock()  # The driver has copied the arguments when a launch returns.
+        self._block = ctypes.create_string_buffer(_SLOT * sum(len(places) for _, places in steps))
+        self._stream = 0
+        self._configurations = [_Configuration.from_buffer_copy(launch.configuration) for launch, _ in steps]
+        self._maps: list[tuple[Any, int, _Maps, int, int]] = []
+        self._calls = []
+        slots: dict[Place, int] = {}
+        for (launch, places), configuration in zip(steps, self._configurations, strict=True):
+            parameters = (ctypes.c_void_p * len(launch.parameters))(*launch.parameters)
+            for (index, layout), place in zip(launch.addressed, places, strict=True):
+                if layout is None:
+                    parameters[index] = ctypes.addressof(self._block) + _SLOT * slots.setdefault(place, len(slots))
+                else:
+                    self._maps.append((parameters, index, _Maps(context.driver, layout), *place))
+            self._calls.append((ctypes.byref(configuration), launch.function, ctypes.byref(parameters), None))
+        self._places = list(slots)
+        self._write = struct.Struct(f"{len(slots)}Q").pack_into
+
+    def run(self, addresses: Sequence[int], stream: int) -> None:
+        with self._context, self._lock:
+            self._write(self._block, 0, *[addresses[buffer] + offset for buffer, offset in self._places])
+            for parameters, index, maps, buffer, offset in self._maps:
+                parameters[index] = maps[addresses[buffer] + offset]
+            if stream != self._stream:
+                for configuration in self._configurations:
+                    configuration.stream = stream
+                self._stream = stream
+            for arguments in self._calls:
+                if status := self._launch(*arguments):
+                    self._context.driver.check(status, "cuLaunchKernelEx")
