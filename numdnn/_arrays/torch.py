@@ -41,11 +41,11 @@ class PyTorch(Library):
         return Facts(describe(name, address, array.shape, array.stride(), dtype), str(array.device), True)
 
     def allocator(self, shape: Shape, strides: Shape, dtype: str, device: Device) -> Allocator:
-        empty, kind, place = torch.empty_strided, getattr(torch, dtype), torch.device(device.name)
+        empty, kind = _empty_on(torch.device(device.name)), getattr(torch, dtype)
 
         def allocate() -> tuple[Any, int]:
             try:
-                array = empty(shape, strides, dtype=kind, device=place)
+                array = empty(shape, strides, kind)
             except RuntimeError as error:
                 if "memory" not in str(error):
                     raise
@@ -69,6 +69,21 @@ class PyTorch(Library):
         if min(array.strides, default=0) < 0:
             raise ArgumentError(f"to_torch: PyTorch has no negative strides, as in {array!r}; use numdnn.transform")
         return torch.from_dlpack(lent(array, self.stream(device_named(array.device))()))
+
+
+def _empty_on(place: torch.device) -> Callable[[Shape, Shape, torch.dtype], torch.Tensor]:
+    """`torch.empty_strided` as Inductor's code calls it: without the dispatcher, which takes most of its time."""
+    direct = getattr(torch._C._dynamo.guards, f"_empty_strided_{place.type}")
+    if place.type == "cpu" or torch.cuda.device_count() == 1:
+        return direct
+    current, index = torch._C._cuda_getDevice, place.index
+
+    def empty(shape: Shape, strides: Shape, dtype: torch.dtype) -> torch.Tensor:
+        if current() == index:
+            return direct(shape, strides, dtype)
+        return torch.empty_strided(shape, strides, dtype=dtype, device=place)
+
+    return empty
 
 
 class _TorchOutOfMemoryError(OutOfMemoryError, torch.OutOfMemoryError):

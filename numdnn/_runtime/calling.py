@@ -48,9 +48,16 @@ def execute(
         call = _calls[tuple(parts)]
     except (KeyError, TypeError):  # New, or with a list among its attributes.
         call = None
-    if call is None or not _same_types(attributes, call.attributes):  # To a dictionary, 2.0 is 2.
+    if call is None or not same_types(attributes, call.attributes):  # To a dictionary, 2.0 is 2.
         call = _look_up(op, inputs, arrays, parts)
     return call.run([*inputs], arrays, addresses)
+
+
+def planned(op: Op, inputs: tuple[Any, ...], attributes: tuple[Any, ...], save: bool) -> Call:
+    """What `execute` would run, for a caller that has a quicker way to recognise the next call of its kind."""
+    borrowed = [(0, None, None) if array is None else LIBRARIES[type(array)].borrow(array) for array in inputs]
+    _, signatures, arrays = zip(*borrowed, strict=True)
+    return _look_up(op, inputs, list(arrays), [op.describe, attributes, False, save, current.options, *signatures])
 
 
 def _frozen(op: Op, value: Any) -> Any:
@@ -67,14 +74,14 @@ def _frozen(op: Op, value: Any) -> Any:
     raise ArgumentTypeError(f"{op.name}: an option cannot be a {type(value).__name__}: {value!r}")
 
 
-def _same_types(values: tuple[Any, ...], others: tuple[Any, ...]) -> bool:
+def same_types(values: tuple[Any, ...], others: tuple[Any, ...]) -> bool:
     """Whether two equal tuples are also alike in the types of their parts."""
     index = 0  # This is on the path of every call, and zip is slower.
     for value in values:
         if value is not others[index]:
             other = others[index]
             nested = type(value) is tuple or type(other) is tuple
-            if not (_same_types(value, other) if nested else type(value) is type(other)):
+            if not (same_types(value, other) if nested else type(value) is type(other)):
                 return False
         index += 1  # noqa: SIM113
     return True
@@ -89,7 +96,7 @@ def _look_up(op: Op, inputs: tuple[Any, ...], arrays: list[Any], parts: list[Any
     parts[1:4] = attributes, accumulate, save = _frozen(op, parts[1:4])
     key = tuple(parts)
     with state.lock:
-        if (call := _calls.get(key)) and not _same_types(attributes, call.attributes):
+        if (call := _calls.get(key)) and not same_types(attributes, call.attributes):
             call = _calls.get(key := (*key, _types(attributes)))
         if call is None:
             libraries = [None if array is None else LIBRARIES[type(array)] for array in inputs]

@@ -44,6 +44,13 @@ def narrowed(x: Tensor, weight: Tensor, bias: Tensor | None) -> tuple[Tensor, Te
     return _cast(x, dtype), _cast(weight, dtype), bias
 
 
+def is_narrowed(x: Tensor) -> bool:
+    """Whether `narrowed` would cast `x`."""
+    device_type, dtype = _device_type(x), x.dtype
+    autocast = torch.is_autocast_enabled(device_type)
+    return autocast and dtype is not torch.get_autocast_dtype(device_type) and dtype in _CASTABLE
+
+
 def narrowed_recurrent(x: Tensor, weights: Any, state: Any) -> tuple[Tensor, Any, Any]:
     """As `narrowed`, for each entry of a recurrent layer's `all_weights`, and for the parts of its state."""
     if not torch.is_autocast_enabled(_device_type(x)):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -9,14 +10,16 @@ from torch.autograd import Function, forward_ad
 from torch.compiler import is_compiling
 
 from .._errors import UnsupportedError
-from .._integration import describe, execute_with, pull
+from .._integration import describe
 from .._runtime.description import Pullback
 from .._runtime.options import Options, current
 from . import _library
 from ._description import layouts
-from ._operators import Attributes, Operator, options_for, wanted
+from ._operators import Attributes, Operator, needs_gradient, options_for, wanted
+from ._shortcuts import PLAIN, execute, pull
 
-_PLAIN = (torch.Tensor, torch.nn.Parameter)
+Call = tuple[Operator, Attributes, Options]
+
 _dispatch_modes = torch._C._len_torch_dispatch_stack
 _jit_tracing = torch._C._is_tracing
 _transforming = torch._C._are_functorch_transforms_active
@@ -25,27 +28,42 @@ _transforming = torch._C._are_functorch_transforms_active
 def run(operator: Operator, inputs: tuple[Any, ...], attributes: Attributes) -> Any:
     """An operator's results, recorded for autograd and for whatever is tracing."""
     x = inputs[0]
-    if is_compiling() or type(x) not in _PLAIN or x.is_meta or _dispatch_modes() or _jit_tracing():
+    if _is_traced(x):
         return _library.run(operator, inputs, attributes)
-    if _transforming() or forward_ad._current_level >= 0:
+    if _is_transformed():
         raise UnsupportedError(
             f"{operator.op.name}: numdnn.torch supports neither torch.func nor forward-mode autograd"
         )
     options = options_for(operator.bilinear, x, current.options)
-    if torch.is_grad_enabled():
-        for tensor in inputs:
-            if tensor is not None and tensor.requires_grad:
-                return _record((operator, attributes, options), *inputs)
-    return execute_with(options, operator.op, inputs, attributes)
+    if needs_gradient(inputs):
+        return _record((operator, attributes, options), *inputs)
+    return execute(options, operator.op, inputs, attributes)
+
+
+def _is_traced(x: torch.Tensor) -> bool:
+    return is_compiling() or type(x) not in PLAIN or x.is_meta or _dispatch_modes() > 0 or _jit_tracing()
+
+
+def _is_transformed() -> bool:
+    return _transforming() or forward_ad._current_level >= 0
+
+
+def is_eager(x: torch.Tensor) -> bool:
+    return not _is_traced(x) and not _is_transformed()
+
+
+def direct_apply(function: type[Function]) -> Callable[..., Any]:
+    """`function.apply`, without its preparing of the arguments for torch.func, which the caller has ruled out."""
+    return vars(torch._C._FunctionBase)["apply"].__get__(None, function)
 
 
 class Numdnn(Function):
     """Any operator. Profiles and `grad_fn` show this name."""
 
     @staticmethod
-    def forward(ctx: Any, call: tuple[Operator, Attributes, Options], *inputs: Any) -> Any:
+    def forward(ctx: Any, call: Call, *inputs: Any) -> Any:
         operator, attributes, options = ctx.call = call
-        result, saved = execute_with(options, operator.op, inputs, attributes, True)
+        result, saved = execute(options, operator.op, inputs, attributes, True)
         arrays = inputs if operator.saves_inputs else saved._arrays
         if operator.bilinear == "matmul" and not ctx.needs_input_grad[2] and attributes[0] in (None, "relu"):
             arrays = (None, *arrays[1:])  # As in PyTorch, a frozen linear layer lets go of its input.
@@ -56,33 +74,29 @@ class Numdnn(Function):
 
     @staticmethod
     def backward(ctx: Any, dy: torch.Tensor | None, *_: Any) -> tuple[Any, ...]:
-        operator, attributes, options = ctx.call
+        operator, attributes = ctx.call[:2]
         names, passes = wanted(operator, attributes, ctx.needs_input_grad[1:])
         if dy is None:
             return (None,) * len(ctx.needs_input_grad)
-        if torch.is_grad_enabled():
-            gradients = _differentiable(ctx.call, ctx.pullback, names, dy, ctx.saved_tensors)
-        else:
-            gradients = _pull(operator, options, ctx.pullback, names, dy, ctx.saved_tensors)
+        differentiate = differentiable if torch.is_grad_enabled() else gradients_of
+        gradients = differentiate(ctx.call, ctx.pullback, names, dy, ctx.saved_tensors)
         if passes:
             gradients["residual"] = dy
         return None, *map(gradients.get, operator.op.inputs)
 
 
-# Function.apply only prepares its arguments for torch.func, which `run` has ruled out.
-_record = vars(torch._C._FunctionBase)["apply"].__get__(None, Numdnn)
+_record = direct_apply(Numdnn)
 
 
-def _pull(
-    operator: Operator, options: Options, pullback: Pullback, names: tuple[str, ...], dy: torch.Tensor, saved: Any
-) -> dict[str, Any]:
-    """The gradients by name."""
+def gradients_of(call: Call, pullback: Pullback, names: tuple[str, ...], dy: Any, saved: Any) -> dict[str, Any]:
+    """The gradients in `names`, in that order."""
+    operator, _, options = call
     if not names:
         return {}
     gradients = pull(options, pullback, names, dy, saved)
     if operator.bilinear and gradients.weight is not None:
         _match_strides(gradients.weight, saved[1])
-    return dict(zip(gradients._fields, gradients, strict=True))
+    return {name: getattr(gradients, name) for name in names}
 
 
 def _match_strides(gradient: torch.Tensor, weight: torch.Tensor) -> None:
@@ -96,10 +110,8 @@ def _match_strides(gradient: torch.Tensor, weight: torch.Tensor) -> None:
         gradient.as_strided_(shape, theirs)
 
 
-def _differentiable(
-    call: tuple[Operator, Attributes, Options], pullback: Pullback, names: tuple[str, ...], dy: torch.Tensor, saved: Any
-) -> dict[str, Any]:
-    """As `_pull`, for `create_graph=True`."""
+def differentiable(call: Call, pullback: Pullback, names: tuple[str, ...], dy: Any, saved: Any) -> dict[str, Any]:
+    """As `gradients_of`, for `create_graph=True`."""
     operator, attributes, options = call
     activation = None if operator.activation_at is None else attributes[operator.activation_at]
     dz = _through_activation(activation, dy, saved[2]) if operator.bilinear else None
@@ -140,12 +152,12 @@ class _Bilinear(Function):
 
     @staticmethod
     def forward(ctx: Any, call: Any, names: tuple[str, ...], dy: Any, x: Any, weight: Any) -> tuple[Any, Any]:
-        operator, attributes, options = ctx.call = call
+        operator, attributes, _ = ctx.call = call
         ctx.save_for_backward(dy, x, weight)
         ctx.set_materialize_grads(False)
         pullback = describe(operator.op, layouts(_plain_inputs(operator, x, weight)), attributes, True).pullback
         assert pullback is not None
-        gradients = _pull(operator, options, pullback, names, dy, (x, weight, None))
+        gradients = gradients_of(call, pullback, names, dy, (x, weight, None))
         return gradients.get("x"), gradients.get("weight")
 
     @staticmethod
@@ -167,8 +179,7 @@ class _Final(Function):
     @staticmethod
     def forward(ctx: Any, subject: str, call: Any, pullback: Pullback, names: Any, dy: Any, *saved: Any) -> Any:
         ctx.subject = subject
-        gradients = _pull(call[0], call[2], pullback, names, dy, saved)
-        return tuple([gradients[name] for name in names])
+        return tuple(gradients_of(call, pullback, names, dy, saved).values())
 
     @staticmethod
     def backward(ctx: Any, *_: Any) -> Any:

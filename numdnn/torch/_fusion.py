@@ -2,7 +2,8 @@
 
 A converted layer does not run at once, but gives a Deferred. `call`, `add` and `activate` fold the
 next step into it if that is safe, and otherwise run the two apart. Their callers, `sequential` and
-the rewritten methods, see to it that a Deferred is used exactly once.
+the rewritten methods, see to it that a Deferred is used exactly once. The same goes for
+a Chain, which a Deferred may become when it runs.
 """
 
 from __future__ import annotations
@@ -18,9 +19,11 @@ from torch.compiler import is_compiling
 from torch.nn.modules import module as _hooks
 
 from ._autocast import cast_ahead, may_cast_ahead
+from ._chain import Chain
 from ._diagnosis import blame
 from ._interpolate import interpolate_where_possible
 from ._layers import Deferred, finish, is_channels_last
+from ._modules import FOLLOWS
 from ._pass import advance_counters, note, this_pass
 
 __all__ = [
@@ -141,25 +144,36 @@ def call(function: Any, x: Any) -> Any:
     method = function.__dict__.get("forward")
     if type(method) is Method and method.body is sequential:
         return sequential(function, x)
-    if type(method) is Method and method.is_layer and isinstance(x, (Tensor, Deferred)):
-        y = method.body(function, finish(x))
-        if type(y) is Deferred:
-            y.module = function
-        return y
+    if type(method) is Method and method.is_layer and isinstance(x, (Deferred, Chain, Tensor)):
+        return _call_layer(function, method.body, x)
     if method is None and type(x) is Deferred:
         if type(function) is nn.Identity:
             return x
         activation = activation_of(function)
         if activation is not None and _takes(x, activation, function.__dict__.get("inplace", False)):
             note(function, "fused")
-            return x.run(activation)
+            return x.advance(activation)
     return function(finish(x))
+
+
+def _call_layer(module: nn.Module, body: Callable[..., Any], x: Any) -> Any:
+    follows = None if is_compiling() else FOLLOWS.get(body)
+    if follows is not None and type(x) is Deferred:
+        x = x.advance()
+    if follows is not None and type(x) is Chain and not x.is_full and follows(module, x.result):
+        y = body(module, x.result)
+        y.module, y.chain = module, x
+        return y
+    y = body(module, finish(x))
+    if type(y) is Deferred:
+        y.module = module
+    return y
 
 
 def activate(function: Any, activation: Any, inplace: bool, x: Any, /, *args: Any, **kwargs: Any) -> Any:
     """`function(x, *args, **kwargs)`, which is `activation`."""
     if type(x) is Deferred and _takes(x, activation, inplace):
-        return x.run(activation)
+        return x.advance(activation)
     return function(finish(x), *args, **kwargs)
 
 
@@ -219,6 +233,8 @@ def _absorbs(layer: Deferred, residual: Any) -> bool:
 
 def hold(x: Any, owner: nn.Module, *names: str) -> Any:
     """`x`, which stays Deferred only if the submodules `names` of `owner` may safely run before it."""
+    if type(x) is Chain:
+        return x.finish()
     if type(x) is Deferred:
         for name in names:
             if not _leaves_alone(getattr(owner, name, None), x):

@@ -9,8 +9,9 @@ from torch import Tensor
 
 from .._errors import ArgumentError, ArgumentTypeError, UnsupportedError
 from . import _operators as operators
-from ._autocast import narrowed, widened
+from ._autocast import is_narrowed, narrowed, widened
 from ._autograd import run
+from ._chain import Chain, is_link, may_begin
 from ._operators import Attributes, Operator
 
 _CHANNELS_LAST = {2: torch.channels_last, 3: torch.channels_last_3d}
@@ -22,14 +23,25 @@ class Deferred:
     def __init__(self, operator: Operator, inputs: tuple[Any, ...], attributes: Attributes) -> None:
         self.operator, self.inputs, self.attributes = operator, inputs, attributes
         self.module: Any = None  # Whose work this is, in a converted model.
+        self.chain: Chain | None = None  # Whose result its `x` is.
 
-    def run(self, activation: Any = None) -> Tensor:
-        attributes = self.attributes if activation is None else self.operator.activated(self.attributes, activation)
-        return run(self.operator, self.inputs, attributes)
+    def run(self) -> Tensor:
+        if self.chain is None:
+            return run(self.operator, self.inputs, self.attributes)
+        return finish(self.advance())
+
+    def advance(self, activation: Any = None) -> Tensor | Chain:
+        """Run, as a link of a chain if it can be one."""
+        operator, inputs, chain = self.operator, self.inputs, self.chain
+        attributes = self.attributes if activation is None else operator.activated(self.attributes, activation)
+        if is_link(operator, inputs, attributes) and (chain is not None or may_begin(inputs)):
+            return (chain or Chain(inputs[0])).extend(operator, inputs, attributes)
+        return run(operator, inputs if chain is None else (chain.finish(), *inputs[1:]), attributes)
 
 
 def finish(value: Any) -> Any:
-    return value.run() if type(value) is Deferred else value
+    kind = type(value)
+    return value.run() if kind is Deferred else value.finish() if kind is Chain else value
 
 
 def _is_unbatched(x: Tensor, spatial: int) -> bool:
@@ -95,6 +107,13 @@ def _convolve(operator: Operator, x: Tensor, weight: Tensor, bias: Any, geometry
     else:
         x = x.contiguous()
     return Deferred(operator, (x, weight, bias, *no_epilogue), (*geometry, 1, *no_epilogue))
+
+
+def convolves_as_it_is(x: Tensor, weight: Tensor) -> bool:
+    """Whether `_convolve` defers a layer on a dense `x` itself, and not on a copy or a view."""
+    if x.is_contiguous():
+        return not is_channels_last(x) and not is_channels_last(weight) and not is_narrowed(x)
+    return is_channels_last(x) and not is_narrowed(x)
 
 
 def linear(x: Tensor, weight: Tensor, bias: Any) -> Tensor | Deferred:

@@ -21,21 +21,17 @@ from .._runtime.description import Description, Fresh, Pullback
 from .._runtime.options import Options, current
 from ..backend.tensor import dense_strides
 from ._description import examples, layouts
-from ._operators import OPERATORS, Attributes, Inputs, Operator, options_for, wanted
+from ._operators import OPERATORS, Attributes, Inputs, Operator, needs_gradient, options_for, wanted
 
 _LIBRARY = torch.library.Library("numdnn", "DEF")
 
 
 def run(operator: Operator, inputs: Inputs, attributes: Attributes) -> Any:
     call = _spell((attributes, tuple(current.options)))
-    outputs = getattr(torch.ops.numdnn, operator.name)(*inputs, call, _needs_gradient(inputs))
+    outputs = getattr(torch.ops.numdnn, operator.name)(*inputs, call, needs_gradient(inputs))
     if operator.results + operator.kept == 1:
         return outputs
     return outputs[0] if operator.results == 1 else tuple(outputs[: operator.results])
-
-
-def _needs_gradient(inputs: Inputs) -> bool:
-    return torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in inputs)
 
 
 def _spell(value: Any) -> str:
@@ -99,7 +95,7 @@ def _fake_forward(operator: Operator, *arguments: Any) -> Any:
 
 def _autograd(operator: Operator, *arguments: Any) -> Any:
     *inputs, call, save = arguments
-    if not _needs_gradient(inputs):
+    if not needs_gradient(inputs):
         return _below_autograd(operator, *arguments)
     if not save:
         raise ArgumentError(f"{operator.op.name}: this call was traced without gradients, and now needs them")

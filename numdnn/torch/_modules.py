@@ -136,6 +136,20 @@ STAND_INS: dict[Any, Callable[..., Any]] = {
 }
 
 
+def _conv_follows(module: Any, x: Tensor) -> bool:
+    weight = module._parameters.get("weight")
+    plain = weight is not None and module.padding_mode == "zeros" and x.ndim == len(module.kernel_size) + 2
+    return plain and layers.convolves_as_it_is(x, weight)
+
+
+def _batch_norm_follows(module: Any, x: Tensor) -> bool:
+    return module.momentum is not None and (x.is_contiguous() or layers.is_channels_last(x))
+
+
+# For the stand-ins that can continue a chain: whether one would give a Deferred on `x`, with no op of PyTorch's on it.
+FOLLOWS: dict[Any, Callable[[Any, Tensor], bool]] = {conv: _conv_follows, batch_norm: _batch_norm_follows}
+
+
 def obstacle(module: nn.Module) -> str | None:
     """Why a layer that has a stand-in cannot use it."""
     if getattr(module, "divisor_override", None) is not None and module.ceil_mode:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+import itertools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -135,13 +137,25 @@ def allows_tf32(flag: str) -> bool:
 def options_for(flag: str, x: torch.Tensor, options: Options) -> Options:
     """`options`, with PyTorch's settings for what they leave open. `flag` is as above, or empty if TF32 is no use."""
     if flag and x.dtype is torch.float32 and x.is_cuda and options.precision == "default" and allows_tf32(flag):
-        options = options._replace(precision="tf32")
-    return options._replace(tune=True) if options.tune is None and _cudnn_benchmark() else options
+        options = _with_tf32(options)
+    return _with_tuning(options) if options.tune is None and _cudnn_benchmark() else options
+
+
+_with_tf32 = functools.lru_cache(functools.partial(Options._replace, precision="tf32"))
+_with_tuning = functools.lru_cache(functools.partial(Options._replace, tune=True))
+
+
+def needs_gradient(inputs: Inputs) -> bool:
+    if torch.is_grad_enabled():
+        for tensor in inputs:  # This is on the path of every call, and `any` is slower.
+            if tensor is not None and tensor.requires_grad:
+                return True
+    return False
 
 
 def wanted(operator: Operator, attributes: Attributes, needed: Sequence[bool]) -> tuple[tuple[str, ...], bool]:
     """The gradients to ask the core for, and whether the residual's is simply `dy`."""
-    names = tuple([name for name, need in zip(operator.op.inputs, needed, strict=True) if need])
+    names = tuple(itertools.compress(operator.op.inputs, needed))
     passes = (
         operator.activation_at is not None
         and operator.takes_residual

@@ -196,13 +196,14 @@ def test_autograd_sees_what_is_saved():
 
 
 def test_backward_on_another_thread_has_the_forwards_options(monkeypatch):
-    backends, execute = [], numdnn._runtime.calling.execute
+    backends, make_plan = [], numdnn._runtime.calling.make_plan
 
-    def spy(*arguments):
-        backends.append(numdnn._runtime.options.current.options.backend)
-        return execute(*arguments)
+    def spy(tasks, *arguments, **keywords):
+        backends.extend(task.options.backend for task in tasks)
+        return make_plan(tasks, *arguments, **keywords)
 
-    monkeypatch.setattr(numdnn._runtime.calling, "execute", spy)
+    numdnn._runtime.state.calls.clear()
+    monkeypatch.setattr(numdnn._runtime.calling, "make_plan", spy)
     thread = threading.Thread(target=N.silu(random(3)).sum().backward)
     thread.start()
     thread.join()

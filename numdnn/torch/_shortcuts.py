@@ -1,0 +1,89 @@
+"""Eager calls that were made before, recognised by one test in C++ in place of the core's look at each tensor.
+
+These run outside autograd whatever the grad mode, so recording them is up to the caller.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+
+from .._integration import execute_with
+from .._runtime import calling, state
+from .._runtime.description import Op, Pullback
+from .._runtime.options import Options, changed, current
+from ._operators import Attributes
+
+PLAIN = (torch.Tensor, torch.nn.Parameter)
+
+_TABLE = (None,)  # The shortcuts are one entry among the core's calls, so that they are forgotten with them.
+_VARIANTS = 8  # For one key: other weights, strides and dtypes.
+
+
+class _Shortcut(NamedTuple):
+    fits: Callable[..., bool]  # Whether tensors have the class, device, dtype, shape and strides that it is for.
+    alignments: list[int]
+    call: calling.Call
+    origin: Any  # The attributes, or the Pullback whose identity is in the key.
+
+
+def execute(options: Options, op: Op, inputs: tuple[Any, ...], attributes: Attributes, save: bool = False) -> Any:
+    """As `execute_with`."""
+    tensors = [tensor for tensor in inputs if tensor is not None]
+    key = op.describe, attributes, options, save, len(tensors), inputs[0].shape
+    for fits, alignments, call, origin in _shortcuts(key):
+        if fits(*tensors) and calling.same_types(attributes, origin) and (addresses := _addresses(inputs, alignments)):
+            return call.run([*inputs], [], addresses)
+    return _learn(key, attributes, options, op, inputs, attributes, save)
+
+
+def pull(options: Options, pullback: Pullback, names: tuple[str, ...], dy: Any, saved: Sequence[Any]) -> Any:
+    """As the core's `pull`."""
+    key, inputs = (id(pullback), names, options), [dy, *saved]
+    for fits, alignments, call, _ in _shortcuts(key):
+        if fits(*[tensor for tensor in inputs if tensor is not None]) and (addresses := _addresses(inputs, alignments)):
+            return call.run(inputs, [], addresses)
+    return _learn(key, pullback, options, pullback.op, tuple(inputs), (names, *pullback.attributes), False)
+
+
+def _shortcuts(key: tuple[Any, ...]) -> tuple[_Shortcut, ...]:
+    try:
+        return state.calls[_TABLE][key] if current.recorder is None else ()
+    except (KeyError, TypeError):  # New, or with a list among its attributes.
+        return ()
+
+
+def _alignments(inputs: Sequence[Any]) -> tuple[list[int], list[int]]:
+    """The addresses, and what a plan may assume of them. A tensor whose storage was freed has none."""
+    addresses = [0 if tensor is None else tensor.data_ptr() for tensor in inputs]
+    return addresses, [address & 15 if address else -1 for address in addresses]
+
+
+def _addresses(inputs: Sequence[Any], expected: list[int]) -> list[int] | None:
+    addresses, alignments = _alignments(inputs)
+    return addresses if alignments == expected else None
+
+
+def _learn(
+    key: Any, origin: Any, options: Options, op: Op, inputs: tuple[Any, ...], attributes: Attributes, save: bool
+) -> Any:
+    """Take the long way, which validates the call, and leave a shortcut if it can have one."""
+    tensors = [tensor for tensor in inputs if tensor is not None]
+    # PyTorch's guards pass no tensor twice.
+    guardable = len({id(tensor) for tensor in tensors if type(tensor) in PLAIN and tensor.numel()}) == len(tensors)
+    with torch.no_grad():
+        if not guardable or current.recorder is not None:
+            return execute_with(options, op, inputs, attributes, save)
+        with changed(**options._asdict()):
+            call = calling.planned(op, inputs, attributes, save)
+    addresses, alignments = _alignments(inputs)
+    if not call.awaits_tuning and call.attributes == attributes:
+        guards = torch._C._dynamo.guards.TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None)
+        with state.lock:
+            table = state.calls.setdefault(_TABLE, {})
+            if len(table) >= state.CAPACITY:
+                table.clear()
+            table[key] = (_Shortcut(guards.check, alignments, call, origin), *table.get(key, ()))[:_VARIANTS]
+    return call.run([*inputs], [], addresses)
