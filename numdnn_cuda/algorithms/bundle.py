@@ -1,7 +1,6 @@
 """Convolution with narrow groups, which would leave most of a tensor core's tile empty.
 
 Neighbouring groups are bundled into one, whose weight has theirs on its diagonal and zeros elsewhere.
-The older tier takes all the bundles in one launch. Hopper's knows no groups, and takes one at a time.
 """
 
 from __future__ import annotations
@@ -10,59 +9,72 @@ from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
 from itertools import islice
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from numdnn.backend import Candidate, Planner, Proposals, Refusal, Tensor
-from numdnn.backend.problems.conv import Conv, ConvBackwardWeight
+from numdnn.backend.problems.conv import ConvBackwardWeight
 from numdnn.backend.problems.elementwise import Transform, Zero
 
 from ..gpu import Gpu, gpu_of
-from . import gemm, wgmma
-from .roles import FILTERS_LAST, Roles, build_named
+from ..tensor_map import PANEL
+from .roles import FILTERS_LAST, AnyPass, Roles, build_named
 from .vectors import WIDEST
 
-Problem = Conv | ConvBackwardWeight
+Proposer = Callable[[AnyPass, Gpu], Proposals]
 
 _OFFERED = 3  # Of each tier's tiles.
-_MOST_LAUNCHES = 32
+_MOST_CHANNELS = 512  # In a bundle.
 
 
 class _Tier(NamedTuple):
-    propose: Callable[[Problem, Gpu], Proposals]
-    width: int  # The channels in its narrowest tile.
-    has_groups: bool
+    name: str
+    fills: Callable[[int, int], bool]  # Whether a group's filters and channels fill its tiles.
+    widest: int  # A bundle with more channels wastes too many products to be the first guess.
 
 
-_TIERS = (_Tier(wgmma.propose, 64, False), _Tier(gemm.propose_mma, 32, True))
+_TIERS = (
+    _Tier("gemm/wgmma", lambda filters, channels: filters % PANEL == channels % PANEL == 0, 2 * PANEL),
+    _Tier("gemm/mma", lambda filters, channels: max(filters, channels) > 16, 48),
+)
 
 
-def propose(problem: Problem, gpu: Gpu) -> Proposals:
-    weight = Roles.of(problem).weight
-    if weight.shape[0] == 1:
-        return
-    if isinstance(problem, Conv) and problem.precision == "strict":  # A weight gradient only drops the rest.
-        yield Refusal("bundle", 'spreads a NaN or an infinity over neighbouring groups, which "strict" forbids')
-        return
-    for tier in _TIERS:
-        wide = _bundled(weight, tier.width)
-        if wide is not None and (tier.has_groups or wide.shape[0] <= _MOST_LAUNCHES):
-            offers = tier.propose(next(_launches(problem, wide, tier)), gpu)
-            for offer in islice(offers, _OFFERED):
-                name = offer.name.replace("gemm", "bundle")
-                if isinstance(offer, Candidate):
-                    yield Candidate(name, partial(_build, problem, tier, offer.name))
-                else:
-                    yield Refusal(name, offer.reason)
+def propose(problem: AnyPass, gpu: Gpu, unbundled: Proposer) -> Proposals:
+    """The `unbundled` candidates, with each tier's bundles ahead of them or behind."""
+    behind: list[Candidate | Refusal] = []
+    if problem.precision == "strict" and not isinstance(problem, ConvBackwardWeight):  # That only drops the rest.
+        behind.append(Refusal("bundle", 'spreads a NaN or an infinity over a bundle\'s groups, which "strict" forbids'))
+    for tier in () if behind else _TIERS:
+        if (wide := _bundled(Roles.of(problem).weight, tier)) is not None:
+            offers = islice(_offers(problem, wide, tier, gpu, unbundled), _OFFERED)
+            if max(wide.shape[1:3]) <= tier.widest:
+                yield from offers
+            else:
+                behind += offers
+    yield from unbundled(problem, gpu)
+    yield from behind
 
 
-def _bundled(weight: Tensor, width: int) -> Tensor | None:
-    """A scratch weight for the largest bundles that have up to `width` channels, in runs of 16 bytes."""
+def _bundled(weight: Tensor, tier: _Tier) -> Tensor | None:
+    """A scratch weight for the smallest bundles that fill the tier's tiles. None if single groups do."""
     (groups, filters, channels, *size), run = weight.shape, WIDEST // weight.itemsize
-    for members in range(width // max(filters, channels), 1, -1):
-        if groups % members == members * filters % run == members * channels % run == 0:
-            shape = (groups // members, members * filters, members * channels, *size)
-            return Planner.scratch(shape, weight.dtype, FILTERS_LAST)
+    for members in range(1, _MOST_CHANNELS // max(filters, channels) + 1):
+        sides = members * filters, members * channels
+        if groups % members == sides[0] % run == sides[1] % run == 0 and (members == groups or tier.fills(*sides)):
+            shape = (groups // members, *sides, *size)
+            return Planner.scratch(shape, weight.dtype, FILTERS_LAST) if members > 1 else None
     return None
+
+
+def _offers(problem: AnyPass, wide: Tensor, tier: _Tier, gpu: Gpu, unbundled: Proposer) -> Iterator[Candidate]:
+    for offer in unbundled(_with_weight(problem, wide), gpu):
+        if isinstance(offer, Candidate) and offer.name.startswith(tier.name):
+            yield Candidate(offer.name.replace("gemm", "bundle"), partial(_build, problem, tier, offer.name, unbundled))
+
+
+def _with_weight(problem: AnyPass, wide: Tensor) -> AnyPass:
+    if isinstance(problem, ConvBackwardWeight):
+        return replace(problem, dweight=wide, accumulate=False)
+    return replace(problem, weight=wide)
 
 
 def _diagonal(wide: Tensor, weight: Tensor) -> Tensor:
@@ -72,24 +84,9 @@ def _diagonal(wide: Tensor, weight: Tensor) -> Tensor:
     return wide.view(shape, (apart, filters * down + channels * across, down, across, *steps))
 
 
-def _launches(problem: Problem, wide: Tensor, tier: _Tier) -> Iterator[Problem]:
-    """The problem with `wide` for its weight, cut along the channels as the tier needs."""
-    is_forward, count = isinstance(problem, Conv), 1 if tier.has_groups else wide.shape[0]
-    tensors = {**problem.tensors, "weight" if is_forward else "dweight": wide}
-    for index in range(count):
-        shares: dict[str, Any] = {name: _share(tensor, index, count) for name, tensor in tensors.items()}
-        yield replace(problem, **shares, accumulate=problem.accumulate and is_forward)
-
-
-def _share(tensor: Tensor, index: int, count: int) -> Tensor:
-    axis = 1 if tensor.ndim == 5 else 0  # An image's channels. A weight and a bias have theirs first.
-    length = tensor.shape[axis] // count
-    return tensor.slice(axis, index * length, length)
-
-
-def _build(problem: Problem, tier: _Tier, name: str, plan: Planner) -> None:
+def _build(problem: AnyPass, tier: _Tier, name: str, unbundled: Proposer, plan: Planner) -> None:
     weight = Roles.of(problem).weight
-    wide = _bundled(weight, tier.width)
+    wide = _bundled(weight, tier)
     assert wide is not None
     members = weight.reshape(*_diagonal(wide, weight).shape)
 
@@ -97,9 +94,8 @@ def _build(problem: Problem, tier: _Tier, name: str, plan: Planner) -> None:
         plan.run(Zero(y=packed))
         plan.run(Transform(x=members, y=_diagonal(packed, weight)))
 
-    if isinstance(problem, Conv):
+    if not isinstance(problem, ConvBackwardWeight):
         wide = plan.pack(weight, "bundle", wide, fill)
-    for part in _launches(problem, wide, tier):
-        build_named(tier.propose(part, gpu_of(plan)), name, plan)
+    build_named(unbundled(_with_weight(problem, wide), gpu_of(plan)), name, plan)
     if isinstance(problem, ConvBackwardWeight):
         plan.run(Transform(x=_diagonal(wide, weight), y=members, accumulate=problem.accumulate))

@@ -11,29 +11,36 @@ from numdnn.backend import CHANNELS_LAST, Candidate, Order, Planner, Problem, Pr
 from numdnn.backend.problems.conv import Conv, ConvBackwardInput, ConvBackwardWeight
 
 from ..gpu import Gpu, gpu_of
-from . import bundle, depthwise, fold, gemm, strip, wgmma
-from .roles import FILTERS_LAST, Roles, build_named
+from . import bundle, depthwise, fold, gemm, strip, toeplitz, wgmma
+from .roles import FILTERS_LAST, AnyPass, Roles, build_named
 
 _FEW_CHANNELS = 4  # In a group, below which a matrix product is mostly padding.
 
 
 def propose(problem: Problem, gpu: Gpu) -> Proposals:
-    assert isinstance(problem, Conv | ConvBackwardInput | ConvBackwardWeight)
+    assert isinstance(problem, AnyPass)
     yield from depthwise.propose(problem, gpu)
-    yield from _by_phase(problem, gpu) if isinstance(problem, ConvBackwardInput) else _direct(problem, gpu)
+    groups, filters, channels = Roles.of(problem).weight.shape[:3]
+    if groups > 1 and min(filters, channels) >= _FEW_CHANNELS:
+        yield from bundle.propose(problem, gpu, _unbundled)
+    else:
+        yield from _unbundled(problem, gpu)
+
+
+def _unbundled(problem: AnyPass, gpu: Gpu) -> Proposals:
+    return _by_phase(problem, gpu) if isinstance(problem, ConvBackwardInput) else _direct(problem, gpu)
 
 
 def _direct(problem: Conv | ConvBackwardWeight, gpu: Gpu) -> Iterator[Candidate | Refusal]:
     roles = Roles.of(problem)
     groups, filters, channels = roles.weight.shape[:3]
     if groups > 1 and min(filters, channels) < _FEW_CHANNELS:
-        yield from strip.propose(problem)
+        yield from toeplitz.propose(problem, gpu, strip.propose(problem))
         yield from gemm.propose_portable(problem, gpu)
         return
     yield from fold.propose(problem, gpu, _on_tensor_cores)
     yield from _on_tensor_cores(problem, gpu)
     yield from gemm.propose_portable(problem, gpu)
-    yield from bundle.propose(problem, gpu)  # It has not been timed, so only tuning picks it.
     if roles.weight.size == roles.window.taps:
         yield from strip.propose(problem)
 

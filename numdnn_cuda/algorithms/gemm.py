@@ -11,7 +11,7 @@ from numdnn.backend import CHANNELS_LAST, ITEMSIZES, Candidate, Planner, Proposa
 from numdnn.backend.problems.conv import Conv, ConvBackwardWeight
 
 from ..arguments import Divisor, Long
-from ..geometry.contraction import PORTABLE_DEPTH, RESULT_PADDING, STAGE_BYTES, Grid, Matrix, Operand, Tile
+from ..geometry.contraction import PORTABLE_DEPTH, STAGE_BYTES, Grid, Matrix, Operand, Tile
 from ..geometry.epilogue import Epilogue
 from ..geometry.quantized import Scaling
 from ..geometry.sweep import ceil_div
@@ -26,8 +26,8 @@ Problem = Conv | ConvBackwardWeight
 # Makes the kernel for (left, right, the result's widest vector, formula).
 KernelMaker = Callable[[Matrix, Matrix, int, Any], Kernel]
 
-_PORTABLE_TILES = (Tile(128, 128, 256), Tile(64, 64, 256), Tile(128, 16, 128), Tile(16, 128, 128))
-_MMA_TILES = (Tile(128, 128, 256, 3), Tile(64, 64, 128, 3), Tile(128, 32, 128, 3))
+_PORTABLE_TILES = (Tile(128, 128, 256), Tile(64, 64, 256, 1, 2), Tile(128, 16, 128, 1, 4), Tile(16, 128, 128, 1, 4))
+_MMA_TILES = (Tile(128, 128, 256, 3, 2), Tile(64, 64, 128, 3, 4), Tile(128, 32, 128, 3, 3))
 _RESIDENT = 2
 _LONGEST_RUN = 8  # Results that a thread stores at once. Each needs registers for its channel's terms.
 _SHORTEST_SPLIT, _LONGEST_SPLIT = 256, 1 << 16  # Of the depth. A longer sum would drift.
@@ -74,20 +74,19 @@ def _ranked(tiles: Sequence[Tile], problem: Problem, gpu: Gpu) -> list[Tile]:
     return sorted(tiles, key=cost)[:2]
 
 
-def _result_bytes(tile: Tile, dtype: str) -> int:
-    return tile.rows * ((tile.columns + RESULT_PADDING) * wide_bytes(dtype) + 8)
+def _portable_bytes(tile: Tile, dtype: str) -> int:
+    return tile.result_bytes(wide_bytes(dtype)) + PORTABLE_DEPTH * (tile.rows + tile.columns + 8) * wide_bytes(dtype)
 
 
 def propose_portable(problem: Problem, gpu: Gpu) -> Proposals:
     dtype = problem.x.dtype
-    roomy = [tile for tile in _PORTABLE_TILES if _result_bytes(tile, dtype) <= gpu.target.shared_bytes]
+    roomy = [tile for tile in _PORTABLE_TILES if _portable_bytes(tile, dtype) <= gpu.target.shared_bytes]
     for tile in _ranked(roomy[1:] if dtype == "float64" and roomy[0].columns == 128 else roomy, problem, gpu):
         yield Candidate(f"gemm/portable/{tile}", partial(_build, problem, tile, partial(_portable_kernel, dtype, tile)))
 
 
 def _portable_kernel(dtype: str, tile: Tile, left: Matrix, right: Matrix, lanes: int, formula: Any) -> Kernel:
-    stages = PORTABLE_DEPTH * (tile.rows + tile.columns + 8) * wide_bytes(dtype)
-    return Kernel("portable.contract", (dtype, tile, formula), tile.threads, 1, max(stages, _result_bytes(tile, dtype)))
+    return Kernel("portable.contract", (dtype, tile, formula), tile.threads, 1, _portable_bytes(tile, dtype))
 
 
 def propose_mma(problem: Problem, gpu: Gpu) -> Proposals:
@@ -120,13 +119,13 @@ def _build_mma(problem: Problem, tile: Tile, plan: Planner) -> None:
 def _mma_kernel(tile: Tile, gpu: Gpu, left: Matrix, right: Matrix, lanes: int, formula: Any) -> Kernel:
     dtype, itemsize = left.data.dtype, left.data.itemsize
     operands = tuple(
-        Operand(rows, itemsize, _runs_along_rows(matrix), any(matrix.rows.moves))
+        Operand(rows, itemsize, _runs_along_rows(matrix), any(matrix.rows.moves), bool(matrix.columns.straightened()))
         for rows, matrix in ((tile.rows, left), (tile.columns, right))
     )
     stage = itemsize * sum(operand.size for operand in operands)
     tile = tile._replace(stages=min(tile.stages, gpu.target.shared_bytes // stage))
-    shared = max(stage * tile.stages, _result_bytes(tile, dtype))
-    return Kernel("mma.contract", (dtype, tile, operands, lanes, formula), tile.threads, _RESIDENT, shared)
+    shared = max(stage * tile.stages, tile.result_bytes(wide_bytes(dtype)))
+    return Kernel("mma.contract", (dtype, tile, operands, lanes, formula), tile.threads, tile.resident, shared)
 
 
 def _runs_along_rows(matrix: Matrix) -> bool:
@@ -152,15 +151,26 @@ def _build(problem: Problem, tile: Tile, make: KernelMaker, plan: Planner) -> No
         _launch(plan, kernel, tile, (left, right, result), groups, left.columns.length, epilogue, by_row)
 
 
+def _span(depth: int, tiles: int, room: int) -> int:
+    """The depth of a split, so that the blocks fill one, two or three waves. Each costs as much as a short split."""
+
+    def span_for(waves: int) -> int:
+        span = min(max(ceil_div(depth, max(waves * room // tiles, 1)), _SHORTEST_SPLIT), _LONGEST_SPLIT)
+        return span + -span % STAGE_BYTES
+
+    def cost(span: int) -> int:
+        return ceil_div(tiles * ceil_div(depth, span), room) * (span + 2 * _SHORTEST_SPLIT)
+
+    return min(map(span_for, (1, 2, 3)), key=cost)
+
+
 def _correlate(problem: ConvBackwardWeight, tile: Tile, make: KernelMaker, plan: Planner) -> None:
     """The depth is the pixels. It is split among blocks until the GPU is full."""
     groups, dtype = problem.dweight.shape[0], problem.x.dtype
     left = matrices.transposed(matrices.outputs(problem.dy, groups))
     right, depth = matrices.transposed(matrices.windows(Roles.of(problem))), left.columns.length
     tiles = groups * ceil_div(left.rows.length, tile.rows) * ceil_div(right.rows.length, tile.columns)
-    room = (_RESIDENT if tile.rows * tile.columns > 64 * 64 else 2 * _RESIDENT) * gpu_of(plan).multiprocessors
-    span = min(max(ceil_div(depth, max(room // tiles, 1)), _SHORTEST_SPLIT), _LONGEST_SPLIT)
-    span += -span % STAGE_BYTES
+    span = _span(depth, tiles, tile.resident * gpu_of(plan).multiprocessors)
 
     def write(parts: Tensor) -> None:
         kernel = make(left, right, 4 if parts.shape[2] % 4 == 0 else 1, "clamp")
@@ -179,10 +189,11 @@ def _launch(
     epilogue: Epilogue | Scaling,
     bias_by_row: bool,
 ) -> None:
-    left, right, result = product
+    left, right = (matrix._replace(columns=matrix.columns.straightened() or matrix.columns) for matrix in product[:2])
+    result = product[2]
     counts = ceil_div(right.rows.length, tile.columns), ceil_div(left.rows.length, tile.rows), groups
     grid = Grid(
         Divisor.of(counts[0]), Divisor.of(counts[1]), Divisor.of(groups), span, Long(result.data.size), bias_by_row
     )
     blocks = counts[0] * counts[1] * groups * ceil_div(left.columns.length, span)
-    launch(plan, kernel, blocks, *product, grid, epilogue)
+    launch(plan, kernel, blocks, left, right, result, grid, epilogue)

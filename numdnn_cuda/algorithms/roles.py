@@ -21,6 +21,8 @@ from numdnn.backend.problems.conv import Conv, ConvBackwardInput, ConvBackwardWe
 
 from .reduction import add_parts
 
+AnyPass = Conv | ConvBackwardInput | ConvBackwardWeight
+
 FILTERS_LAST: Order = (0, 1, 3, 4, 5, 2)  # A weight's memory order with the input channel innermost.
 
 
@@ -33,7 +35,7 @@ class Roles(NamedTuple):
     window: Window
 
     @classmethod
-    def of(cls, problem: Conv | ConvBackwardInput | ConvBackwardWeight) -> Roles:
+    def of(cls, problem: AnyPass) -> Roles:
         tensors = problem.tensors
         x, weight, y = (tensors.get(name) or tensors[f"d{name}"] for name in ("x", "weight", "y"))
         return cls(x, weight, y, problem.window)

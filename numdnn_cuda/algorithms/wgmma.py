@@ -69,10 +69,12 @@ def propose(problem: Problem, gpu: Gpu) -> Proposals:
     if reason := _refuse(roles, gpu):
         yield Refusal("gemm/wgmma", reason)
     elif isinstance(problem, Conv):
-        for tiling in sorted(_FORWARD, key=partial(forward_time, problem, gpu)):
+        tilings = (tiling for tiling in _FORWARD if _keeps_to_a_group(roles, tiling.columns))
+        for tiling in sorted(tilings, key=partial(forward_time, problem, gpu)):
             yield Candidate(str(tiling), partial(_convolve, problem, tiling))
     else:
-        for tiling in sorted(_BACKWARD, key=lambda tiling: _split(roles, gpu, tiling).time):
+        tilings = (tiling for tiling in _BACKWARD if _keeps_to_a_group(roles, tiling.rows))
+        for tiling in sorted(tilings, key=lambda tiling: _split(roles, gpu, tiling).time):
             yield Candidate(str(tiling), partial(_correlate, problem, tiling))
 
 
@@ -80,14 +82,21 @@ def _refuse(roles: Roles, gpu: Gpu) -> str:
     x, weight, y, window = roles
     if not gpu.target.has_wgmma:
         return "needs sm_90a"
-    if x.itemsize != 2 or weight.shape[0] > 1:
-        return "needs float16 or bfloat16, and one group"
+    if x.itemsize != 2:
+        return "needs float16 or bfloat16"
+    if weight.shape[0] > 1 and (weight.shape[1] % PANEL or weight.shape[2] % PANEL):
+        return f"needs one group, or the channels of each in multiples of {PANEL}"
     if y.shape[1] % _RUN or (
         x.shape[1] % _RUN
         and not (is_mappable(x, 1) and x.shape[1] % 2 == 0 and window.taps == 1 and is_mappable(weight, 2))
     ):
         return f"needs channels in multiples of {_RUN}"
     return refuse_window(roles)
+
+
+def _keeps_to_a_group(roles: Roles, filters: int) -> bool:
+    """Whether a tile of so many filters reads the input channels of one group."""
+    return roles.weight.shape[0] == 1 or roles.weight.shape[1] % filters == 0
 
 
 def refuse_window(roles: Roles) -> str:
@@ -136,16 +145,24 @@ def pixels_of(tensor: Tensor, rows: int, roles: Roles | None = None, run: int = 
 
 def sliding_of(roles: Roles, depth: int = PANEL) -> Sliding:
     (_, height, width), (_, down, across) = roles.window.size, roles.window.dilation
-    sizes = map(Divisor.of, roles.y.shape[3:])
-    return Sliding(next(sizes), next(sizes), (height, width), (down, across), ceil_div(roles.x.shape[1], depth))
+    sizes, (filters, channels) = map(Divisor.of, roles.y.shape[3:]), roles.weight.shape[1:3]
+    panels = ceil_div(channels, depth)
+    return Sliding(next(sizes), next(sizes), (height, width), (down, across), panels, Divisor.of(filters))
+
+
+def _has_a_map(weight: Tensor, inner: int) -> bool:
+    """Whether `filters_of` can describe it. The groups must follow each other along the other channel."""
+    outer = 3 - inner
+    in_a_row = weight.shape[0] == 1 or weight.strides[0] == weight.shape[outer] * weight.strides[outer]
+    return in_a_row and is_mappable(weight, inner, (4, 5))
 
 
 def filters_of(weight: Tensor, inner: int, rows: int, run: int = PANEL) -> tuple[TensorMap, tuple[int, int, int]]:
-    """A map over (the other channel, tap, `inner` channel), and the number in it of each tap."""
+    """A map over (the other channel of every group, tap, `inner` channel), and the number in it of each tap."""
     outer, steps = 3 - inner, weight.strides[4:]
     reaches = [(size - 1) * step for size, step in zip(weight.shape[4:], steps, strict=True)]
     unit, lowest = math.gcd(*steps) or 16 // weight.itemsize, sum(min(reach, 0) for reach in reaches)
-    shape = (weight.shape[outer], sum(map(abs, reaches)) // unit + 1, weight.shape[inner])
+    shape = (weight.shape[0] * weight.shape[outer], sum(map(abs, reaches)) // unit + 1, weight.shape[inner])
     view = weight.view(shape, (weight.strides[outer], unit, 1), lowest)
     return TensorMap(view, rows, run=run), (-lowest // unit, steps[0] // unit, steps[1] // unit)
 
@@ -158,7 +175,7 @@ def forward_time(problem: Conv, gpu: Gpu, tiling: Tiling, depth: int = PANEL) ->
         0.25 + tiling.rows * tiling.columns / 30000 + 0.6 * (problem.residual is not None)
     ) / tiling.resident**0.5
     return ceil_div(tiles, gpu.multiprocessors) * (
-        roles.window.taps * ceil_div(roles.x.shape[1], depth) * tiling.step + epilogue
+        roles.window.taps * ceil_div(roles.weight.shape[2], depth) * tiling.step + epilogue
     )
 
 
@@ -170,13 +187,11 @@ def _convolve(problem: Conv, tiling: Tiling, plan: Planner) -> None:
         name: CHANNELS_LAST for name in ("x", "residual", "y") if name in tensors and not is_mappable(tensors[name], 1)
     }
     copies.update({"y": CHANNELS_LAST} if problem.accumulate else {})
-    copies.update(
-        {} if any(is_mappable(problem.weight, inner, (4, 5)) for inner in (1, 2)) else {"weight": FILTERS_LAST}
-    )
+    copies.update({} if any(_has_a_map(problem.weight, inner) for inner in (1, 2)) else {"weight": FILTERS_LAST})
     copies.update({} if problem.bias is None or problem.bias.is_dense() else {"bias": None})
     with plan.staged(problem, **copies) as p:
         roles, dtype, filters = Roles.of(p), p.x.dtype, p.y.shape[1]
-        transposed = not is_mappable(p.weight, 2, (4, 5))
+        transposed = not _has_a_map(p.weight, 2)
         weight, taps = filters_of(p.weight, 1, PANEL) if transposed else filters_of(p.weight, 2, tiling.columns)
         across = ceil_div(filters, tiling.columns)
         tiles = ceil_div(p.y.size // filters, tiling.rows) * across
@@ -211,7 +226,7 @@ class _Split(NamedTuple):
 def _split(roles: Roles, gpu: Gpu, tiling: Tiling) -> _Split:
     """The cheapest way to share the pixels among blocks: one part, or enough to fill one or two waves."""
     filters = roles.y.shape[1]
-    across = ceil_div(roles.window.taps * ceil_div(roles.x.shape[1], PANEL), tiling.columns // PANEL)
+    across = ceil_div(roles.window.taps * ceil_div(roles.weight.shape[2], PANEL), tiling.columns // PANEL)
     down, steps = ceil_div(filters, tiling.rows), ceil_div(roles.y.size // filters, PANEL)
     room = gpu.multiprocessors * tiling.resident
 
@@ -242,7 +257,7 @@ def _correlate(problem: ConvBackwardWeight, tiling: Tiling, plan: Planner) -> No
         rest = (
             sliding_of(roles),
             (Divisor.of(across), Divisor.of(down)),
-            (filters, p.x.shape[1], p.dy.size // filters),
+            (filters, p.dweight.shape[2], p.dy.size // filters),
             span,
         )
         blocks = across * down * parts

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -20,6 +21,11 @@ class Tile(NamedTuple):
     columns: int
     threads: int
     stages: int = 1
+    resident: int = 1  # Blocks that share a multiprocessor.
+
+    def result_bytes(self, itemsize: int) -> int:
+        """In shared memory: its sums, and then an int64 offset for each row."""
+        return self.rows * ((self.columns + RESULT_PADDING) * itemsize + 8)
 
     def __str__(self) -> str:
         return f"{self.rows}x{self.columns}"
@@ -32,16 +38,17 @@ class Operand(NamedTuple):
     itemsize: int
     along_rows: bool  # Its vectors run along the rows, so a line in shared memory is one step of the depth.
     windowed: bool
+    straight: bool  # Its depth is a single stride.
 
     @property
-    def pitch(self) -> int:
-        """Elements in a line. The padding puts the lines that a warp reads together in different banks."""
-        return self.rows + 8 if self.along_rows else (STAGE_BYTES + 16) // self.itemsize
+    def depth(self) -> int:
+        """Of a stage. It is also the elements in a line, so lines along the rows lie in square panels."""
+        return STAGE_BYTES // self.itemsize
 
     @property
     def size(self) -> int:
         """Elements in a stage."""
-        return self.pitch * (STAGE_BYTES // self.itemsize if self.along_rows else self.rows)
+        return self.depth * (max(self.rows, self.depth) if self.along_rows else self.rows)
 
 
 class Walk(NamedTuple):
@@ -59,10 +66,20 @@ class Walk(NamedTuple):
 
     @classmethod
     def over(cls, sizes: Sequence[int], strides: Sequence[int], *position: Any) -> Walk:
-        length = 1
-        for size in sizes:
-            length *= size
-        return cls(length, tuple(map(Divisor.of, sizes[:4])), (*map(narrow, strides[:4]), Long(strides[4])), *position)
+        steps = *map(narrow, strides[:4]), Long(strides[4])
+        return cls(math.prod(sizes), tuple(map(Divisor.of, sizes[:4])), steps, *position)
+
+    def straightened(self) -> Walk | None:
+        """The same walk in its first digit alone, if one stride covers it and its position stays put."""
+        sizes = [radix.value for radix in self.radices]
+        digits = zip([*sizes, self.length // math.prod(sizes)], self.strides, (0, *self.moves, 0), strict=True)
+        step, count = 0, 1
+        for size, stride, move in (digit for digit in digits if digit[0] > 1):
+            step = stride if count == 1 else step
+            if move or stride != step * count:
+                return None
+            count *= size
+        return Walk.over((count, 1, 1, 1, 1), (int(step), 0, 0, 0, 0), (0, 0, 0), self.origin, self.start)
 
 
 class Matrix(NamedTuple):
@@ -115,7 +132,8 @@ class Sliding(NamedTuple):
     width: Divisor
     size: tuple[int, int]
     dilation: tuple[int, int]
-    panels: int  # Across the input channels.
+    panels: int  # Across the input channels of a group.
+    filters: Divisor  # In a group.
 
 
 class Fold(NamedTuple):

@@ -21,7 +21,6 @@ from ..language import (
     barrier,
     block_index,
     load,
-    long,
     registers,
     scalar,
     shared,
@@ -32,7 +31,8 @@ from ..language import (
     within,
     zeros,
 )
-from .epilogue import finisher, per_channel
+from ..language.memory import advanced
+from .epilogue import activation, finisher, per_channel
 from .quantized import Terms, requantizer, terms_reader
 
 
@@ -75,10 +75,16 @@ def place_of(walk: Walk, index: int, end: int) -> Place:
     rest, h = divmod(rest, walk.radices[2])
     image, d = divmod(rest, walk.radices[3])
     by_channel, by_w, by_h, by_d, by_image = walk.strides
-    offset = walk.start + long(channel) * by_channel + long(w) * by_w + long(h) * by_h + long(d) * by_d
-    offset += image * by_image
+    offset = advanced(advanced(walk.start, image, by_image), channel, by_channel)
+    offset = advanced(advanced(advanced(offset, w, by_w), h, by_h), d, by_d)
     depth = walk.origin[2] + d * walk.moves[2] if index < end else -MAX_COORDINATE
     return Place(offset, walk.origin[0] + w * walk.moves[0], walk.origin[1] + h * walk.moves[1], depth)
+
+
+def straight_place_of(walk: Walk, index: int, end: int) -> Place:
+    """For a straightened walk, in a tenth of the instructions."""
+    depth = walk.origin[2] if index < end else -MAX_COORDINATE
+    return Place(advanced(walk.start, index, walk.strides[0]), walk.origin[0], walk.origin[1], depth)
 
 
 def job_of(grid: Grid, rows: int, columns: int, depth: int) -> Job:
@@ -106,7 +112,7 @@ def row_keeper(count: int, windowed: bool) -> RowKeeper:
         if windowed:
             inside &= within(positions[k, 0] + depth.w, matrix.extent[0])
             inside &= within(positions[k, 1] + depth.h, matrix.extent[1])
-        return matrix.data + (offsets[k] + depth.offset), inside
+        return matrix.data + offsets[k] + depth.offset, inside
 
     return RowKeeper(registers(INT64, count), registers(INT32, count, 3), remember, element)
 
@@ -121,6 +127,7 @@ class _Ending(NamedTuple):
 
 def _float_ending(dtype: str, lanes: int, formula: str) -> _Ending:
     V, read_columns, read_row = vector(sum_dtype(dtype), lanes), per_channel(dtype, lanes)[0], per_channel(dtype, 1)[0]
+    activate, add_and_finish = activation(formula, dtype).value, finisher(dtype, lanes, formula)
 
     def begin(epilogue: Epilogue, grid: Grid, column: int) -> Vector:
         bias = zeros(V)
@@ -134,7 +141,13 @@ def _float_ending(dtype: str, lanes: int, formula: str) -> _Ending:
             value += read_row(epilogue.bias, row, 0.0)
         return value
 
-    return _Ending(begin, adjust, finisher(dtype, lanes, formula))
+    def finish(y: Pointer, offset: int, value: Vector, epilogue: Epilogue) -> None:
+        if bool(epilogue.residual) | epilogue.accumulate:
+            add_and_finish(y, offset, value, epilogue, True)
+        else:  # A third of the instructions, which are what bounds a shallow product.
+            store(y + offset, activate(value, epilogue.a, epilogue.b))
+
+    return _Ending(begin, adjust, finish)
 
 
 def _integer_ending(lanes: int, kind: Requantization) -> _Ending:
@@ -144,8 +157,8 @@ def _integer_ending(lanes: int, kind: Requantization) -> _Ending:
     def adjust(sums: Vector, terms: Terms, scaling: Scaling, grid: Grid, row: int) -> Vector:
         return requantize(sums, terms, scaling)
 
-    def finish(y: Pointer, offset: int, value: Vector, scaling: Scaling, inside: bool) -> None:
-        store(y + offset, value, inside)
+    def finish(y: Pointer, offset: int, value: Vector, scaling: Scaling) -> None:
+        store(y + offset, value)
 
     return _Ending(lambda scaling, grid, column: read(scaling, column), adjust, finish)
 
@@ -177,6 +190,6 @@ def tile_writer(dtype: str, tile: Tile, lanes: int, formula: str | Requantizatio
         for row in range(thread_index() // across, min(tile.rows, rows - job.row), tile.threads // across):
             sums = load(V, shared(wide) + row * pitch + column)
             value = adjust(sums, terms, epilogue, grid, job.group * rows + job.row + row)
-            finish(result.data, start + scalar(load(Offset, offsets + row)), value, epilogue, True)
+            finish(result.data, start + scalar(load(Offset, offsets + row)), value, epilogue)
 
     return write

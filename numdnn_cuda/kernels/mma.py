@@ -38,10 +38,11 @@ from ..language.tensor_cores import (
     multiply_add,
     to_tf32,
 )
-from .contraction import RowKeeper, Rows, job_of, place_of, row_keeper, tile_writer
+from .contraction import RowKeeper, Rows, job_of, place_of, row_keeper, straight_place_of, tile_writer
 
 BLOCK = 16  # Rows and columns of an accumulator.
 STEPS = STAGE_BYTES // 32  # Fragments in a stage's depth.
+RUNS = STAGE_BYTES // 16  # In a line of shared memory.
 
 
 class _Loader(NamedTuple):
@@ -51,44 +52,55 @@ class _Loader(NamedTuple):
     fragment: Callable[[Pointer, int, int], Vector]
 
 
-def _loader(operand: Operand, threads: int) -> _Loader:
-    """A thread copies runs at one depth, from several rows."""
-    run, pitch, Word = 16 // operand.itemsize, operand.pitch, vector("int32")
-    depth, is_tf32 = STAGE_BYTES // operand.itemsize, operand.itemsize == 4
-    sharing = threads // depth if operand.along_rows else threads * run // depth  # Threads at one depth.
-    apart = sharing * run if operand.along_rows else sharing  # A thread's rows.
-    count = operand.rows // apart
-    keeper = row_keeper(count, operand.windowed)
-
-    def mine() -> tuple[int, int]:
-        thread = thread_index()
-        if operand.along_rows:
-            return thread % sharing * run, thread // sharing
-        return thread // (depth // run), thread % (depth // run) * run
+def _loader(operand: Operand, threads: int, is_right: bool) -> _Loader:
+    """Neighbouring threads copy the runs of one line, so that a warp asks for few cache lines at a time."""
+    run, depth, Word = 16 // operand.itemsize, operand.depth, vector("int32")
+    along_rows, is_tf32 = operand.along_rows, operand.itemsize == 4
+    sharing = min(RUNS, operand.rows // run) if along_rows else RUNS
+    apart = threads // sharing  # A thread's lines.
+    depths, count = (depth // apart, operand.size // depth**2) if along_rows else (1, operand.rows // apart)
+    keeper, row_step = row_keeper(count, operand.windowed), depth if along_rows else apart
+    locate = straight_place_of if operand.straight else place_of
+    skew = 2 if along_rows and is_tf32 else 1  # A warp reads two runs from each of four lines there.
 
     def at(stage: Pointer, row: int, k: int) -> Pointer:
-        return stage + (k * pitch + row if operand.along_rows else row * pitch + k)
+        """The runs of a line are shuffled, so that those that a warp reads together lie in different banks."""
+        line, element = (row // depth * depth + k, row % depth) if along_rows else (row, k)
+        return stage + line * depth + (element ^ line * skew % RUNS * run)
+
+    def mine() -> tuple[int, int]:
+        """A thread's first row and depth."""
+        line, element = thread_index() // sharing, thread_index() % sharing * run
+        return (element, line) if along_rows else (line, element)
 
     def begin(rows: Rows, matrix: Matrix, group: int, first: int) -> None:
-        keeper.remember(rows, matrix, group, first + mine()[0], apart)
+        keeper.remember(rows, matrix, group, first + mine()[0], row_step)
 
     def copy(stage: Pointer, rows: Rows, matrix: Matrix, start: int, end: int) -> None:
         row, k = mine()
-        place = place_of(matrix.columns, start + k, end)
-        for index in unroll(count):
-            source, inside = keeper.element(rows, matrix, index, place)
-            copy_async(at(stage, row + index * apart, k), source, inside)
+        for deeper in unroll(depths):
+            place = locate(matrix.columns, start + k + deeper * apart, end)
+            for index in unroll(count):
+                source, inside = keeper.element(rows, matrix, index, place)
+                copy_async(at(stage, row, k) + (index * row_step + deeper * apart) * depth, source, inside)
 
     def fragment(stage: Pointer, row: int, step: int) -> Vector:
+        """Of four quarters. A right one is read with the middle two swapped, as `mma.sync` pairs its registers."""
         lane, k = thread_index() % WARP, step * 2 * run
-        if not operand.along_rows:
-            words = load_fragment(at(stage, row + lane % BLOCK, k + lane // BLOCK * run))
-        elif is_tf32:  # ldmatrix transposes only 16-bit elements.
-            near = recast("int32", at(stage, row + lane // 4, k + lane % 4))
-            far = near + 4 * pitch
-            words = join(load(Word, near), load(Word, near + 8), load(Word, far), load(Word, far + 8))
+        if along_rows and is_tf32:  # ldmatrix transposes only 16-bit elements.
+            near, far = (
+                recast("int32", at(stage, row + lane // 4, k + lane % 4)),
+                recast("int32", at(stage, row + 8 + lane // 4, k + lane % 4)),
+            )
+            words = join(load(Word, near), load(Word, far), load(Word, near + 4 * depth), load(Word, far + 4 * depth))
         else:
-            words = load_fragment_transposed(at(stage, row + (lane & 8), k + lane % 8 + lane // BLOCK * 8))
+            lower, deeper = (lane // 16, lane // 8 % 2) if is_right else (lane // 8 % 2, lane // 16)
+            if along_rows:
+                words = load_fragment_transposed(at(stage, row + lower * 8, k + deeper * run + lane % 8))
+            else:
+                words = load_fragment(at(stage, row + lower * 8 + lane % 8, k + deeper * run))
+            if is_right:
+                words = join(words[0], words[2], words[1], words[3])
         return to_tf32(words) if is_tf32 else words
 
     return _Loader(keeper, begin, copy, fragment)
@@ -98,28 +110,24 @@ def contract(
     dtype: str, tile: Tile, operands: tuple[Operand, Operand], lanes: int, formula: str | Requantization
 ) -> Any:
     """The result is stored `lanes` columns at a time."""
-    across = tile.columns // 32  # Warps side by side, each 32 columns wide.
-    tall, broad = tile.rows * across * WARP // (tile.threads * BLOCK), 32 // BLOCK
-    wide = sum_dtype(dtype)
+    blocks = tile.rows * tile.columns * WARP // (tile.threads * BLOCK**2)  # A warp's accumulators.
+    broad = 4 if blocks == 16 else 2
+    tall, across, wide = blocks // broad, tile.columns // (broad * BLOCK), sum_dtype(dtype)
     Totals, Fragments = registers(vector(wide, 8), tall, broad), registers(FRAGMENT, broad)
-    lefts, rights = (_loader(operand, tile.threads) for operand in operands)
+    lefts, rights = _loader(operands[0], tile.threads, False), _loader(operands[1], tile.threads, True)
     left_size, stage_size = operands[0].size, operands[0].size + operands[1].size
-    depth, pitch = STAGE_BYTES // operands[0].itemsize, tile.columns + RESULT_PADDING
-    await_stage, await_all, write = (
-        await_copies(tile.stages - 2),
-        await_copies(0),
-        tile_writer(dtype, tile, lanes, formula),
-    )
+    depth, pitch, ahead = operands[0].depth, tile.columns + RESULT_PADDING, tile.stages - 1
+    await_stage, await_all = await_copies(ahead - 1), await_copies(0)
+    write = tile_writer(dtype, tile, lanes, formula)
 
-    def multiply(totals: Registers, stage: Pointer, row: int, column: int) -> None:
+    def multiply(totals: Registers, stage: Pointer, row: int, column: int, step: int) -> None:
         columns = zeros(Fragments)
-        for step in unroll(STEPS):
+        for j in unroll(broad):
+            columns[j] = rights.fragment(stage + left_size, column + j * BLOCK, step)
+        for i in unroll(tall):
+            rows = lefts.fragment(stage, row + i * BLOCK, step)
             for j in unroll(broad):
-                columns[j] = rights.fragment(stage + left_size, column + j * BLOCK, step)
-            for i in unroll(tall):
-                rows = lefts.fragment(stage, row + i * BLOCK, step)
-                for j in unroll(broad):
-                    totals[i, j] = multiply_add(dtype, totals[i, j], rows, columns[j])
+                totals[i, j] = multiply_add(dtype, totals[i, j], rows, columns[j])
 
     def kernel(left: Matrix, right: Matrix, result: Matrix, grid: Grid, epilogue: Epilogue) -> None:
         job, totals = job_of(grid, tile.rows, tile.columns, left.columns.length), zeros(Totals)
@@ -130,18 +138,26 @@ def contract(
 
         lefts.begin(left_rows, left, job.group, job.row)
         rights.begin(right_rows, right, job.group, job.column)
-        ahead, filling = (tile.stages - 1) * depth, 0
-        for start in range(job.start, job.end + ahead, depth):
-            following = filling + 1 if filling + 1 < tile.stages else 0  # It is also the oldest stage.
+        for first in range(ahead):
+            if job.start + first * depth < job.end:
+                stage, start = shared(dtype) + first * stage_size, job.start + first * depth
+                lefts.copy(stage, left_rows, left, start, job.end)
+                rights.copy(stage + left_size, right_rows, right, start, job.end)
+            commit_copies()
+
+        # The body has no branch, so that the next addresses are worked out between the products.
+        full, empty = 0, ahead * stage_size
+        for start in range(job.start + ahead * depth, job.end + ahead * depth, depth):
             await_stage()
             barrier()
-            if start < job.end:
-                lefts.copy(shared(dtype) + filling * stage_size, left_rows, left, start, job.end)
-                rights.copy(shared(dtype) + filling * stage_size + left_size, right_rows, right, start, job.end)
+            for step in unroll(STEPS):
+                multiply(totals, shared(dtype) + full, row, column, step)
+                if step == 0:
+                    lefts.copy(shared(dtype) + empty, left_rows, left, start, job.end)
+                if step == 1:
+                    rights.copy(shared(dtype) + empty + left_size, right_rows, right, start, job.end)
             commit_copies()
-            if start >= job.start + ahead:
-                multiply(totals, shared(dtype) + following * stage_size, row, column)
-            filling = following
+            full, empty = full + stage_size if full < ahead * stage_size else 0, full
         await_all()
         barrier()
 

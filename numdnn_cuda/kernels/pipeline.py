@@ -138,17 +138,18 @@ def window_producer(ring: Pipeline, tile: Tile, filters_transposed: bool, depth:
         turn = Turn(0, 0)
         for index in range(block_index(), tiles, block_count()):
             row, column = divmod(index, across)
-            at = corner_of(x, g, row * tile.rows)
+            at, (group, first) = corner_of(x, g, row * tile.rows), divmod(column * tile.columns, g.filters)
+            skipped = group * g.panels * depth  # The input channels of the groups before.
             for r in range(g.size[0]):
                 for s in range(g.size[1]):
                     tap = taps[0] + r * taps[1] + s * taps[2]
                     for channel in range(0, g.panels * depth, depth):
                         stage, full = ring.claim(turn)
-                        load_pixels(stage, full, x, at, channel, (r * g.dilation[0], s * g.dilation[1]))
+                        load_pixels(stage, full, x, at, skipped + channel, (r * g.dilation[0], s * g.dilation[1]))
                         if filters_transposed:
                             for panel in unroll(panels):
-                                first = column * tile.columns + panel * PANEL
-                                load_tap(stage + (groups + panel) * SQUARE, weight, full, first, tap, channel)
+                                target = stage + (groups + panel) * SQUARE
+                                load_tap(target, weight, full, first + panel * PANEL, tap, skipped + channel)
                         else:
                             load_tap(stage + tile.rows * depth, weight, full, channel, tap, column * tile.columns)
                         turn = ring.advance(turn)

@@ -2,12 +2,15 @@
 
 A block stages both operands in shared memory, one element at a time, while it multiplies the step
 before. A thread keeps a grid of 4 × 4 squares of the tile. Multiply-adds bound the speed.
+Every few steps it moves its sums into the result in shared memory, so that none grows long enough to drift.
 """
 
 from __future__ import annotations
 
 from collections.abc import Callable
 from typing import Any
+
+from numdnn.backend import ITEMSIZES
 
 from ..geometry.contraction import PORTABLE_DEPTH as DEPTH
 from ..geometry.contraction import RESULT_PADDING, Grid, Matrix, Tile
@@ -17,6 +20,7 @@ from ..language import Pointer, Registers, barrier, load, registers, shared, sto
 from .contraction import Job, Rows, job_of, place_of, row_keeper, tile_writer
 
 SQUARE = 4
+LONGEST_SUM = 8 * DEPTH
 
 
 def _stager(wide: str, rows: int, threads: int) -> tuple[Any, ...]:
@@ -52,8 +56,9 @@ def contract(dtype: str, tile: Tile, formula: str | Requantization) -> Callable[
     across = max(min(tile.columns // SQUARE, 16), tile.threads * SQUARE // tile.rows)  # Threads side by side.
     down = tile.threads // across
     tall, broad = tile.rows // (down * SQUARE), tile.columns // (across * SQUARE)  # A thread's squares.
-    Line = vector(wide, SQUARE)
+    Line, pitch = vector(wide, SQUARE), tile.columns + RESULT_PADDING
     Totals, write = registers(Line, tall, SQUARE, broad), tile_writer(dtype, tile, 1, formula)
+    result_size = tile.result_bytes(ITEMSIZES[wide]) // ITEMSIZES[wide]
     lefts, Left, begin_left, fetch_left, stage_left, left_pitch = _stager(wide, tile.rows, tile.threads)
     rights, Right, begin_right, fetch_right, stage_right, right_pitch = _stager(wide, tile.columns, tile.threads)
 
@@ -66,12 +71,21 @@ def contract(dtype: str, tile: Tile, formula: str | Requantization) -> Callable[
                     for lane in unroll(SQUARE):
                         totals[i, lane, j] += rows[lane] * columns
 
+    def settle(totals: Registers, corner: Pointer, is_first: bool) -> None:
+        for i in unroll(tall):
+            for lane in unroll(SQUARE):
+                for j in unroll(broad):
+                    place = corner + (i * down * SQUARE + lane) * pitch + j * across * SQUARE
+                    store(place, totals[i, lane, j] if is_first else totals[i, lane, j] + load(Line, place))
+                    totals[i, lane, j] = zeros(Line)
+
     def kernel(left: Matrix, right: Matrix, result: Matrix, grid: Grid, epilogue: Epilogue) -> None:
         job: Job = job_of(grid, tile.rows, tile.columns, left.columns.length)
         left_rows = Rows(zeros(lefts.Offsets), zeros(lefts.Positions))
         right_rows = Rows(zeros(rights.Offsets), zeros(rights.Positions))
         totals, left_held, right_held = zeros(Totals), zeros(Left), zeros(Right)
-        left_lines, right_lines = shared(wide), shared(wide) + DEPTH * left_pitch
+        left_lines = shared(wide) + result_size
+        right_lines = left_lines + DEPTH * left_pitch
         row, column = thread_index() // across * SQUARE, thread_index() % across * SQUARE
 
         begin_left(left_rows, left, job.group, job.row)
@@ -81,16 +95,12 @@ def contract(dtype: str, tile: Tile, formula: str | Requantization) -> Callable[
             fetch_right(right_held, right_rows, right, depth, job.end)
             if depth > job.start:
                 multiply(totals, left_lines + row, right_lines + column)
+                if (depth - job.start) % LONGEST_SUM == 0 or depth >= job.end:
+                    settle(totals, shared(wide) + row * pitch + column, depth - job.start <= LONGEST_SUM)
             barrier()
             stage_left(left_lines, left_held, left)
             stage_right(right_lines, right_held, right)
             barrier()
-
-        for i in unroll(tall):
-            for lane in unroll(SQUARE):
-                line = shared(wide) + (row + i * down * SQUARE + lane) * (tile.columns + RESULT_PADDING) + column
-                for j in unroll(broad):
-                    store(line + j * across * SQUARE, totals[i, lane, j])
         write(result, job, grid, epilogue)
 
     return kernel

@@ -175,9 +175,10 @@ def correlate(dtype: str, tile: Tile) -> Callable[..., None]:
 
     def produce(dy: Pixels, x: Pixels, g: Sliding, row: int, first: int, start: int, end: int) -> None:
         turn, features, last = Turn(0, 0), zeros(Features), g.size[0] * g.size[1] * g.panels - 1
+        skipped = divmod(row, g.filters)[0] * g.panels  # The panels of the groups before.
         for panel in unroll(panels):  # One thread issues every copy, so nothing slow may be left in its loop.
             feature = min(first + panel, last)
-            tap, features[panel, 0] = feature // g.panels, feature % g.panels * PANEL
+            tap, features[panel, 0] = feature // g.panels, (skipped + feature % g.panels) * PANEL
             features[panel, 1], features[panel, 2] = tap // g.size[1] * g.dilation[0], tap % g.size[1] * g.dilation[1]
         for pixel in range(start, end, PANEL):
             output, window = corner_of(dy, g, pixel), corner_of(x, g, pixel)

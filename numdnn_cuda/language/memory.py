@@ -105,11 +105,18 @@ def ahead(b: Emitter, pointer: Value, count: Value) -> Value:
 
 
 @primitive
+def advanced(b: Emitter, offset: Value, count: Value, stride: Value) -> Value:
+    """`offset + count * stride` in 64 bits. In a loop LLVM would widen an int32 stride, and need four instructions."""
+    if stride.ir.type == I64:
+        return Value(offset.type, b.add(offset.ir, b.mul(b.sext(count.ir, I64), stride.ir)))
+    return Value(offset.type, b.ptx("mad.wide.s32 $0, $1, $2, $3;", [I64], count.ir, stride.ir, offset.ir)[0])
+
+
+@primitive
 def copy_async(b: Emitter, target: Value, source: Value, inside: Value) -> None:
     """Start 16 bytes on their way from global to shared memory. Unless `inside`, zeros, and no access."""
-    b.ptx(
-        "cp.async.cg.shared.global [$0], [$1], 16, $2;", [], target.ir, source.ir, b.select(inside.ir, I32(16), I32(0))
-    )
+    text = "{.reg .pred outside; setp.eq.u32 outside, $2, 0; cp.async.cg.shared.global [$0], [$1], 16, outside;}"
+    b.ptx(text, [], target.ir, source.ir, b.zext(inside.ir, I32))
 
 
 @primitive

@@ -5,7 +5,6 @@ import pytest
 import numdnn
 from numdnn import testing
 from numdnn._runtime.choosing import proposals
-from numdnn_cuda.algorithms import bundle, gemm
 from numdnn_cuda.offline import OfflineGpu
 
 from .emulator import EmulatedGpu
@@ -14,11 +13,9 @@ from .test_assembly import convolution, images
 CASES = ["grouped/2x128x7x7,*float16,last,*", "grouped/1x64x9x9,*float16,last,*"]
 
 
-@pytest.mark.parametrize("tier", [(32, True), (32, False)], ids=["one launch", "a launch for each, as for wgmma"])
 @pytest.mark.parametrize("pattern", CASES)
-def test_emulated(pattern, tier, as_cuda, monkeypatch):
+def test_emulated(pattern, as_cuda):
     as_cuda(EmulatedGpu(80))
-    monkeypatch.setattr(bundle, "_TIERS", [bundle._Tier(gemm.propose_mma, *tier)])
     (case,) = testing.cases(pattern)
     outcomes = testing.verify(case, "cuda", backend="cuda", candidates="bundle/mma/64x64*")
     served = {line.split()[0] for outcome in outcomes for line, name in outcome.choices if name.startswith("bundle")}
@@ -39,11 +36,16 @@ def offers_for(width, precision):
 
 
 @pytest.mark.parametrize("width", [4, 8, 16, 32])
-def test_every_pass_is_offered_bundles_but_not_first(width):
-    offers = offers_for(width, "default")
-    assert len(offers) == 3
-    for first, *others in offers.values():
-        assert first.startswith("gemm/") and any(name.startswith("bundle/wgmma/") for name in others)
+def test_bundles_are_the_first_guess_in_every_pass(width):
+    assert [names[0].rpartition("/")[0] for names in offers_for(width, "default").values()] == ["bundle/wgmma"] * 3
+
+
+@pytest.mark.parametrize(
+    ("width", "first", "last"), [(24, "gemm/mma", "bundle/wgmma"), (64, "gemm/wgmma", "gemm/portable")]
+)
+def test_wider_groups_go_unbundled(width, first, last):
+    for names in offers_for(width, "default").values():
+        assert names[0].startswith(first) and names[-1].startswith(last)
 
 
 def test_strict_precision_bundles_only_the_weight_gradient():

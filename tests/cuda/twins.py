@@ -64,7 +64,7 @@ class HostEmitter(Emitter):
     def ptx(self, text, results, *operands, tied=()):
         if "fence.acq_rel" in text:  # A grid's barrier. With one multiprocessor, such a grid is one block.
             return []
-        opcode = re.search(r"(ld\.global|[a-z0-9]+\.[\w.]+)", text.rpartition("@p ")[2])[1]
+        opcode = re.search(r"(ld\.global|[a-z0-9]+\.[\w.]+)", re.split("@p |outside, .2, 0;", text)[-1])[1]
         if opcode.startswith("ld.global") and tied:
             words = self.twin_ld(text, results, *operands)
             inside = self.trunc(operands[1], ir.IntType(1))
@@ -90,9 +90,10 @@ class HostEmitter(Emitter):
             self.require_aligned(self.ptrtoint(address, I64), kind.count * kind.element.width // 8)
             self.store(self.vector_of([self.trunc(word, kind.element) for word in words]), address, align=1)
 
-    def twin_mad(self, text, results, count, pointer):
-        size = int(text.split(", ")[2])
-        return [self.add(self.ptrtoint(pointer, I64), self.mul(self.sext(count, I64), I64(size)))]
+    def twin_mad(self, text, results, count, *others):
+        if len(others) == 1:
+            others = I32(int(text.split(", ")[2])), self.ptrtoint(others[0], I64)
+        return [self.add(others[1], self.mul(self.sext(count, I64), self.sext(others[0], I64)))]
 
     def require_aligned(self, address, size):
         with self.if_then(self.icmp_unsigned("!=", self.and_(address, I64(size - 1)), I64(0))):
@@ -100,9 +101,9 @@ class HostEmitter(Emitter):
 
     def twin_cp(self, text, results, *operands):
         if operands:
-            target, source, size = operands
+            target, source, inside = operands
             source = self.bitcast(source, ir.VectorType(I32, 4).as_pointer(source.type.addrspace))
-            words = self.twin_ld(text, [I32], source, self.lshr(size, I32(4)))
+            words = self.twin_ld(text, [I32], source, inside)
             self.require_aligned(self.ptrtoint(target, I64), 16)
             self.store(self.vector_of(words), self.at(self.ptrtoint(target, I64), ir.VectorType(I32, 4)), align=1)
 

@@ -160,9 +160,7 @@ LONG_SUMS = {
 
 
 @pytest.mark.parametrize("name", LONG_SUMS)
-def test_a_long_sum_does_not_drift(gives, name, each_device, request):
-    if (name, each_device) == ("weight", "cuda"):  # A limit that docs/cuda.md states.
-        request.applymarker(pytest.mark.xfail(reason="each split adds thousands of terms in a row, in float32"))
+def test_a_long_sum_does_not_drift(gives, name):
     gives([LONG / 10] * 2, *LONG_SUMS[name](), rtol=32 * 2**-23)
 
 

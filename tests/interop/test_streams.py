@@ -20,6 +20,7 @@ pytestmark = pytest.mark.gpu
 
 COUNT = 1 << 16
 DELAYS = (1, 2_000_000_000)  # In cycles: none, and then about a second.
+IN_A_ROW = 9  # Calls behind one delay. JAX itself waits once a few dozen results are pending, whoever made them.
 
 libraries = pytest.mark.parametrize("kit", ON_GPU, indirect=True)
 
@@ -202,8 +203,12 @@ def test_no_op_waits_for_the_device(kit, held):
     with kit.side_stream() as handle:
         arrays = [kit.make(np.ones(shape)) for shape in ((2, 8, 8, 8), (8, 8, 3, 3), (8, 8), 8, 8)]
         busy = handle if held == "its own stream" else bystander.cuda_stream
-        for cycles in (1, 1, 2 * DELAYS[1]):
-            hold_up(busy, cycles)
-            idle_after = [name for name in every_op(*arrays) if stream_of(busy).query()]
+        for cycles in (1, 1, DELAYS[1]):
+            idle_after = []
+            for number, name in enumerate(itertools.chain([None], every_op(*arrays))):
+                idle_after += [name] if name and stream_of(busy).query() else []
+                if number % IN_A_ROW == 0:
+                    numdnn.synchronize(GPU)
+                    hold_up(busy, cycles)
         assert not idle_after, f"{idle_after[0]} waited"
         numdnn.synchronize(GPU)

@@ -133,6 +133,9 @@ def _groups() -> Iterator[Case]:
         yield case((2, 9, 11), 15, 3, groups=3, dilation=2, bias=True)  # Groups that start at odd channels.
         yield case((1, 128, 6, 6), 256, 1, groups=2, bias=True)
         yield case((2, 12, 5, 5), 4, 3, groups=4)  # One output in each group, which is not depthwise.
+    # Several tiles in each group, with unequal sides.
+    yield grouped((2, 384, 9, 8), 768, 3, "bfloat16", groups=3, stride=2, padding=1, bias=True)
+    yield grouped((1, 128, 5, 6), 256, 3, "float16", groups=16, stride=2, padding=1, constant=True)
     yield grouped((1, 16, 3, 4, 5), 32, 2, "bfloat16", groups=2, bias="wide")
     yield grouped((1, 6, 5, 5), 9, 3, "float64", "first", groups=3, stride=2)
 
