@@ -30,6 +30,7 @@ def table() -> Iterator[Case]:
     yield depthwise((1, 24, 9, 10), 5, "bfloat16", "last", stride=2, padding=2, accumulate=True)
     yield depthwise((1, 16, 8, 8), 3, "float32", "last", padding=1, bias=True, activation="hardswish")
     yield depthwise((1, 16, 8, 8), 3, "float16", "first", padding=1, residual=True, activation="silu")
+    yield from _wide()
     # More groups than a grid's second axis can count.
     yield depthwise((1, 66000, 3), 3, "float32", "first", padding=1, exact=False)
 
@@ -79,3 +80,16 @@ def _unusual(case: Any, order: str) -> Iterator[Case]:
     yield plain(layout=f"{order} flipped", out="strided")
     if order == "last":
         yield plain(layout="", channel_axis=-1, residual=True)
+
+
+def _wide() -> Iterator[Case]:
+    """Filters that tensor cores take as banded matrices, in tiles of 16 to 64 rows."""
+    # Rows of whole vectors, with padding that is none, and more tiles than blocks.
+    yield depthwise((3, 3, 20, 24), 9, "bfloat16", "last", padding=4, bias=True, residual=True, activation="relu")
+    yield depthwise((1, 2, 53, 56), (3, 13), "float16", "first", padding=(1, 6), bias="wide", accumulate=True)
+    # Odd rows allow no vector, and the filter's 19 rows do not halve.
+    yield depthwise((2, 2, 13, 19), (19, 31), "float16", "first", padding=((11, 8), (13, 17)), weight="flipped")
+    # Half vectors, in two tiles each way. The padding is wider than the filter, so the input gradient crops.
+    yield depthwise((1, 2, 60, 68), (2, 9), "bfloat16", "first", padding=((0, 2), (10, 2)), exact=False)
+    # The batch gives the rows of two long tiles, and ends inside a stripe.
+    yield depthwise((9, 2, 488), 31, "bfloat16", "first", padding=15, residual=True, in_place="residual")
