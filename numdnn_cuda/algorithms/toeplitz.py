@@ -39,7 +39,7 @@ _TILES = (_Tile(56, 64), _Tile(64, 64), _Tile(32, 32), _Tile(16, 16), _Tile(16, 
 _OFFERED = 2
 _NARROWEST, _LARGEST = 7, 63  # A narrower band is nearly all zeros, and a larger one overfills shared memory.
 _MOST_ROWS = 16  # Of the filter, in one block of the weight gradient. Each takes four registers.
-_WARPS = 16  # That must fit one multiprocessor.
+_WARPS, _FEWER_WARPS = 16, 12  # That must fit one multiprocessor. Loads of under 16 bytes pass through registers.
 _BLOCKS = 8  # For each multiprocessor. Each block pays for its table or its diagonals, and the last for idling.
 _MOST_TILES = 32  # For one block, so that the weight gradient's sums do not drift.
 # Useful multiply-adds for each unit of the tiles' cost, from which they beat scalar arithmetic.
@@ -112,7 +112,7 @@ def _geometry(roles: Roles, tile: _Tile, lanes: int, parts: int) -> Tiles:
 
 
 def _kernel(factory: str, dtype: str, tiling: Forward | Gradient, *options: str) -> Kernel:
-    resident = _WARPS * WARP // tiling.threads
+    resident = (_WARPS if tiling.lanes == RUN else _FEWER_WARPS) * WARP // tiling.threads
     return Kernel(f"toeplitz.{factory}", (dtype, tiling, *options), tiling.threads, resident, tiling.shared_bytes)
 
 
