@@ -1,8 +1,8 @@
 """What tuning is worth: each layer's time with no tuning record, over its time once it is tuned.
 
 The sets are those of benchmarks.layers, and layers of other networks, which must not be used to shape the
-rules. No record is read or written. Where tuning changes a plan, the two plans are timed afresh, so that
-the luck that picked a winner does not count again. Where it changes nothing, the ratio is 1.
+rules. No other record is read or written. Where tuning changes a plan, the two plans are timed afresh, so
+that the luck that picked a winner does not count again. Where it changes nothing, the ratio is 1.
 """
 
 from __future__ import annotations
@@ -22,6 +22,7 @@ from benchmarks.operations import Convolution
 from benchmarks.record import Record, Row, failure_of, load
 from benchmarks.sets import Case, cases
 from benchmarks.tables import guess_table, print_table
+from numdnn._bench.limits import LAYER_TOLERANCES
 from numdnn._runtime import record as tuning_record
 from numdnn._runtime.choosing import Offers, choices_of
 from numdnn._runtime.options import Options
@@ -101,8 +102,10 @@ def parse_arguments() -> argparse.Namespace:
     parser = harness.parser_for("first_guess", __doc__)
     add = parser.add_argument
     add("--set", nargs="+", default=["*"], metavar="GLOB", help="of benchmarks.layers, or other/NETWORK")
+    add("--dtype", nargs="+", default=LAYER_TOLERANCES, choices=LAYER_TOLERANCES)
     add("--match", default="", metavar="TEXT", help="only the rows with this in their name")
     add("--seconds", type=float, default=float("inf"), help="start no row after this long")
+    add("--record", type=Path, metavar="FILE", help="keep the tuned choices in this new tuning record")
     add("--resume", action="store_true", help="keep the rows that the result file already has")
     return parser.parse_args()
 
@@ -114,17 +117,19 @@ def main() -> int:
     selected = [
         case
         for case in (*_other_cases(device), *cases(device))
-        if any(fnmatchcase(case.set, pattern) for pattern in arguments.set) and arguments.match in str(case.operation)
+        if any(fnmatchcase(case.set, pattern) for pattern in arguments.set)
+        and case.dtype in arguments.dtype
+        and arguments.match in str(case.operation)
     ]
     if not selected:
-        sys.exit("no row matches --set and --match")
+        sys.exit("no row matches --set, --dtype and --match")
     earlier = load(arguments.out) if arguments.resume and arguments.out.exists() else {**header, "rows": []}
     if earlier["hardware"] != header["hardware"]:
         sys.exit(f"cannot resume {arguments.out}, which was measured on {earlier['hardware']}")
     record = Record(arguments.out, header, earlier["rows"])
     remaining = [case for case in selected if not any(_identity(case).items() <= row.items() for row in record.rows)]
     with tempfile.TemporaryDirectory() as folder:
-        blank, tuned = (tuning_record.Record(Path(folder, name)) for name in ("blank", "tuned"))
+        blank, tuned = map(tuning_record.Record, (Path(folder, "blank"), arguments.record or Path(folder, "tuned")))
         while remaining and time.monotonic() < deadline:
             case = remaining.pop(0)
             try:

@@ -24,7 +24,7 @@ def _devices() -> list[Any]:
 
 class Backend(backend.Backend):
     kinds = ("cuda",)
-    kernel_version = 1
+    kernel_version = 2
     tuning_record = Path(__file__).with_name("tuning.jsonl")
     understands: ClassVar[Mapping[str, str]] = {
         "transform": "x y scale accumulate",

@@ -22,6 +22,7 @@ _TURN_SECONDS, _MOST_SAMPLES = 2e-3, 25  # Of one candidate in one round.
 _SAMPLE_SECONDS, _MOST_RUNS = 50e-6, 32  # A shorter sample would mostly time the clock.
 _RESOLUTION = 1e-9  # Seconds. No time is less, so that there is always a ratio.
 _HOPELESS, _FEWEST_ROUNDS = 2.0, 3  # A candidate that is so many times the best one's time, after so many, retires.
+_ABSURD = 4.0  # And one that is so many times, at once. The slowest take most of a race.
 _CLEARLY = 0.95  # To displace the first guess, a rival takes at most this part of its time, in all rounds but one.
 
 
@@ -63,13 +64,13 @@ def race(runs: Mapping[str, Run], device: Device) -> Times:
     for number in range(1, _ROUNDS + 1):
         for name in running:
             times[name].append(_turn(runs[name], device, min([warm_up[name], *times[name]])))
+        best = min(map(min, times.values()))
+        hopeful = {name for name in running if min(warm_up[name], *times[name]) <= _ABSURD * best}
         if number >= _FEWEST_ROUNDS:
-            limit = _HOPELESS * min(map(min, times.values()))
-            hopeful = {name for name in running if min(times[name]) <= limit and _beats(times[name], times[first])}
-            if not hopeful:
+            close = (name for name in hopeful if min(times[name]) <= _HOPELESS * best)
+            if not (hopeful := {name for name in close if _beats(times[name], times[first])}):
                 break
-            running = [name for name in running if name == first or name in hopeful]
-        running.reverse()
+        running = [name for name in reversed(running) if name == first or name in hopeful]
     return times
 
 

@@ -253,7 +253,8 @@ def test_drift_and_a_cold_start_decide_nothing(slowing, toy):
 
 
 @pytest.mark.parametrize(
-    ("seconds", "rounds"), [((1, 1, 1.5), [3, 3, 3]), ((1, 0.9, 1), [7, 7, 3]), ((1, 0.2, 0.5), [7, 7, 3])]
+    ("seconds", "rounds"),
+    [((1, 1, 1.5), [3, 3, 3]), ((1, 0.9, 1), [7, 7, 3]), ((1, 0.2, 0.5), [7, 7, 3]), ((1, 0.9, 5), [7, 7, 1])],
 )
 def test_a_candidate_that_cannot_win_retires(seconds, rounds, toy):
     times = race({name: lambda stream, s=s: toy.spend(s) for name, s in zip("abc", seconds, strict=True)}, toy.device)
