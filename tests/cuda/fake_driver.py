@@ -26,6 +26,7 @@ class Launched(NamedTuple):
     blocks: int
     stream: int
     attributes: tuple
+    parameters: tuple  # The first eight bytes of each, as many as `Library.parameters` says.
 
 
 def require(condition, status=INVALID_VALUE):
@@ -54,7 +55,7 @@ class Library:
 
     def __init__(self, capabilities, version=13000):
         self.capabilities, self.version, self.init_status = capabilities, version, 0
-        self.calls, self.launches, self.blocks = collections.Counter(), [], {}
+        self.calls, self.launches, self.blocks, self.parameters = collections.Counter(), [], {}, 0
         self._current, self._handles, self._objects = {}, itertools.count(1 << 40), {}
         for name, method in vars(Library).items():
             if name.startswith("cu"):
@@ -212,7 +213,8 @@ class Library:
         require(shared <= self._own(function)["shared"])
         require(2 not in attributes or grid[0] <= MULTIPROCESSORS)  # A cooperative grid is resident all at once.
         require(6 not in attributes or self.capabilities[self._ordinal] >= 90)  # Programmatic dependent launch.
-        self.launches.append(Launched(self._ordinal, grid[0], stream, attributes))
+        values = tuple(read(place, c_uint64, 1)[0] for place in read(parameters, c_uint64, self.parameters))
+        self.launches.append(Launched(self._ordinal, grid[0], stream, attributes, values))
 
     def _check_map(self, target, dtype, rank, address, sizes, strides, steps, run, swizzle):
         row = run * {0: 1, 6: 2, 9: 2}[dtype]
@@ -221,6 +223,7 @@ class Library:
         require(all(0 < stride < 2**40 and stride % 16 == 0 for stride in read(strides, c_uint64, rank - 1)))
         require(all(0 < step <= 8 for step in read(steps, c_uint, rank)))
         require(run <= 256 and row % 16 == 0 and row <= 16 << swizzle)
+        put(target, address)
 
     @takes(c_void_p, c_int, c_uint, *[c_void_p] * 5, *[c_int] * 4)
     def cuTensorMapEncodeTiled(self, target, dtype, rank, address, sizes, strides, box, steps, _, swizzle, *rest):

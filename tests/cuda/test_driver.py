@@ -8,6 +8,9 @@ import pytest
 
 import numdnn
 from numdnn._runtime import registry
+from numdnn.backend import Step, Tensor
+from numdnn_cuda.kernel import Kernel
+from numdnn_cuda.tensor_map import TensorMap
 
 from .fake_driver import MEMORY
 
@@ -75,6 +78,41 @@ def test_a_thread_stays_on_its_own_device(machine, own, used, left):
     with ThreadPoolExecutor(1) as pool:
         assert pool.submit(work).result() == contexts[left]
     assert [launch.ordinal for launch in library.launches] == [used] and not library.blocks
+
+
+def two_steps(machine, monkeypatch):
+    """A driver, its device, and steps whose parameters are a number, a map, and two pointers."""
+    library = machine(90)
+    library.parameters, device = 4, registry.device_named("cuda:0")
+    monkeypatch.setattr(Kernel, "cubin", lambda *arguments: b"13000")
+    x = Tensor((64, 64), (64, 1), "float16")
+    first, second = (device.bind(Kernel("any.any", (), 32), (), 1, [n, TensorMap(x, 8), x, x]) for n in (7, 8))
+    return library, device, [Step(first, ((0, 0), (1, 16), (0, 32))), Step(second, ((1, 16), (-1, 64), (1, 0)))]
+
+
+@pytest.mark.parametrize("prepared", [True, False])
+def test_each_run_has_its_own_addresses_and_stream(machine, monkeypatch, prepared):
+    """There are more addresses than a launch keeps maps for, and each comes twice."""
+    library, device, steps = two_steps(machine, monkeypatch)
+    run = device.prepare(steps) if prepared else lambda addresses, stream: device.run(steps, addresses, stream)
+
+    def work(number):
+        a, b, workspace, stream = (number // 2 + 1) << 36, (number // 2 + 1) << 20, 1 << 45, number % 3 << 33
+        run([a, b, workspace], stream)
+        return [(stream, (7, a + 32, a, b + 16)), (stream, (8, b, b + 16, workspace + 64))]
+
+    with ThreadPoolExecutor(4) as pool:
+        expected = [launch for launches in pool.map(work, range(300)) for launch in launches]
+    assert sorted((launch.stream, launch.parameters) for launch in library.launches) == sorted(expected)
+    assert library.calls["cuTensorMapEncodeTiled"] < len(expected)
+
+
+def test_a_plan_may_have_another_backends_launches(machine, monkeypatch):
+    library, device, steps = two_steps(machine, monkeypatch)
+    seen = []
+    foreign = Step(lambda stream, address: seen.append((len(library.launches), library.thread_context)), ((0, 0),))
+    device.prepare([steps[0], foreign, steps[1]])([256, 512, 1024], 0)
+    assert seen == [(1, library.context(0))] and len(library.launches) == 2
 
 
 def test_a_copy_between_two_gpus_names_both_contexts(machine):
