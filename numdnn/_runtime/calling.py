@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import struct
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable, Sequence
 from functools import partial
+from operator import itemgetter
 from typing import Any
 
 from .._arrays.adapters import LIBRARIES
@@ -147,8 +148,7 @@ class Call:
         self._other_streams = [] if device.name == "cpu" else [lib.stream(device) for lib in others - {lead}]
         self._other_streams += [partial(int, lib.named_stream) for lib in others if lib.named_stream]
         self._finish, self._fresh = lead.finish, slice(len(facts), None)
-        self._results = [_ABSENT if buffer is None else buffers.index(buffer) for buffer in call.results]
-        self._saved = [_ABSENT if buffer is None else buffers.index(buffer) for buffer in call.saved]
+        self._results, self._saved = _picker(call.results, buffers), _picker(call.saved, buffers)
         self._gather, self._pullback = op.gather, call.pullback
 
     def run(self, objects: list[Any], arrays: list[Any], addresses: list[int]) -> Any:
@@ -180,13 +180,10 @@ class Call:
         if self._finish is not None:
             objects[self._fresh] = map(self._finish, objects[self._fresh])
         objects.append(None)  # At _ABSENT.
-        if self._gather is None:
-            result = objects[self._results[0]]
-        else:
-            result = self._gather(*[objects[number] for number in self._results])
+        result = self._results(objects)[0] if self._gather is None else self._gather(*self._results(objects))
         if self._pullback is None:
             return result
-        return result, Saved(self._pullback, tuple([objects[number] for number in self._saved]))
+        return result, Saved(self._pullback, self._saved(objects))
 
     def _spares(self, stream: int) -> list[tuple[Any, int]] | None:
         """A list with a kept workspace, if one is free, and to which it goes back. A graph needs its own."""
@@ -216,6 +213,14 @@ class Call:
         self._launch(addresses, stream)
         for other in others:
             device.order(stream, other)
+
+
+def _picker(wanted: Sequence[Hashable | None], buffers: list[Hashable]) -> Callable[[list[Any]], tuple[Any, ...]]:
+    """A function that takes a call's arrays, and gives those in the `wanted` buffers."""
+    numbers = [_ABSENT if buffer is None else buffers.index(buffer) for buffer in wanted]
+    if len(numbers) > 1:
+        return itemgetter(*numbers)
+    return lambda objects: (objects[numbers[0]],) if numbers else ()
 
 
 def _take(spare: list[tuple[Any, int]]) -> tuple[Any, int] | None:

@@ -32,10 +32,11 @@ def pair(written: int, other: int, tensors: tuple[Tensor, Tensor], may_be_same: 
 
 
 def check(pairs: Sequence[Pair], addresses: Sequence[int]) -> None:
-    for written, other, low, high, (target, source), may_be_same in pairs:
+    for written, other, low, high, tensors, may_be_same in pairs:
         distance = addresses[other] - addresses[written]
         if not low < distance < high or (may_be_same and not distance):
             continue
+        target, source = tensors
         views = raw_view(target, addresses[written]), raw_view(source, addresses[other])
         try:
             shared = np.shares_memory(*views, max_work=_MAX_WORK)  # type: ignore[arg-type]

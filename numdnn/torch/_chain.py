@@ -20,8 +20,8 @@ from ._shortcuts import execute
 
 # A chain's gradients arrive together, so it ends once its weights have this many elements.
 _MOST_WEIGHTS = 1 << 20
-# A node unpacks all that it saved at once, which would defeat hooks that offload it. Before PyTorch 2.8 they
-# cannot be detected.
+# A node unpacks all that it saved at once, which would defeat hooks that offload it. An older PyTorch cannot
+# tell whether there are any.
 _saving_hooks = getattr(torch._C._autograd, "_top_saved_tensors_default_hooks", lambda ignore_is_tracing: True)
 
 
@@ -107,7 +107,7 @@ class NumdnnChain(Function):
     def backward(ctx: Any, dy: Any) -> tuple[Any, ...]:
         if dy is None:
             return (None,) * len(ctx.needs_input_grad)
-        saved, pull = list(ctx.saved_tensors), gradients_of
+        saved, pull = list(ctx.saved_tensors), _gradients
         ctx.maybe_clear_saved_tensors()  # So that each link's are freed when it is done.
         if torch.is_grad_enabled():
             _restore_history(ctx.links, saved)
@@ -122,6 +122,15 @@ class NumdnnChain(Function):
 
 
 _record = direct_apply(NumdnnChain)
+
+
+def _gradients(call: Call, pullback: Pullback, names: tuple[str, ...], dy: Tensor, saved: Any) -> dict[str, Any]:
+    """A dense channels-first layer may transpose both operands of its weight's gradient, so `dx` waits for that."""
+    operator, attributes, options = call
+    if operator is CONV and len(names) == 2 and attributes[3] == 1 and dy.is_contiguous() and not options.algorithm:
+        dweight = gradients_of(call, pullback, ("weight",), dy, saved)
+        return gradients_of(call, pullback, ("x",), dy, saved) | dweight
+    return gradients_of(call, pullback, names, dy, saved)
 
 
 def _restore_history(links: list[_Link], saved: list[Any]) -> None:

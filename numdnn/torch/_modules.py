@@ -16,6 +16,8 @@ from ._layers import Deferred
 from ._pass import count_batch
 from ._recurrent import recurrent
 
+_CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d)  # A subclass may compute its weight.
+
 
 def conv(module: Any, input: Tensor) -> Tensor | Deferred:
     return conv_forward(module, input, module.weight, module.bias)
@@ -137,9 +139,10 @@ STAND_INS: dict[Any, Callable[..., Any]] = {
 
 
 def _conv_follows(module: Any, x: Tensor) -> bool:
-    weight = module._parameters.get("weight")
-    plain = weight is not None and module.padding_mode == "zeros" and x.ndim == len(module.kernel_size) + 2
-    return plain and layers.convolves_as_it_is(x, weight)
+    weight = module._parameters.get("weight") if type(module) in _CONVOLUTIONS else None
+    if weight is None or module.padding_mode != "zeros" or x.ndim != len(module.kernel_size) + 2:
+        return False
+    return layers.convolves_as_it_is(x, weight)
 
 
 def _batch_norm_follows(module: Any, x: Tensor) -> bool:

@@ -26,48 +26,58 @@ class _Shortcut(NamedTuple):
     fits: Callable[..., bool]  # Whether tensors have the class, device, dtype, shape and strides that it is for.
     alignments: list[int]
     call: calling.Call
-    origin: Any  # The attributes, or the Pullback whose identity is in the key.
+    pullback: Pullback | None  # Held, because its identity is in the key.
 
 
 def execute(options: Options, op: Op, inputs: tuple[Any, ...], attributes: Attributes, save: bool = False) -> Any:
     """As `execute_with`."""
     tensors = [tensor for tensor in inputs if tensor is not None]
     key = op.describe, attributes, options, save, len(tensors), inputs[0].shape
-    for fits, alignments, call, origin in _shortcuts(key):
-        if fits(*tensors) and calling.same_types(attributes, origin) and (addresses := _addresses(inputs, alignments)):
-            return call.run([*inputs], [], addresses)
-    return _learn(key, attributes, options, op, inputs, attributes, save)
+    call, addresses = _find(key, inputs, tensors)
+    if call is not None and calling.same_types(attributes, call.attributes):
+        return call.run([*inputs], [], addresses)
+    return _learn(key, options, op, inputs, attributes, save)
 
 
 def pull(options: Options, pullback: Pullback, names: tuple[str, ...], dy: Any, saved: Sequence[Any]) -> Any:
     """As the core's `pull`."""
-    key, inputs = (id(pullback), names, options), [dy, *saved]
-    for fits, alignments, call, _ in _shortcuts(key):
-        if fits(*[tensor for tensor in inputs if tensor is not None]) and (addresses := _addresses(inputs, alignments)):
-            return call.run(inputs, [], addresses)
-    return _learn(key, pullback, options, pullback.op, tuple(inputs), (names, *pullback.attributes), False)
+    inputs = [dy, *saved]
+    tensors = [tensor for tensor in inputs if tensor is not None]
+    key = id(pullback), names, options, len(tensors)  # A Pullback is slow to hash.
+    call, addresses = _find(key, inputs, tensors)
+    if call is not None:
+        return call.run(inputs, [], addresses)
+    return _learn(key, options, pullback.op, tuple(inputs), (names, *pullback.attributes), False, pullback)
 
 
-def _shortcuts(key: tuple[Any, ...]) -> tuple[_Shortcut, ...]:
+def _find(key: tuple[Any, ...], inputs: Sequence[Any], tensors: list[Any]) -> tuple[calling.Call | None, list[int]]:
+    """The call that suits the `tensors` among `inputs`, if one is known, and the addresses of `inputs`."""
     try:
-        return state.calls[_TABLE][key] if current.recorder is None else ()
+        shortcuts = state.calls[_TABLE][key] if current.recorder is None else ()
     except (KeyError, TypeError):  # New, or with a list among its attributes.
-        return ()
+        shortcuts = ()
+    for fits, expected, call, _ in shortcuts:
+        if fits(*tensors):
+            addresses, alignments = _locate(inputs)
+            if alignments == expected:
+                return call, addresses
+    return None, []
 
 
-def _alignments(inputs: Sequence[Any]) -> tuple[list[int], list[int]]:
+def _locate(inputs: Sequence[Any]) -> tuple[list[int], list[int]]:
     """The addresses, and what a plan may assume of them. A tensor whose storage was freed has none."""
     addresses = [0 if tensor is None else tensor.data_ptr() for tensor in inputs]
     return addresses, [address & 15 if address else -1 for address in addresses]
 
 
-def _addresses(inputs: Sequence[Any], expected: list[int]) -> list[int] | None:
-    addresses, alignments = _alignments(inputs)
-    return addresses if alignments == expected else None
-
-
 def _learn(
-    key: Any, origin: Any, options: Options, op: Op, inputs: tuple[Any, ...], attributes: Attributes, save: bool
+    key: tuple[Any, ...],
+    options: Options,
+    op: Op,
+    inputs: tuple[Any, ...],
+    attributes: Attributes,
+    save: bool,
+    pullback: Pullback | None = None,
 ) -> Any:
     """Take the long way, which validates the call, and leave a shortcut if it can have one."""
     tensors = [tensor for tensor in inputs if tensor is not None]
@@ -78,12 +88,12 @@ def _learn(
             return execute_with(options, op, inputs, attributes, save)
         with changed(**options._asdict()):
             call = calling.planned(op, inputs, attributes, save)
-    addresses, alignments = _alignments(inputs)
+    addresses, alignments = _locate(inputs)
     if not call.awaits_tuning and call.attributes == attributes:
         guards = torch._C._dynamo.guards.TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None)
         with state.lock:
             table = state.calls.setdefault(_TABLE, {})
             if len(table) >= state.CAPACITY:
                 table.clear()
-            table[key] = (_Shortcut(guards.check, alignments, call, origin), *table.get(key, ()))[:_VARIANTS]
+            table[key] = (_Shortcut(guards.check, alignments, call, pullback), *table.get(key, ()))[:_VARIANTS]
     return call.run([*inputs], [], addresses)
