@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from numdnn.backend import ITEMSIZES, Candidate, Planner, Problem, Tensor
 
-from . import loader, system
+from . import loader, openmp, system
 from .device import ForeignDevice, as_cpu
 from .encoding import STACK_BYTES, encode
 from .program import Job
@@ -79,7 +79,8 @@ def launch(
     tensors, pitches = zip(*_place(plan, operands, workers), strict=True)
     constants = struct.pack(f"{len(pitches)}q", *pitches) + encode(geometry)
     given = tuple(tensor is not None for tensor in tensors)
-    job = Job(device.pool, loader.entry_point(code), work.items, work.rounds, workers, given, constants)
+    team, entry = openmp.team(threads_of(plan), target) if workers > 1 else None, loader.entry_point(code)
+    job = Job(device.pool, team, entry, work.items, work.rounds, workers, given, constants)
     plan.launch(job, *filter(None, tensors))
 
 

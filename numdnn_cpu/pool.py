@@ -6,7 +6,7 @@ import ctypes
 import os
 import threading
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 
 from numdnn import DeviceError
 
@@ -18,17 +18,18 @@ from .variants import Target
 RECORD = 48
 BUSY, KERNEL, ADDRESSES, CONSTANTS, WORKERS, CHUNK, FLOAT_MODE = range(7)  # The job's words.
 SEM_WAIT, SEM_POST, SCHED_YIELD = range(16, 19)  # The job's record also holds these addresses.
+CALLER, WORKER, THREAD_NUMBER = range(19, 22)  # And these, if the threads are OpenMP's.
 STATE, POOL, NUMBER, SEMAPHORE, NEXT, END = 0, 1, 2, 8, 32, 33  # A worker's words.
-IDLE, ASLEEP, INVITED, WORKING = range(4)  # A worker's states.
+IDLE, ASLEEP, INVITED, WORKING, DISMISSED = range(5)  # A worker's states.
 
 _RUN = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_char_p, ctypes.c_int64, ctypes.c_char_p)
 
 _pools: weakref.WeakSet[ThreadPool] = weakref.WeakSet()
 
 
-def codes(target: Target) -> tuple[loader.Code, loader.Code]:
-    """The caller's function, and the workers'."""
-    return loader.Code("pool.caller", (), target), loader.Code("pool.worker", (), target)
+def codes(target: Target) -> list[loader.Code]:
+    """The caller's function, the workers', and the one that makes the members of an OpenMP team into those."""
+    return [loader.Code(f"pool.{role}", (), target) for role in ("caller", "worker", "member")]
 
 
 class ThreadPool:
@@ -38,7 +39,8 @@ class ThreadPool:
     """
 
     def __init__(self, size: int, target: Target) -> None:
-        caller, self._worker = map(loader.entry_point, codes(target))
+        caller, self._worker = map(loader.entry_point, codes(target)[:2])
+        self._size = size
         self.run: Callable[..., None] = _RUN(caller)
         self.address = system.permanent_memory(8 * RECORD * (size + 1))
         self._words = (ctypes.c_int64 * (RECORD * (size + 1))).from_address(self.address)
@@ -56,15 +58,27 @@ class ThreadPool:
     def start(self, workers: int) -> None:
         with self._lock:
             for number in range(self.started, workers):
-                record = RECORD * (number + 1)
-                self._words[record + POOL], self._words[record + NUMBER] = self.address, number
-                system.make_semaphore(self.address + 8 * (record + SEMAPHORE))
+                record = self._enrol(number)
                 self.started = number + 1  # First, so that Ctrl-C cannot lead to two threads on one record.
                 try:
-                    system.start_thread(self._worker, self.address + 8 * record)
+                    system.start_thread(self._worker, record)
                 except DeviceError:
                     self.started = number
                     raise
+
+    def lend(self, functions: Mapping[int, int]) -> None:
+        """Make ready for threads that another library starts. `functions` gives the addresses that they need."""
+        for word, address in functions.items():
+            self._words[word] = address
+        for number in range(1, self._size):
+            self._enrol(number)
+
+    def _enrol(self, number: int) -> int:
+        """Fill in a worker's record, and return its address."""
+        record = RECORD * (number + 1)
+        self._words[record + POOL], self._words[record + NUMBER] = self.address, number
+        system.make_semaphore(self.address + 8 * (record + SEMAPHORE))
+        return self.address + 8 * record
 
 
 def _reset_pools() -> None:

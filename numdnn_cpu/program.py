@@ -16,6 +16,7 @@ from typing import TYPE_CHECKING
 from numdnn.backend import Step
 
 if TYPE_CHECKING:
+    from .openmp import Team
     from .pool import ThreadPool
 
 HEADER = 6
@@ -31,6 +32,7 @@ class Job:
     """A launch of one kernel."""
 
     pool: ThreadPool
+    team: Team | None  # Whose threads serve in place of the pool's, when they can.
     entry: int
     items: int
     rounds: int
@@ -67,10 +69,16 @@ def _program(steps: Sequence[Step]) -> Run:
     words = b"".join(job.encode(places) for job, places in jobs)
     pool, workers, length = jobs[0][0].pool, max(job.workers for job, _ in jobs), len(words) // 8
     execute, address = pool.run, pool.address
+    team = max(jobs, key=lambda pair: pair[0].workers)[0].team
+    header = team.header(words) if team else b""
 
     def run(addresses: Sequence[int], stream: int) -> None:
+        buffers = struct.pack(f"8xQ{len(addresses)}Q", addresses[-1], *addresses)
+        if team and team.is_available():
+            team.run(header, buffers)
+            return
         if pool.started < workers:
             pool.start(workers)
-        execute(address, words, length, struct.pack(f"8xQ{len(addresses)}Q", addresses[-1], *addresses))
+        execute(address, words, length, buffers)
 
     return run

@@ -16,6 +16,7 @@ HUGE_PAGE = 2 << 20
 _READ, _WRITE, _EXECUTE = 1, 2, 4
 _PRIVATE_ANONYMOUS = 0x22
 _ADVISE_HUGE_PAGES = 14
+_FLAGS_FIELD, _FORKED_WITHOUT_EXEC = 6, 0x40  # Of a process's `stat`, counted from after its name.
 _MAP_FAILED = ctypes.c_void_p(-1).value
 
 _libc = ctypes.CDLL(None, use_errno=True)
@@ -54,9 +55,22 @@ def prefer_huge_pages(address: int, nbytes: int) -> None:
     _libc.madvise(start, max(end - start, 0), _ADVISE_HUGE_PAGES)
 
 
-def function_address(name: str) -> int:
-    """The address of a function of the C library."""
-    return ctypes.cast(getattr(_libc, name), ctypes.c_void_p).value or 0
+def function_address(name: str, library: ctypes.CDLL = _libc) -> int:
+    return ctypes.cast(getattr(library, name), ctypes.c_void_p).value or 0
+
+
+def loaded_library(name: str) -> ctypes.CDLL | None:
+    """The shared library, only if something else in the process has loaded it."""
+    with contextlib.suppress(OSError):
+        return ctypes.CDLL(name, os.RTLD_NOLOAD)
+    return None
+
+
+def is_no_fork() -> bool:
+    """Whether this process is known not to be a forked copy of another. An emulator gives no flags at all."""
+    fields = _read(Path("/proc/self/stat")).rpartition(")")[2].split()
+    flags = int(fields[_FLAGS_FIELD]) if fields else 0
+    return bool(flags) and not flags & _FORKED_WITHOUT_EXEC
 
 
 def make_semaphore(address: int) -> None:

@@ -1,4 +1,4 @@
-"""The thread pool's two loops.
+"""The thread pool's loops.
 
 Each worker has an even share of a job's items, the same share from job to job, so that a layer
 finds its input in the cache where the last one left it. A worker claims items from its own share
@@ -9,8 +9,10 @@ from ..pool import (
     ADDRESSES,
     ASLEEP,
     BUSY,
+    CALLER,
     CHUNK,
     CONSTANTS,
+    DISMISSED,
     END,
     FLOAT_MODE,
     IDLE,
@@ -25,6 +27,8 @@ from ..pool import (
     SEM_WAIT,
     SEMAPHORE,
     STATE,
+    THREAD_NUMBER,
+    WORKER,
     WORKERS,
     WORKING,
 )
@@ -73,6 +77,12 @@ def work(job: Pointer, number: int) -> None:
 
 
 @inline
+def tell(job: Pointer, number: int, state: int) -> None:
+    if exchange(record_of(job, number) + STATE, state) == ASLEEP:
+        invoke(job[SEM_POST], record_of(job, number) + SEMAPHORE)
+
+
+@inline
 def share_out(job: Pointer, first: int, items: int) -> None:
     """Return when the items from `first` on are done, and no worker is at the job."""
     workers = job[WORKERS]
@@ -80,8 +90,7 @@ def share_out(job: Pointer, first: int, items: int) -> None:
         share = record_of(job, number)
         share[NEXT], share[END] = first + items * number // workers, first + items * (number + 1) // workers
     for number in range(1, workers):
-        if exchange(record_of(job, number) + STATE, INVITED) == ASLEEP:
-            invoke(job[SEM_POST], record_of(job, number) + SEMAPHORE)
+        tell(job, number, INVITED)
     work(job, 0)
     for number in range(1, workers):
         state, spins = record_of(job, number) + STATE, 0
@@ -123,8 +132,8 @@ def caller() -> Kernel:
 def worker() -> Kernel:
     def serve(record: int) -> None:
         own = words_at(record)
-        job, spins = words_at(own[POOL]), 0
-        while own[NUMBER]:  # For ever.
+        job, spins, own_mode = words_at(own[POOL]), 0, float_mode()
+        while atomic_load(own + STATE) != DISMISSED:
             if atomic_load(own + STATE) == INVITED and replace(own + STATE, INVITED, WORKING):
                 set_float_mode(job[FLOAT_MODE])
                 work(job, own[NUMBER])
@@ -136,5 +145,24 @@ def worker() -> Kernel:
                 spins = 0
             else:
                 spins = spin(job, spins)
+        replace(own + STATE, DISMISSED, IDLE)
+        set_float_mode(own_mode)
 
     return serve
+
+
+def member() -> Kernel:
+    """What each thread of an OpenMP team runs. The first is the caller, and the rest work until it is done."""
+
+    def join(call: int) -> None:
+        words = words_at(call)
+        job, size, program, length, table = words_at(words[0]), words[1], words[2], words[3], words + 4
+        number = invoke(job[THREAD_NUMBER])
+        if number:
+            invoke(job[WORKER], record_of(job, number))
+        else:
+            invoke(job[CALLER], job, program, length, table)
+            for other in range(1, size):
+                tell(job, other, DISMISSED)
+
+    return join

@@ -89,10 +89,10 @@ def address_of(pointer: PointerType) -> Definition:
 
 @primitive
 def invoke(address: Any, *arguments: Any) -> Definition:
-    """Call the C function at `address` with integers and pointers, and drop its result."""
+    """Call the C function at `address` with integers and pointers. Its result, if it has one, is an `int`."""
 
-    def emit(b: Builder, address: ir.Value, *values: Any) -> None:
+    def emit(b: Builder, address: ir.Value, *values: Any) -> ir.Value:
         words = [b.ptrtoint(value[0], I64) if isinstance(value, list) else value for value in values]
-        b.call(b.inttoptr(address, ir.FunctionType(ir.VoidType(), [I64] * len(words)).as_pointer()), words)
+        return b.sext(b.call(b.inttoptr(address, ir.FunctionType(I32, [I64] * len(words)).as_pointer()), words), I64)
 
-    return types.void, emit
+    return types.int64, emit
