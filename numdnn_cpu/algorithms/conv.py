@@ -63,11 +63,15 @@ def _depthwise(conv: Conv, variant: Variant) -> Iterator[Candidate | Refusal]:
 
 
 def _patches(
-    problem: Conv | ConvBackwardInput, x: Tensor, y: Tensor, size: tuple[int, int], lanes: int
+    problem: Conv | ConvBackwardInput | ConvBackwardWeight, x: Tensor, y: Tensor, size: tuple[int, int], lanes: int
 ) -> Candidate | Refusal:
-    if reason := depthwise.patch_obstacle(problem.weight, x, y, problem.window, lanes):
+    if isinstance(problem, ConvBackwardWeight):
+        weight, build = problem.dweight, partial(depthwise.patch_gradient, problem, size)
+    else:
+        weight, build = problem.weight, partial(depthwise.patches, problem, size)
+    if reason := depthwise.patch_obstacle(weight, x, y, problem.window, lanes):
         return Refusal("depthwise/nhwc/patch", reason)
-    return Candidate("depthwise/nhwc/patch/{}x{}".format(*size), partial(depthwise.patches, problem, size))
+    return Candidate("depthwise/nhwc/patch/{}x{}".format(*size), build)
 
 
 def _dense(conv: Conv, variant: Variant) -> list[Candidate | Refusal]:
@@ -90,7 +94,7 @@ def _channels_last(conv: Conv, tile: Shape) -> list[Candidate | Refusal]:
     if conv.window.taps == conv.weight.shape[0] == 1:
         sparse = Candidate(f"sparse/nhwc/{tile}", partial(gemm.forward, conv, tile, skips=True))
         return [sparse, direct] if _pays_to_skip(conv) else [direct, sparse]
-    if reason := winograd.obstacle(conv):
+    if reason := winograd.obstacle(conv, conv.weight, conv.y):
         return [direct, Refusal("winograd", reason)]
     sizes: list[int | None] = [None, *winograd.SIZES]
     if not gemm.is_tiny(conv):
@@ -128,13 +132,17 @@ def _phases(problem: ConvBackwardInput, plan: Planner) -> None:
 
 def _backward_weight(problem: ConvBackwardWeight, variant: Variant) -> Proposals:
     dtype = accumulator_dtype(problem.x.dtype)
-    tile = gemm.tile_for(variant, gemm.gradient_columns(problem), dtype)
-    dense = Candidate(f"gemm/nhwc/{tile}", partial(gemm.backward_weight, problem, tile))
+    tiles = gemm.gradient_tiles(problem, variant)
+    dense = [Candidate(f"gemm/nhwc/{tile}", partial(gemm.backward_weight, problem, tile)) for tile in tiles]
+    if winograd.fits_gradient(problem):
+        tile = gemm.tile_for(variant, problem.x.shape[1], dtype)
+        fast = Candidate(f"winograd/nhwc/{tile}/f4", partial(winograd.backward_weight, problem, tile, 4))
+        dense.insert(0 if winograd.gradient_pays(problem, tile, 4) else len(dense), fast)
     if reason := depthwise.obstacle(problem.dweight, problem.x, problem.dy, problem.window):
-        return [dense, Refusal("depthwise", reason)]
+        return [*dense, Refusal("depthwise", reason)]
     shape = depthwise.gradient_tile(variant, dtype)
     narrow = Candidate(f"depthwise/nhwc/{shape}", partial(depthwise.backward_weight, problem, shape))
     if problem.dweight.shape[1:3] == (1, 1):
-        return [narrow]
+        return [_patches(problem, problem.x, problem.dy, (2, variant.run), shape.lanes), narrow]
     many_groups = problem.dweight.shape[0] > 1 and problem.dweight.shape[2] < _NARROW_GROUP
-    return [narrow, dense] if many_groups else [dense, narrow]
+    return [narrow, *dense] if many_groups else [*dense, narrow]

@@ -6,13 +6,14 @@ from dataclasses import replace
 
 from numdnn.backend import Planner, Tensor, Window, accumulator_dtype
 from numdnn.backend.problems.conv import Conv, ConvBackwardInput, ConvBackwardWeight
+from numdnn.backend.problems.elementwise import Transform
 
 from ..geometry import ZERO_ELEMENTS
 from ..geometry.window import Depthwise, DepthwiseGradient, Patches
 from ..launch import Private, Work, launch, variant_of
 from ..variants import Shape, Variant
-from .blocking import ITEM_ELEMENTS, channels_adjacent, cut, round_up
-from .reduction import split_weights
+from .blocking import ITEM_ELEMENTS, ceil_div, channels_adjacent, cut, round_up
+from .reduction import add_up, split_weights
 from .sliding import C, ending, epilogue, operands, sliding
 
 _COMPILED_WIDTHS, _COMPILED_STRIDES = (3, 5, 7), (1, 2)
@@ -24,6 +25,7 @@ _SEGMENT_PIXELS = 256  # Summed in one register.
 _SPLIT_PIXELS = 512  # Fewer would not pay for adding up the splits.
 _MOST_SPLITS = 256
 _MOST_SEGMENTS = 256  # In a split. More would let its sums drift.
+_PATCH_SPLITS, _PATCH_SPLIT_PIXELS = 16, (128, 2048)  # The splits sought, and the same two limits on each.
 
 
 def obstacle(weight: Tensor, x: Tensor, y: Tensor, window: Window) -> str | None:
@@ -114,14 +116,18 @@ def patch_obstacle(weight: Tensor, x: Tensor, y: Tensor, window: Window, lanes: 
     return None
 
 
+def _in_vectors(weight: Tensor, lanes: int) -> Tensor:
+    groups, _, _, _, *taps = weight.strides
+    return weight.view((weight.shape[0] // lanes, 3, 3, lanes), (groups * lanes, *taps, groups))
+
+
 def patches(problem: Conv | ConvBackwardInput, size: tuple[int, int], plan: Planner) -> None:
     transposed = isinstance(problem, ConvBackwardInput)
     with channels_adjacent(plan, problem, "x", "residual", "y", "dy", "dx") as p:
         conv = p if isinstance(p, Conv) else _as_conv(p)
         window, (batch, channels, depth, height, width) = conv.window, conv.y.shape
-        dtype, (groups, _, _, _, *taps) = accumulator_dtype(conv.x.dtype), conv.weight.strides
+        dtype = accumulator_dtype(conv.x.dtype)
         lanes = variant_of(plan).lanes(dtype)
-        vectors = conv.weight.view((channels // lanes, 3, 3, lanes), (groups * lanes, *taps, groups))
         top, left = (-(before % window.stride[2]) if transposed else 0 for before in window.before[1:])
         channel_blocks, rows = cut(channels, ZERO_ELEMENTS, lanes), cut(height - top, size[0], size[0])
         pixels = cut(width - left, ITEM_ELEMENTS // (channel_blocks.block * size[0]), size[1])
@@ -132,7 +138,7 @@ def patches(problem: Conv | ConvBackwardInput, size: tuple[int, int], plan: Plan
             (*size, lanes, dtype, window.stride[2], transposed, conv.activation.formula),
             Work(batch * depth * rows.blocks * pixels.blocks * channel_blocks.blocks, conv.bytes_moved, conv.flops),
             Patches(sliding(conv.x, conv.y, window), epilogue(conv), channel_blocks, rows, pixels, top, left, far),
-            operands(plan, conv, plan.copy(vectors, dtype=dtype)),
+            operands(plan, conv, plan.copy(_in_vectors(conv.weight, lanes), dtype=dtype)),
         )
 
 
@@ -146,9 +152,32 @@ def backward_weight(problem: ConvBackwardWeight, shape: Shape, plan: Planner) ->
         with split_weights(plan, conv, _TAPS_THEN_CHANNELS, splits.blocks) as parts:
             launch(
                 plan,
-                "depthwise.backward_weight",
+                "depthwise_gradient.rows",
                 (shape, parts.dtype),
                 Work(splits.blocks * channel_blocks.blocks, conv.bytes_moved, conv.flops),
                 DepthwiseGradient(sliding(conv.x, conv.dy, conv.window), channel_blocks, segments, splits),
                 [conv.dy, conv.x, parts],
             )
+
+
+def patch_gradient(problem: ConvBackwardWeight, size: tuple[int, int], plan: Planner) -> None:
+    with channels_adjacent(plan, problem, "x", "dy") as conv:
+        (batch, channels, depth, height, width), dtype = conv.dy.shape, accumulator_dtype(conv.x.dtype)
+        lanes, segments = variant_of(plan).lanes(dtype), cut(width, _SEGMENT_PIXELS, size[1])
+        count, pixels = batch * depth * ceil_div(height, size[0]) * segments.blocks, size[0] * segments.block
+        fewest, most = (limit // pixels for limit in _PATCH_SPLIT_PIXELS)
+        splits = cut(count, min(max(fewest, count // _PATCH_SPLITS), most))
+        channel_blocks = cut(channels, ZERO_ELEMENTS, lanes)
+        far = conv.x.nbytes > variant_of(plan).cache_bytes
+        parts, total = (plan.scratch((n, channels // lanes, 3, 3, lanes), dtype) for n in (splits.blocks, 1))
+        launch(
+            plan,
+            "depthwise_gradient.patches",
+            (*size, lanes, dtype, conv.window.stride[2]),
+            Work(splits.blocks * channel_blocks.blocks, conv.bytes_moved, conv.flops),
+            DepthwiseGradient(sliding(conv.x, conv.dy, conv.window), channel_blocks, segments, splits, far),
+            [conv.dy, conv.x, parts],
+        )
+        add_up(plan, parts.reshape(splits.blocks, total.size), total)
+        vectors = _in_vectors(conv.dweight, lanes)
+        plan.run(Transform(x=total.reshape(*vectors.shape), y=vectors, accumulate=conv.accumulate))

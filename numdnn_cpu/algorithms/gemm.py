@@ -5,12 +5,12 @@ from __future__ import annotations
 import math
 from dataclasses import replace
 
-from numdnn.backend import CHANNELS_LAST, Planner, Tensor, Window, accumulator_dtype
+from numdnn.backend import CHANNELS_LAST, ITEMSIZES, Planner, Tensor, Window, accumulator_dtype
 from numdnn.backend.problems.arithmetic import Sum
 from numdnn.backend.problems.conv import Conv, ConvBackwardWeight
 from numdnn.backend.problems.elementwise import Transform, Zero
 
-from ..geometry import ZERO_ELEMENTS
+from ..geometry import ZERO_ELEMENTS, Cut
 from ..geometry.contraction import Filters, Gemm, WeightGradient
 from ..launch import Absent, Private, Work, launch, threads_of, variant_of
 from ..variants import Shape, Variant
@@ -18,6 +18,8 @@ from .blocking import ceil_div, channels_adjacent, cut, cut_into, round_up, tap_
 from .elementwise import copy
 from .reduction import split_weights
 from .sliding import C, ending, epilogue, operands, sliding, with_long_rows
+
+TAPS_THEN_INPUTS = (0, 1, 3, 4, 5, 2)  # The order in which weight gradients are summed.
 
 _PIXEL_AXES = (0, 2, 3, 4)
 _TINY_FLOPS = 1 << 20
@@ -28,6 +30,8 @@ _BLOCK_TILES = 40  # Beyond this, more reuse of a slab of weights gains nothing.
 _FEWEST_TILES = 4  # With fewer, the next slab cannot be fetched in the time that one is in use.
 _ITEMS_PER_THREAD = 16
 _PIXELS_PER_THREAD = 64  # With fewer, a thread uses weights faster than memory supplies them.
+# In pixels for each column of a tile, since wider panels read `x` fewer times and so need less of it in the cache.
+_LONG_BLOCK, _FEW_PIXELS = 7, 32
 _SHALLOW = 48  # Steps of a tile.
 _CACHE_LINE = 64
 
@@ -102,7 +106,7 @@ def _with_folded_taps(plan: Planner, problem: C, groups: int, width: int) -> C:
     return replace(problem, x=folded, window=one_tap)
 
 
-def is_tiny(conv: Conv) -> bool:
+def is_tiny(conv: Conv | ConvBackwardWeight) -> bool:
     """Whether another launch would cost more than a better algorithm saves."""
     return conv.flops <= _TINY_FLOPS
 
@@ -117,9 +121,10 @@ def forward(problem: Conv, shape: Shape, plan: Planner, skips: bool = False) -> 
         conv = with_long_rows(conv, _PIXEL_AXES)
         # Where each slab would be read only about once, packing it as it is needed spares a trip through memory.
         may_pack = not weight.constant and 1 in weight.strides[1:3] and folded is problem
-        g = _blocked(conv, shape, variant_of(plan).cache_bytes, threads, may_pack)
-        if (may_pack and g.pixels.blocks <= threads) or (is_tiny(problem) and not weight.constant):
-            g = g._replace(filters=_filters(weight), prefetch_step=0)
+        long_blocks = _long_blocks(conv, shape, threads) if may_pack else None
+        g = _blocked(conv, shape, variant_of(plan).cache_bytes, threads, may_pack, long_blocks)
+        if long_blocks or (may_pack and g.pixels.blocks <= threads) or (is_tiny(problem) and not weight.constant):
+            g = g._replace(filters=filters_of(weight), row_step=weight.strides[2] * weight.itemsize // ITEMSIZES[dtype])
             packed = Private((g.slab_taps.block * g.slab_inputs.block + shape.lanes) * shape.columns, dtype)
             pointers = [*operands(plan, conv, Absent(dtype)), weight]
         else:
@@ -153,12 +158,22 @@ def _live_channels(plan: Planner, conv: Conv, shape: Shape, g: Gemm) -> Tensor:
     return lists
 
 
-def _filters(weight: Tensor) -> Filters:
+def filters_of(weight: Tensor) -> Filters:
     group, output, channel = weight.strides[:3]
     return Filters(group, output, channel, tap_offsets(weight.shape[3:], weight.strides[3:]))
 
 
-def _blocked(conv: Conv, shape: Shape, cache_bytes: int, threads: int, may_pack: bool) -> Gemm:
+def _long_blocks(conv: Conv, shape: Shape, threads: int) -> Cut | None:
+    """Blocks of pixels that each pay for packing the weights, if they are few and still share out evenly."""
+    (groups, outputs), pixels = conv.weight.shape[:2], conv.y.size // conv.y.shape[1]
+    longest = max(_BLOCK_TILES * shape.rows, _LONG_BLOCK * shape.columns)
+    blocks = cut(pixels, min(longest, _TABLE_ENTRIES // conv.window.taps), shape.rows)
+    items = blocks.blocks * groups * ceil_div(outputs, shape.columns)
+    even = items % threads == 0 or 2 * items >= threads * _ITEMS_PER_THREAD
+    return blocks if even and pixels <= _FEW_PIXELS * shape.columns else None
+
+
+def _blocked(conv: Conv, shape: Shape, cache_bytes: int, threads: int, may_pack: bool, long_blocks: Cut | None) -> Gemm:
     (groups, outputs), taps = conv.weight.shape[:2], conv.window.taps
     inputs, pixels = conv.x.shape[1] // groups, conv.y.size // conv.y.shape[1]
     group_panels, itemsize = ceil_div(outputs, shape.columns), max(conv.x.itemsize, 4)
@@ -168,6 +183,8 @@ def _blocked(conv: Conv, shape: Shape, cache_bytes: int, threads: int, may_pack:
     panels_outermost, wanted = pixels < min(outputs, threads * _PIXELS_PER_THREAD), threads * _ITEMS_PER_THREAD
     if may_pack and pixels <= min(outputs, _BLOCK_TILES * shape.rows, _TABLE_ENTRIES // taps):
         block, panels_outermost = cut_into(pixels, 1), True  # Each slab is then packed only once.
+    elif long_blocks:
+        block, panels_outermost = long_blocks, False
     elif not panels_outermost:
         weights_stay = conv.weight.size * itemsize <= cache_bytes // 2
         most = pixels // (shape.rows * _FEWEST_TILES) if weights_stay else threads
@@ -189,14 +206,16 @@ def _blocked(conv: Conv, shape: Shape, cache_bytes: int, threads: int, may_pack:
         slab_inputs=slab_inputs,
         list_pitch=1 + round_up(slab_inputs.block, shape.lanes),
         prefetch_step=prefetch_step(shape, max(block.block // shape.rows, 1), itemsize),
+        row_step=0,
         fetches_y=taps * inputs <= _SHALLOW,
     )
 
 
-def gradient_columns(problem: ConvBackwardWeight) -> int:
-    """The input channels under one tap, once taps are folded."""
-    groups, _, inputs, _, _, width = problem.dweight.shape
-    return inputs * width if _folds(groups, inputs, problem.window) else inputs
+def gradient_tiles(problem: ConvBackwardWeight, variant: Variant) -> list[Shape]:
+    """The tile that suits a whole filter, and the one that suits a tap, whose panels are simpler to pack."""
+    (groups, _, inputs, _, _, width), dtype = problem.dweight.shape, accumulator_dtype(problem.x.dtype)
+    widths = inputs * problem.window.taps, inputs * width if _folds(groups, inputs, problem.window) else inputs
+    return list(dict.fromkeys(tile_for(variant, columns, dtype) for columns in widths))
 
 
 def backward_weight(problem: ConvBackwardWeight, shape: Shape, plan: Planner) -> None:
@@ -205,20 +224,19 @@ def backward_weight(problem: ConvBackwardWeight, shape: Shape, plan: Planner) ->
     with plan.dense(problem, dy=CHANNELS_LAST) as dense, channels_adjacent(plan, dense, "x") as conv:
         conv, dtype = with_long_rows(conv, _PIXEL_AXES), accumulator_dtype(conv.x.dtype)
         inputs, taps, pixels = conv.x.shape[1] // groups, conv.window.taps, conv.dy.size // conv.dy.shape[1]
-        tap_panels = ceil_div(inputs, shape.columns)
         block = cut(pixels, min(_PACKED_PIXELS, _TABLE_ENTRIES // taps)).block
         output_blocks = cut(outputs, _GRADIENT_OUTPUTS, shape.rows)
         panel_bytes = output_blocks.block * shape.columns * max(conv.x.itemsize, 4)
-        panels = cut(taps * tap_panels, variant_of(plan).cache_bytes // 4 // panel_bytes)
+        panels = cut(ceil_div(taps * inputs, shape.columns), variant_of(plan).cache_bytes // 4 // panel_bytes)
         per_split = groups * output_blocks.blocks * panels.blocks
         fewest, most = _SPLIT_BLOCKS
         splits = cut(pixels, min(max(pixels * per_split // _GRADIENT_ITEMS, fewest * block), most * block), block)
         wanted = ceil_div(threads_of(plan) * _ITEMS_PER_THREAD // 2, splits.blocks * groups * output_blocks.blocks)
         panels = cut_into(panels.size, max(panels.blocks, wanted))
         window, next_block = sliding(conv.x, conv.dy, conv.window), block * conv.x.size // pixels
-        g = WeightGradient(window, groups, inputs, output_blocks, tap_panels, panels, splits, block, next_block)
-        with split_weights(plan, conv, (0, 1, 3, 4, 5, 2), splits.blocks) as parts:
+        g = WeightGradient(window, groups, inputs, output_blocks, panels, splits, block, next_block)
+        with split_weights(plan, conv, TAPS_THEN_INPUTS, splits.blocks) as parts:
             items = math.prod([splits.blocks, groups, output_blocks.blocks, panels.blocks])
-            scratch = [Private(taps * block, "int64"), Private(block * shape.columns, dtype)]
+            scratch = [Private(taps * block, "int64"), Private((block + 1) * shape.columns, dtype)]
             work = Work(items, conv.bytes_moved, conv.flops)
-            launch(plan, "gemm.backward_weight", (shape, dtype), work, g, [conv.dy, conv.x, parts, *scratch])
+            launch(plan, "gemm_gradient.backward_weight", (shape, dtype), work, g, [conv.dy, conv.x, parts, *scratch])

@@ -2,46 +2,55 @@
 
 from __future__ import annotations
 
-from numdnn.backend import Planner, Tensor
-from numdnn.backend.problems.conv import Conv
+import math
 
-from ..geometry.contraction import Winograd, WinogradFilters
+from numdnn.backend import Planner, Tensor, accumulator_dtype
+from numdnn.backend.problems.conv import Conv, ConvBackwardWeight
+from numdnn.backend.problems.elementwise import Transform
+
+from ..geometry.contraction import Winograd, WinogradFilters, WinogradGradient
 from ..launch import Private, Work, launch, threads_of, variant_of
 from ..variants import Shape
 from .blocking import ceil_div, channels_adjacent, cut, cut_into, round_up
-from .gemm import fill_panels, panels_like, prefetch_step
+from .gemm import TAPS_THEN_INPUTS, filters_of, is_tiny, prefetch_step
+from .reduction import split_weights
 from .sliding import epilogue, operands, sliding
 
 SIZES = (4, 2)
 
-_FILTER_ELEMENTS = 1024  # Of each tap, in an item of the filters' transform.
+_FILTER_INPUTS = 64  # In an item of the filters' transform.
 _FEWEST_TILES = 4  # Each pass over the weights should serve so many, unless the weights stay in cache.
 _TRANSFORM_CYCLES = 4  # For each vector of a transformed patch.
 _PASSES_TO_TRANSFORM = 3  # Weights that are not constant are packed, and then written to fresh memory.
 _WEIGHT_BYTES_PER_CYCLE = 8  # From main memory, where a network's weights are.
 
+_GRADIENT_INPUTS, _GRADIENT_OUTPUTS = 64, 256  # Of an item. Each pays for transforming the other's patches.
+_GRADIENT_ITEMS = 32  # Sought whatever the thread count, since a split changes the rounding.
+_SPLIT_PATCHES = (128, 8192)  # Fewer would not pay for adding up the splits, and more would let a sum drift.
+_GRADIENT_MARGIN = 1.25  # A smaller saving is within the estimate's error.
 
-def obstacle(conv: Conv) -> str | None:
+
+def obstacle(conv: Conv | ConvBackwardWeight, weight: Tensor, y: Tensor) -> str | None:
     window = conv.window
     if conv.precision == "strict":
         return 'precision is "strict"'
     if window.size != (1, 3, 3) or window.stride[1:] != (1, 1) or window.dilation[1:] != (1, 1):
         return "needs a 3×3 filter with no stride or dilation"
-    if conv.weight.shape[0] > 1 or conv.x.shape[2] > 1 or conv.y.shape[2] > 1 or window.before[0]:
+    if weight.shape[0] > 1 or conv.x.shape[2] > 1 or y.shape[2] > 1 or window.before[0]:
         return "needs one group and two spatial axes"
     if max(*window.before, *window.after) > 2:
         return "an output of padding alone would get its neighbours' rounding errors"
     return None
 
 
-def _patches(conv: Conv, size: int) -> int:
-    return conv.y.shape[0] * ceil_div(conv.y.shape[3], size) * ceil_div(conv.y.shape[4], size)
+def _patches(y: Tensor, size: int) -> int:
+    return y.shape[0] * ceil_div(y.shape[3], size) * ceil_div(y.shape[4], size)
 
 
 def cycles(conv: Conv, shape: Shape, size: int | None) -> float:
     """An estimate of the time on one core of F(size, 3), or with None of the direct product."""
     outputs, inputs = round_up(conv.weight.shape[1], shape.columns), conv.weight.shape[2]
-    rows, products = (_patches(conv, size), (size + 2) ** 2) if size else (_patches(conv, 1), conv.window.taps)
+    rows, products = (_patches(conv.y, size), (size + 2) ** 2) if size else (_patches(conv.y, 1), conv.window.taps)
     arithmetic = round_up(rows, shape.rows) * products * inputs * outputs / (2 * shape.lanes)
     transforms = rows * products * (ceil_div(inputs, shape.lanes) + outputs / shape.lanes) * _TRANSFORM_CYCLES
     weights = products * inputs * outputs * max(conv.x.itemsize, 4) / _WEIGHT_BYTES_PER_CYCLE
@@ -50,16 +59,18 @@ def cycles(conv: Conv, shape: Shape, size: int | None) -> float:
 
 
 def _transformed_weights(plan: Planner, weight: Tensor, shape: Shape, size: int) -> Tensor:
-    panels = panels_like(plan, weight, shape.columns)
+    (_, outputs, inputs), dtype = weight.shape[:3], accumulator_dtype(weight.dtype)
 
     def fill(target: Tensor) -> None:
-        fill_panels(plan, weight, panels)
-        vectors = cut(target.shape[2] * shape.columns, _FILTER_ELEMENTS, shape.lanes)
-        work = Work(target.shape[0] * vectors.blocks, panels.nbytes + target.nbytes)
-        options = (shape.lanes, panels.dtype, size)
-        launch(plan, "winograd.transform_filters", options, work, WinogradFilters(vectors), [panels, target])
+        source = weight
+        if 1 not in weight.strides[1:3]:
+            source = plan.scratch(weight.shape, weight.dtype, TAPS_THEN_INPUTS)
+            plan.run(Transform(x=weight, y=source))
+        g = WinogradFilters(filters_of(source), cut(inputs, _FILTER_INPUTS, shape.lanes), outputs)
+        work = Work(target.shape[0] * g.inputs.blocks, source.nbytes + target.nbytes)
+        launch(plan, "winograd.transform_filters", (shape, dtype, size), work, g, [source, target])
 
-    packed = plan.scratch((panels.shape[1], (size + 2) ** 2, *panels.shape[-2:]), panels.dtype)
+    packed = plan.scratch((ceil_div(outputs, shape.columns), (size + 2) ** 2, inputs, shape.columns), dtype)
     return plan.pack(weight, "cpu winograd", packed, fill)
 
 
@@ -70,7 +81,7 @@ def forward(problem: Conv, shape: Shape, size: int, plan: Planner) -> None:
         threads, pitch = threads_of(plan), round_up(inputs, shape.lanes)
         patch_bytes = coefficients * (pitch + shape.columns) * weights.itemsize
         limit = max(variant_of(plan).cache_bytes // 3 // patch_bytes, _FEWEST_TILES * shape.rows)
-        patches = cut(_patches(conv, size), limit, 2)
+        patches = cut(_patches(conv.y, size), limit, 2)
         if patches.blocks >= threads or panels < threads:
             patches = cut_into(patches.size, round_up(patches.blocks, threads), 2)
         tiles = ceil_div(patches.block, shape.rows)
@@ -98,3 +109,48 @@ def forward(problem: Conv, shape: Shape, size: int, plan: Planner) -> None:
             g,
             [*operands(plan, conv, weights), spectra, products],
         )
+
+
+def fits_gradient(problem: ConvBackwardWeight) -> bool:
+    """In a smaller image a tap may see little but padding, and would get the other taps' rounding errors."""
+    sides = (*problem.x.shape[3:], *problem.dy.shape[3:])
+    return not obstacle(problem, problem.dweight, problem.dy) and min(sides) >= max(SIZES)
+
+
+def gradient_pays(problem: ConvBackwardWeight, shape: Shape, size: int) -> bool:
+    """Whether it takes fewer cycles than the direct product, with the transforms of both operands and the result."""
+    (outputs, inputs), patches = problem.dweight.shape[1:3], _patches(problem.dy, size)
+    vectors = outputs * round_up(inputs, shape.columns) / shape.lanes
+    transformed = ceil_div(inputs, shape.lanes) * ceil_div(outputs, _GRADIENT_OUTPUTS)
+    transformed += ceil_div(outputs, shape.lanes) * ceil_div(inputs, _GRADIENT_INPUTS)
+    cycles = (size + 2) ** 2 * (patches * vectors / 2 + (patches * transformed + vectors) * _TRANSFORM_CYCLES)
+    return not is_tiny(problem) and _GRADIENT_MARGIN * cycles < problem.flops / (4 * shape.lanes)
+
+
+def backward_weight(problem: ConvBackwardWeight, shape: Shape, size: int, plan: Planner) -> None:
+    with channels_adjacent(plan, problem, "x", "dy") as conv:
+        dtype, coefficients, patches = accumulator_dtype(conv.x.dtype), (size + 2) ** 2, _patches(conv.dy, size)
+        inputs, chunk = cut(conv.x.shape[1], _GRADIENT_INPUTS, shape.columns), math.lcm(shape.rows, shape.lanes)
+        outputs = cut(conv.dy.shape[1], _GRADIENT_OUTPUTS, chunk)
+        fewest, most = _SPLIT_PATCHES
+        per_split = min(max(patches * inputs.blocks * outputs.blocks // _GRADIENT_ITEMS, fewest), most)
+        splits = cut(patches, per_split)
+        patch_bytes = coefficients * (inputs.block + chunk) * max(conv.x.itemsize, 4)
+        block = cut(splits.block, variant_of(plan).cache_bytes * 3 // 4 // patch_bytes).block
+        g = WinogradGradient(
+            sliding(conv.x, conv.dy, conv.window),
+            ceil_div(conv.dy.shape[3], size),
+            ceil_div(conv.dy.shape[4], size),
+            inputs,
+            outputs,
+            splits,
+            block,
+            chunk,
+            x_plane=block * inputs.block + shape.lanes,
+            dy_plane=block * chunk + shape.lanes,
+            product_plane=shape.rows * shape.columns + shape.lanes,
+        )
+        scratch = [Private(coefficients * plane, dtype) for plane in (g.x_plane, g.dy_plane, g.product_plane)]
+        work = Work(splits.blocks * inputs.blocks * outputs.blocks, conv.bytes_moved, conv.flops // size)
+        with split_weights(plan, conv, TAPS_THEN_INPUTS, splits.blocks) as parts:
+            launch(plan, "winograd.backward_weight", (shape, dtype, size), work, g, [conv.dy, conv.x, parts, *scratch])

@@ -30,6 +30,7 @@ class Gemm(NamedTuple):
     slab_inputs: Cut
     list_pitch: int  # Of the lists of live input channels, of which each tile has one for each slab.
     prefetch_step: int
+    row_step: int  # From one input channel to the next in unpacked weights, in elements the size of a sum.
     fetches_y: bool  # Whether waiting for `y` would show beside the steps of a tile.
 
 
@@ -63,7 +64,9 @@ class Winograd(NamedTuple):
 
 
 class WinogradFilters(NamedTuple):
-    vectors: Cut  # The elements of one tap of one panel.
+    filters: Filters
+    inputs: Cut
+    outputs: int
 
 
 class WeightGradient(NamedTuple):
@@ -71,8 +74,21 @@ class WeightGradient(NamedTuple):
     groups: int
     inputs: int  # Channels per group.
     outputs: Cut
-    tap_panels: int
-    panels: Cut  # Of one group.
+    panels: Cut  # Of one group's taps and inputs.
     splits: Cut  # Of the pixels.
     block: int  # The pixels that are packed at once.
     next_block: int  # About how far on in `x` the next such block lies.
+
+
+class WinogradGradient(NamedTuple):
+    window: Sliding  # Its `y` is `dy`.
+    patch_rows: int  # Of one image.
+    patch_columns: int
+    inputs: Cut
+    outputs: Cut
+    splits: Cut  # Of the patches.
+    block: int  # The patches that are transformed at once,
+    chunk: int  # and the output channels.
+    x_plane: int  # From one coefficient of the transformed patches to the next.
+    dy_plane: int
+    product_plane: int

@@ -42,6 +42,7 @@ class DepthwiseGradient(NamedTuple):
     channels: Cut
     segments: Cut  # Of the pixels of a row.
     splits: Cut  # Of the segments of all rows.
+    fetches: bool = True  # Whether the images are too large to be in the cache.
 
 
 class PoolAxis(NamedTuple):

@@ -1,4 +1,4 @@
-"""Channels-last depthwise convolution and its gradients. Vectors run along the channels.
+"""Channels-last depthwise convolution and its input gradient. Vectors run along the channels.
 
 Weights are `(tap, channel)`. With few operations per byte, memory bounds these kernels on large
 images, and the load units do on small ones.
@@ -8,7 +8,7 @@ import itertools
 from collections.abc import Callable
 
 from ..geometry.sliding import Axis, Sliding
-from ..geometry.window import Depthwise, DepthwiseGradient, Patches
+from ..geometry.window import Depthwise, Patches
 from ..simd import (
     Pointer,
     Tile,
@@ -21,13 +21,12 @@ from ..simd import (
     prefetch,
     prefetch_to_write,
     row_products,
-    store,
     strided,
 )
 from ..variants import Shape
 from . import Kernel
 from .epilogue import epilogue, load_or, requantizer
-from .indexing import Row, block_of, inside, offset, output_row, peel, row_at, source, source_row
+from .indexing import Row, inside, offset, output_row, peel, row_at, source, source_row
 
 Wire = tuple[int, int, int]  # An output, and an input and a tap whose product it gets.
 
@@ -76,20 +75,36 @@ def _wiring(run: int, taps: int, stride: int, transposed: bool) -> tuple[list[Wi
     return wires, max(pixel for _, pixel, _ in wires) + 1, first_input
 
 
+def patch_wiring(
+    height: int, width: int, stride: int, transposed: bool
+) -> tuple[list[Wire], int, Callable[..., Pointer]]:
+    """For a 3×3 filter: the products that make a patch of outputs, how many inputs they read, and where those are."""
+    down, rows, top_input = _wiring(height, 3, stride, transposed)
+    across, columns, left_input = _wiring(width, 3, stride, transposed)
+    wires = [(o * width + p, i * columns + j, s * 3 + t) for o, i, s in down for p, j, t in across]
+    input_patch = patch(rows, columns)
+
+    @inline
+    def inputs_of(x: Pointer, h: int, w: int, window: Sliding) -> Pointer:
+        H, W = window.height, window.width
+        return input_patch(
+            x, (window.x.height, top_input(H, h), H.inputs), (window.x.width, left_input(W, w), W.inputs)
+        )
+
+    return sorted(wires, key=lambda wire: wire[1]), rows * columns, inputs_of
+
+
 def patches(height: int, width: int, lanes: int, dtype: str, stride: int, transposed: bool, activation: str) -> Kernel:
     """A 3×3 convolution, or if `transposed` its input gradient. An item is a strip of patches with a block of channels.
 
     A tile is one vector of channels for a patch of outputs. So small a filter has too few products
     to pay for finding its pixels, so they are found once for all the channels, which must fill whole vectors.
     """
-    down, rows, top_input = _wiring(height, 3, stride, transposed)
-    across, columns, left_input = _wiring(width, 3, stride, transposed)
-    wiring = [(o * width + p, i * columns + j, s * 3 + t) for o, i, s in down for p, j, t in across]
+    wiring, reach, inputs_of = patch_wiring(height, width, stride, transposed)
     T = Tile(height * width, 1, lanes, dtype)
-    INPUTS, TAPS = T.with_rows(rows * columns), T.with_rows(9)
-    add_products, finish = row_products(sorted(wiring, key=lambda wire: wire[1])), epilogue(T, activation)
-    input_patch, residual_patch = patch(rows, columns), patch(height, width)
-    output_patch = patch(height, width, to_write=True)
+    INPUTS, TAPS = T.with_rows(reach), T.with_rows(9)
+    add_products, finish = row_products(wiring), epilogue(T, activation)
+    residual_patch, output_patch = patch(height, width), patch(height, width, to_write=True)
 
     def kernel(
         item: int, g: Patches, x: Pointer, weights: Pointer, bias: Pointer, residual: Pointer, y: Pointer
@@ -103,9 +118,7 @@ def patches(height: int, width: int, lanes: int, dtype: str, stride: int, transp
         residual, weights = residual + (offset(e.residual, plane) + channel), weights + 9 * channel
 
         for w in range(g.left + begin, g.left + end, width):
-            inputs = input_patch(
-                x, (window.x.height, top_input(H, h), H.inputs), (window.x.width, left_input(W, w), W.inputs)
-            )
+            inputs = inputs_of(x, h, w, window)
             targets = output_patch(y, (window.y.height, h, H.outputs), (window.y.width, w, W.outputs))
             addends = residual_patch(residual, (e.residual.height, h, H.outputs), (e.residual.width, w, W.outputs))
             for c in range(0, end_channel - channel, lanes):
@@ -177,59 +190,5 @@ def sliding(
                     finish(sums, targets, padded(T, residual + c, e.residual.width, w, 1, axis.outputs), count, e)
                 else:
                     finish(sums, targets, residual, bias, c, count, e)
-
-    return kernel
-
-
-def backward_weight(shape: Shape, dtype: str) -> Kernel:
-    """An item is a split of the rows with a block of channels, and sums into `parts`, `(split, tap, channel)`.
-
-    A tile is a few adjacent taps, whose sums stay in registers along a segment of a row.
-    """
-    T, ROW, width, columns = Tile(*shape, dtype), Tile(1, *shape[1:], dtype), shape.rows, shape.columns
-
-    @inline
-    def correlate(
-        sums: Pointer, dy: Pointer, line: Pointer, begin: int, end: int, count: int, g: DepthwiseGradient
-    ) -> None:
-        window, axis = g.window, g.window.width
-        for tap in range(0, axis.taps, width):
-            products = full(T, 0.0)
-            for w in range(begin, end):
-                pixels = padded(T, line, window.x.width, source(axis, w, tap), axis.dilation, axis.inputs)
-                products += load(T, pixels, count) * load(T, dy + w * window.y.width, count)
-            targets = cropped(T, sums, g.channels.size, tap, 1, axis.taps)
-            store(targets, load(T, targets, count) + products, count)
-
-    @inline
-    def fetch_next_row(dy: Pointer, x: Pointer, begin: int, end: int, window: Sliding) -> None:
-        for w in range(begin, end):
-            prefetch(dy + (window.y.height + w * window.y.width), ROW)
-        for i in range(min(window.height.stride, window.height.taps)):
-            for w in range(begin * window.width.stride, end * window.width.stride):
-                prefetch(x + ((window.height.stride - i) * window.x.height + w * window.x.width), ROW)
-
-    def kernel(item: int, g: DepthwiseGradient, dy: Pointer, x: Pointer, parts: Pointer) -> None:
-        window, channels = g.window, g.channels.size
-        split, first_channel, end_channel = peel(item, g.channels)
-        part = parts + split * window.taps * channels
-        for tap in range(window.taps):
-            for c in range(first_channel, end_channel, columns):
-                store(part + (tap * channels + c), full(ROW, 0.0), end_channel - c)
-
-        first_segment, end_segment = block_of(g.splits, split)
-        for segment in range(first_segment, end_segment):
-            number, begin, end = peel(segment, g.segments)
-            row = output_row(number, window)
-            for c in range(first_channel, end_channel, columns):
-                gradients, sums = dy + (offset(window.y, row) + c), part + c
-                _, newest = source_row(window, row, window.depth.taps - 1, window.height.taps - 1)
-                fetch_next_row(gradients, x + (newest + c), begin, end, window)
-                for depth_tap in range(window.depth.taps):
-                    for height_tap in range(window.height.taps):
-                        exists, line = source_row(window, row, depth_tap, height_tap)
-                        if exists:
-                            correlate(sums, gradients, x + (line + c), begin, end, end_channel - c, g)
-                        sums += window.width.taps * channels
 
     return kernel

@@ -1,11 +1,11 @@
-"""Channels-last convolution and its weight gradient, as matrix products with no im2col matrix."""
+"""Channels-last convolution, as a matrix product with no im2col matrix."""
 
 import functools
 from collections.abc import Callable
 from typing import Any
 
 from ..geometry import PADDING, Strides
-from ..geometry.contraction import Filters, Gemm, WeightGradient
+from ..geometry.contraction import Filters, Gemm
 from ..geometry.sliding import Sliding
 from ..simd import (
     Pointer,
@@ -27,6 +27,7 @@ from ..simd import (
     store,
     strided,
     transpose,
+    viewed,
 )
 from ..variants import Shape
 from . import Kernel
@@ -143,7 +144,7 @@ def list_channels(shape: Shape, dtype: str) -> Kernel:
     return kernel
 
 
-def _packer(shape: Shape, dtype: str) -> Callable[..., None]:
+def packer(shape: Shape, dtype: str) -> Callable[..., None]:
     lanes, columns = shape.lanes, shape.columns
     ROW, SQUARE = Tile(1, shape.vectors, lanes, dtype), Tile(lanes, 1, lanes, dtype)
 
@@ -179,7 +180,7 @@ def forward(shape: Shape, dtype: str, skips: bool, activation: str, quantized: s
     With `quantized`, the dtype of an 8-bit convolution's result, `residual` holds the weights' scales.
     """
     T, rows, columns = Tile(*shape, dtype), shape.rows, shape.columns
-    multiply, pack, is_float = multiplier(T, skips), _packer(shape, dtype), quantized is None
+    multiply, pack, is_float = multiplier(T, skips), packer(shape, dtype), quantized is None
     finish = epilogue(T, activation) if is_float else requantizer(T, activation, quantized != "float32")
 
     @inline
@@ -195,29 +196,47 @@ def forward(shape: Shape, dtype: str, skips: bool, activation: str, quantized: s
                 table[line * pitch + i] = table[line * pitch + count - 1]
 
     @inline
+    def unpacked(panel: int, first_input: int, weights: Pointer, g: Gemm) -> tuple[Pointer, int]:
+        """Where a panel's filters are, from an input channel on, and how many its group has left."""
+        group, column = divmod(panel * columns, g.group_panels * columns)
+        first = group * g.filters.group + column * g.filters.output + first_input * g.filters.input
+        return weights + first, g.outputs - column
+
+    @inline
     def find_slab(panel: int, slab: Slab, panels: Pointer, weights: Pointer, packed: Pointer, g: Gemm) -> Pointer:
         first_tap, taps, first_input, depth = slab
         if panels:
             return panels + ((panel * g.window.taps + first_tap) * g.inputs + first_input) * columns
-        group, column = divmod(panel * columns, g.group_panels * columns)
-        weights += group * g.filters.group + column * g.filters.output + first_input * g.filters.input
+        source, count = unpacked(panel, first_input, weights, g)
         for i in range(taps):
-            source = weights + g.filters.taps[first_tap + i]
-            pack(packed + i * depth * columns, source, depth, g.outputs - column, g.filters)
+            pack(packed + i * depth * columns, source + g.filters.taps[first_tap + i], depth, count, g.filters)
         return packed
+
+    @inline
+    def foresee(panel: int, number: int, filters: Pointer, weights: Pointer, g: Gemm) -> tuple[Ahead, int]:
+        """What the first tile fetches while a slab is in use, and how much further on each later tile does."""
+        (first_tap, taps, first_input, depth), step = slab_at(number, g), g.prefetch_step
+        if not weights:
+            return (filters + taps * depth * columns, step), taps * depth * step
+        if g.filters.output == 1:  # The next slab's rows lie apart, so each tile runs down some of its columns.
+            panels_on, following = divmod(number + 1, g.slab_taps.blocks * g.slab_inputs.blocks)
+            tap, _, channel, _ = slab_at(following, g)
+            source, _ = unpacked(panel + panels_on, channel, weights, g)
+            return (viewed(T, source + g.filters.taps[tap]), g.row_step), step
+        source, _ = unpacked(panel + 1, 0, weights, g)  # The next panel is one run, and this slab fetches its share.
+        return (viewed(T, source + (first_tap * g.inputs + first_input) * columns), step), taps * depth * step
 
     @inline
     def convolve(
         sums: Values, x: Pointer, table: Pointer, m: int, count: int, filters: Pointer, slab: Slab, steps: Pointer,
-        g: Gemm,
+        ahead: Ahead, g: Gemm,
     ) -> Values:  # fmt: skip
         """Add one slab's share to the tile that begins at pixel `m` of `count`, and fetch a part of the next slab."""
-        first_tap, taps, first_input, depth = slab
-        ahead = filters + taps * depth * (columns + m // rows * g.prefetch_step)
+        (first_tap, taps, first_input, depth), (upcoming, pace) = slab, ahead
         for tap in range(first_tap, first_tap + taps):
             pixels = indirect(T, x + first_input, table + (tap * g.pitch + m))
-            sums = multiply(sums, pixels, count - m, 1, filters, steps if skips else depth, (ahead, g.prefetch_step))
-            filters, ahead = filters + depth * columns, ahead + depth * g.prefetch_step
+            sums = multiply(sums, pixels, count - m, 1, filters, steps if skips else depth, (upcoming, pace))
+            filters, upcoming = filters + depth * columns, upcoming + depth * pace
         return sums
 
     def kernel(
@@ -238,6 +257,7 @@ def forward(shape: Shape, dtype: str, skips: bool, activation: str, quantized: s
             for number in range(last + 1):
                 slab = slab_at(number, g)
                 filters = find_slab(panel, slab, panels, weights, packed, g)
+                (upcoming, pace), per_tile = foresee(panel, number, filters, weights, g)
                 for m in range(0, end - begin, rows):
                     if number == last and g.fetches_y:
                         prefetch_to_write(indirect(T, y + channel, outputs + m), T)
@@ -245,7 +265,8 @@ def forward(shape: Shape, dtype: str, skips: bool, activation: str, quantized: s
                         prefetch(indirect(T, residual + channel, addends + m), T)
                     sums = load_or(T, 0.0, bias, channel, count) if is_float and not number else full(T, 0.0)
                     steps = list_of(lists, (block * g.pitch + m) // rows, number, g)
-                    sums = convolve(sums, x + group * g.inputs, table, m, end - begin, filters, slab, steps, g)
+                    ahead = upcoming + m // rows * per_tile, pace
+                    sums = convolve(sums, x + group * g.inputs, table, m, end - begin, filters, slab, steps, ahead, g)
                     if skips:  # Which products are skipped depends on the tiling, and the sign of a zero must not.
                         sums += 0.0
                     waiting = strided(T, partial + m * columns, columns)
@@ -258,50 +279,5 @@ def forward(shape: Shape, dtype: str, skips: bool, activation: str, quantized: s
                         finish(sums, indirect(T, y + channel, outputs + m), residuals, count, g.epilogue)
                     else:
                         finish(sums, indirect(T, y + channel, outputs + m), residual, bias, channel, count, g.epilogue)
-
-    return kernel
-
-
-def backward_weight(shape: Shape, dtype: str) -> Kernel:
-    """`dy^T @ im2col(x)`: a tile's rows are output channels, and its columns are input channels under one tap.
-
-    An item is a split of the pixels with a block of such panels and of output channels. It packs
-    one block of pixels of one panel at a time, and adds the products to its own part of `parts`,
-    which is `(split, group, output, tap, input)`.
-    """
-    T, ROW, rows, columns = Tile(*shape, dtype), Tile(1, *shape[1:], dtype), shape.rows, shape.columns
-    multiply = multiplier(T)
-
-    def kernel(
-        item: int, g: WeightGradient, dy: Pointer, x: Pointer, parts: Pointer, table: Pointer, packed: Pointer
-    ) -> None:
-        rest, first_panel, end_panel = peel(item, g.panels)
-        part, first_output, end_output = peel(rest, g.outputs)
-        split, group = divmod(part, g.groups)
-        begin, end = block_of(g.splits, split)
-        pitch, filter_size = g.groups * g.outputs.size, g.window.taps * g.inputs
-
-        for first in range(begin, end, g.block):
-            depth = min(g.block, end - first)
-            locate_inputs(table, g.block, first, first + depth, g.window)
-            gradients = dy + (first * pitch + group * g.outputs.size)
-            for panel in range(first_panel, end_panel):
-                tap, column = divmod(panel * columns, g.tap_panels * columns)
-                inputs, count = x + (group * g.inputs + column), g.inputs - column
-                for i in range(depth):
-                    pixel = indirect(ROW, inputs, table + (tap * g.block + i))
-                    prefetch(pixel + g.next_block, ROW)
-                    store(packed + i * columns, load(ROW, pixel, count))
-                later = depth * pitch if panel == first_panel else 3 * rows  # The next block, or a later tile.
-                filters = parts + (part * g.outputs.size * filter_size + tap * g.inputs + column)
-                for m in range(first_output, end_output, rows):
-                    outputs = strided(T, gradients + m, 1, end_output - m)
-                    targets = strided(T, filters + m * filter_size, filter_size, end_output - m)
-                    prefetch_to_write(targets, T)
-                    ahead = (gradients + (m + later), pitch)
-                    sums = multiply(full(T, 0.0), outputs, end_output - m, pitch, packed, depth, ahead)
-                    if first > begin:
-                        sums += load(T, targets, count)
-                    store(targets, sums, count)
 
     return kernel

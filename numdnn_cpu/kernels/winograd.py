@@ -1,11 +1,11 @@
 """Winograd's F(size × size, 3 × 3) for channels-last images: `A^T [(G w G^T) * (B^T x B)] A`."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from fractions import Fraction
 from typing import NamedTuple
 
-from ..geometry.contraction import Winograd, WinogradFilters
+from ..geometry.contraction import Winograd, WinogradFilters, WinogradGradient
 from ..simd import (
     Pointer,
     Tile,
@@ -14,6 +14,7 @@ from ..simd import (
     inline,
     load,
     local,
+    outlined,
     padded,
     prefetch,
     prefetch_to_write,
@@ -24,8 +25,8 @@ from ..simd import (
 from ..variants import Shape
 from . import Kernel
 from .epilogue import epilogue, load_or
-from .gemm import multiplier
-from .indexing import Row, block_of, inside, offset, peel
+from .gemm import multiplier, packer
+from .indexing import Row, block_of, offset, peel
 
 Matrix = list[list[Fraction]]
 Results = tuple[Pointer, Pointer, Pointer]  # Bias, residual and `y`.
@@ -39,6 +40,10 @@ class Transforms(NamedTuple):
     inputs: Matrix  # B^T
     filters: Matrix  # G
     outputs: Matrix  # A^T
+
+
+def _transposed(matrix: Matrix) -> Matrix:
+    return [list(column) for column in zip(*matrix, strict=True)]
 
 
 def toom_cook(size: int) -> Transforms:
@@ -59,29 +64,75 @@ def toom_cook(size: int) -> Transforms:
 
     scales = [*(math.prod(point - other for other in rest) for point, rest in zip(points, others, strict=True)), 1]
     filters = [[value / scale for value in row] for row, scale in zip(evaluation(_TAPS), scales, strict=True)]
-    outputs = [list(row) for row in zip(*evaluation(size), strict=True)]
-    return Transforms([*map(with_roots, others), with_roots(points)], filters, outputs)
+    return Transforms([*map(with_roots, others), with_roots(points)], filters, _transposed(evaluation(size)))
 
 
-def transform_filters(lanes: int, dtype: str, size: int) -> Kernel:
-    """From GEMM panels `(3, 3, input, column)` to `(span, span, input, column)`. Memory bounds it."""
-    span = size + _TAPS - 1
+def transform_filters(shape: Shape, dtype: str, size: int) -> Kernel:
+    """From filters to panels `(span, span, input, column)`. An item is a block of one's inputs. Memory bounds it."""
+    span, lanes, columns = size + _TAPS - 1, shape.lanes, shape.columns
     TAPS, SPAN, HALF = Tile(_TAPS, 1, lanes, dtype), Tile(span, 1, lanes, dtype), Tile(span, _TAPS, lanes, dtype)
-    transform = row_transform(toom_cook(size).filters)
+    PACKED, tap_size = Tile(_TAPS * _TAPS * lanes, shape.vectors, lanes, dtype), lanes * columns
+    pack, transform = packer(shape, dtype), row_transform(toom_cook(size).filters)
 
-    def kernel(item: int, g: WinogradFilters, panels: Pointer, weights: Pointer) -> None:
-        panel, begin, end = peel(item, g.vectors)
-        plane, half = g.vectors.size, local(HALF)
-        for i in range(begin, end, lanes):
-            source, target = panels + (panel * _TAPS * _TAPS * plane + i), weights + (panel * span * span * plane + i)
-            for row in range(_TAPS):
-                taps = load(TAPS, strided(TAPS, source + row * _TAPS * plane, plane))
-                store(strided(SPAN, half + row * lanes, _TAPS * lanes), transform(taps))
-            for column in range(span):
-                taps = load(TAPS, strided(TAPS, half + column * _TAPS * lanes, lanes))
-                store(strided(SPAN, target + column * plane, span * plane), transform(taps))
+    def kernel(item: int, g: WinogradFilters, weights: Pointer, panels: Pointer) -> None:
+        panel, begin, end = peel(item, g.inputs)
+        plane, packed, half = g.inputs.size * columns, local(PACKED), local(HALF)
+        for first in range(begin, end, lanes):
+            source = weights + (panel * columns * g.filters.output + first * g.filters.input)
+            depth, count = min(end - first, lanes), g.outputs - panel * columns
+            for tap in range(_TAPS * _TAPS):
+                pack(packed + tap * tap_size, source + g.filters.taps[tap], depth, count, g.filters)
+            target = panels + (panel * span * span * plane + first * columns)
+            for i in range(0, depth * columns, lanes):
+                for row in range(_TAPS):
+                    taps = load(TAPS, strided(TAPS, packed + (row * _TAPS * tap_size + i), tap_size))
+                    store(strided(SPAN, half + row * lanes, _TAPS * lanes), transform(taps))
+                for column in range(span):
+                    taps = load(TAPS, strided(TAPS, half + column * _TAPS * lanes, lanes))
+                    store(strided(SPAN, target + (column * plane + i), span * plane), transform(taps))
 
     return kernel
+
+
+@inline
+def corner(patch: int, size: int, g: Winograd | WinogradGradient) -> tuple[Row, int]:
+    rest, column = divmod(patch, g.patch_columns)
+    image, row = divmod(rest, g.patch_rows)
+    return (image, 0, row * size), column * size
+
+
+def _analyser(
+    matrix: Matrix, size: int, lanes: int, dtype: str, of_outputs: bool = False, least: int = 0
+) -> Callable[..., None]:
+    """`matrix @ patch @ matrix^T`, for a patch of `x` or else one of outputs, with zeros beyond the image.
+
+    Zeros also fill it up to `least` channels, since what memory held might be subnormal, and so slow to multiply.
+    """
+    span, side, transform = len(matrix), len(matrix[0]), row_transform(matrix)
+    SPAN, SIDE, SIZE = (Tile(rows, 1, lanes, dtype) for rows in (span, side, size))
+    HALF = Tile(span, side, lanes, dtype)  # A patch that has been transformed along one axis.
+
+    def analyse(
+        patch: int, pixels: Pointer, channels: int, spectrum: Pointer, plane: int, g: Winograd | WinogradGradient
+    ) -> None:
+        (image, _, top), left = corner(patch, size, g)
+        H, W, half = g.window.height, g.window.width, local(HALF)
+        if of_outputs:
+            strides, height, width = g.window.y, H.outputs, W.outputs
+        else:
+            strides, height, width, top, left = g.window.x, H.inputs, W.inputs, top - H.before, left - W.before
+        for c in range(0, max(channels, least), lanes):
+            for row in range(side):
+                line = pixels + (offset(strides, (image, 0, top + row)) + c)
+                length = width if (top + row >= 0) & (top + row < height) else 0
+                prefetch(strided(SIZE, line + (left + side) * strides.width, strides.width))  # The next patch's.
+                values = load(SIDE, padded(SIDE, line, strides.width, left, 1, length), channels - c)
+                store(strided(SPAN, half + row * lanes, side * lanes), transform(values))
+            for column in range(span):
+                values = load(SIDE, strided(SIDE, half + column * side * lanes, lanes))
+                store(strided(SPAN, spectrum + (column * plane + c), span * plane), transform(values))
+
+    return analyse
 
 
 def forward(shape: Shape, dtype: str, size: int, activation: str) -> Kernel:
@@ -94,35 +145,15 @@ def forward(shape: Shape, dtype: str, size: int, activation: str) -> Kernel:
     span, (rows, _, lanes), columns = size + _TAPS - 1, shape, shape.columns
     T, SPAN, SIZE = Tile(*shape, dtype), Tile(span, 1, lanes, dtype), Tile(size, 1, lanes, dtype)
     HALF = Tile(span, span, lanes, dtype)  # A patch that has been transformed along one axis.
-    to_spectrum, _, from_spectrum = (row_transform(matrix) for matrix in toom_cook(size))
+    transforms = toom_cook(size)
+    transform_input = inline(_analyser(transforms.inputs, size, lanes, dtype))
+    from_spectrum = row_transform(transforms.outputs)
     multiply, finish = multiplier(T), epilogue(SIZE, activation)
-
-    @inline
-    def corner(patch: int, g: Winograd) -> tuple[Row, int]:
-        rest, column = divmod(patch, g.patch_columns)
-        image, row = divmod(rest, g.patch_rows)
-        return (image, 0, row * size), column * size
-
-    @inline
-    def transform_input(patch: int, x: Pointer, spectrum: Pointer, g: Winograd) -> None:
-        (image, _, top), left = corner(patch, g)
-        window, half = g.window, local(HALF)
-        top, left = top - window.height.before, left - window.width.before
-        for c in range(0, g.inputs, lanes):
-            for row in range(span):
-                line = x + (offset(window.x, (image, 0, top + row)) + c)
-                width = window.width.inputs if inside(window.height, top + row) else 0
-                prefetch(strided(SIZE, line + (left + span) * window.x.width, window.x.width))  # The next patch's.
-                pixels = load(SPAN, padded(SPAN, line, window.x.width, left, 1, width), g.inputs - c)
-                store(strided(SPAN, half + row * lanes, span * lanes), to_spectrum(pixels))
-            for column in range(span):
-                values = load(SPAN, strided(SPAN, half + column * span * lanes, lanes))
-                store(strided(SPAN, spectrum + (column * g.plane + c), span * g.plane), to_spectrum(values))
 
     @inline
     def transform_output(patch: int, product: Pointer, channel: int, results: Results, g: Winograd) -> None:
         (bias, residual, y), plane = results, g.product_plane
-        (image, _, top), left = corner(patch, g)
+        (image, _, top), left = corner(patch, size, g)
         window, e, half = g.window, g.epilogue, local(HALF)
         width = window.width.outputs
         for c in range(channel, min(channel + columns, g.outputs), lanes):
@@ -145,7 +176,7 @@ def forward(shape: Shape, dtype: str, size: int, activation: str) -> Kernel:
         block, first_panel, end_panel = peel(item, g.panels)
         begin, end = block_of(g.patches, block)
         for patch in range(begin, end):
-            transform_input(patch, x, spectra + (patch - begin) * g.pitch, g)
+            transform_input(patch, x, g.inputs, spectra + (patch - begin) * g.pitch, g.plane, g)
         for panel in range(first_panel, end_panel):
             for coefficient in range(span * span):
                 filters = weights + (panel * span * span + coefficient) * g.inputs * columns
@@ -157,5 +188,74 @@ def forward(shape: Shape, dtype: str, size: int, activation: str) -> Kernel:
                     store(strided(T, product + m * columns, columns), sums)
             for patch in range(begin, end):
                 transform_output(patch, products + (patch - begin) * columns, panel * columns, (bias, residual, y), g)
+
+    return kernel
+
+
+def backward_weight(shape: Shape, dtype: str, size: int) -> Kernel:
+    """`G^T [sum of (A dy A^T) * (B^T x B) over the patches] G`, into `parts`, which is `(split, output, tap, input)`.
+
+    An item is a split of the patches with a block of input and of output channels. It transforms a
+    block of patches of `x`, and then of `dy` for a chunk of channels at a time. A tile's rows are
+    outputs and its columns are inputs. Its products for all the coefficients are transformed back
+    at once, so they never leave the cache. The products bound the speed.
+    """
+    span, (rows, _, lanes), columns = size + _TAPS - 1, shape, shape.columns
+    T, SPAN, TAPS = Tile(*shape, dtype), Tile(span, 1, lanes, dtype), Tile(_TAPS, 1, lanes, dtype)
+    HALF = Tile(_TAPS, span, lanes, dtype)
+    transforms, multiply = toom_cook(size), multiplier(T)
+    transform_input = outlined(_analyser(transforms.inputs, size, lanes, dtype, least=columns))
+    transform_gradient = outlined(_analyser(_transposed(transforms.outputs), size, lanes, dtype, of_outputs=True))
+    to_taps = row_transform(_transposed(transforms.filters))
+
+    @outlined
+    def add_to_filter(product: Pointer, taps: Pointer, count: int, fresh: bool, g: WinogradGradient) -> None:
+        """Transform one row of the tiles back, for `count` input channels."""
+        half, plane, inputs = local(HALF), g.product_plane, g.inputs.size
+        for c in range(0, count, lanes):
+            for column in range(span):
+                values = load(SPAN, strided(SPAN, product + (column * plane + c), span * plane))
+                store(strided(TAPS, half + column * lanes, span * lanes), to_taps(values))
+            for row in range(_TAPS):
+                sums = to_taps(load(SPAN, strided(SPAN, half + row * span * lanes, lanes)))
+                targets = strided(TAPS, taps + (row * _TAPS * inputs + c), inputs)
+                prefetch_to_write(targets + rows * _TAPS * _TAPS * inputs)  # The next tile's.
+                store(targets, sums if fresh else sums + load(TAPS, targets, count - c), count - c)
+
+    @inline
+    def correlate(dy: Pointer, count: int, x: Pointer, depth: int, products: Pointer, g: WinogradGradient) -> None:
+        """A tile for each coefficient, from the spectra of `depth` patches."""
+        for coefficient in range(span * span):
+            outputs, panel = strided(T, dy + coefficient * g.dy_plane, 1, count), x + coefficient * g.x_plane
+            ahead = dy + (coefficient + 1) * g.dy_plane, g.chunk
+            sums = multiply(full(T, 0.0), outputs, count, g.chunk, panel, depth, ahead)
+            store(strided(T, products + coefficient * g.product_plane, columns), sums)
+
+    def kernel(
+        item: int, g: WinogradGradient, dy: Pointer, x: Pointer, parts: Pointer, x_spectra: Pointer,
+        dy_spectra: Pointer, products: Pointer,
+    ) -> None:  # fmt: skip
+        rest, first_input, end_input = peel(item, g.inputs)
+        split, first_output, end_output = peel(rest, g.outputs)
+        (begin, end), inputs = block_of(g.splits, split), end_input - first_input
+        filter_size = _TAPS * _TAPS * g.inputs.size
+        filters = parts + (split * g.outputs.size * filter_size + first_input)
+
+        for first in range(begin, end, g.block):
+            depth = min(g.block, end - first)
+            for i in range(depth):
+                for c in range(0, inputs, columns):
+                    spectrum = x_spectra + (c * g.block + i * columns)
+                    transform_input(first + i, x + (first_input + c), min(inputs - c, columns), spectrum, g.x_plane, g)
+            for output in range(first_output, end_output, g.chunk):
+                outputs = min(g.chunk, end_output - output)
+                for i in range(depth):
+                    transform_gradient(first + i, dy + output, outputs, dy_spectra + i * g.chunk, g.dy_plane, g)
+                for c in range(0, inputs, columns):
+                    for m in range(0, outputs, rows):
+                        correlate(dy_spectra + m, outputs - m, x_spectra + c * g.block, depth, products, g)
+                        for row in range(min(outputs - m, rows)):
+                            taps, count = filters + ((output + m + row) * filter_size + c), min(inputs - c, columns)
+                            add_to_filter(products + row * columns, taps, count, first == begin, g)
 
     return kernel

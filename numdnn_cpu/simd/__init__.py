@@ -26,7 +26,20 @@ from .arithmetic import (
 )
 from .integers import pair_products, paired
 from .lowering import inline, outlined
-from .memory import cropped, indirect, load, local, padded, patch, prefetch, prefetch_to_write, splat, store, strided
+from .memory import (
+    cropped,
+    indirect,
+    load,
+    local,
+    padded,
+    patch,
+    prefetch,
+    prefetch_to_write,
+    splat,
+    store,
+    strided,
+    viewed,
+)
 from .permutations import even_columns, interleave, resize, row_products, row_transform, transpose
 from .registers import settled
 from .types import Tile
@@ -39,5 +52,5 @@ __all__ = [
     "Pointer", "Tile", "Values", "cast", "column_bits", "cropped", "even_columns", "exp", "first_columns", "full",
     "indirect", "inline", "interleave", "largest", "load", "local", "log", "maximum", "outlined", "padded",
     "pair_products", "paired", "patch", "polynomial", "prefetch", "prefetch_to_write", "resize", "row_products",
-    "row_transform", "settled", "splat", "sqrt", "store", "strided", "total", "transpose", "where",
+    "row_transform", "settled", "splat", "sqrt", "store", "strided", "total", "transpose", "viewed", "where",
 ]  # fmt: skip

@@ -118,6 +118,13 @@ def local(tile: Tile) -> Definition:
 
 
 @primitive
+def viewed(tile: Tile, pointer: PointerType) -> Definition:
+    """The same address, as that of the tile's elements."""
+    result = PointerType(tile.element, pointer.rows)
+    return result, lambda b, _, rows: [b.bitcast(row, result.pointer) for row in rows]
+
+
+@primitive
 def strided(tile: Tile, first: PointerType, stride: Any, count: Any = None) -> Definition:
     """A pointer for each row, `stride` apart. Rows from `count` on repeat the last, which spares a tail loop."""
 

@@ -1,5 +1,6 @@
 """The thread pool, and how many threads it may have."""
 
+import ctypes.util
 import os
 from concurrent.futures import ThreadPoolExecutor
 
@@ -18,6 +19,8 @@ PROBLEMS = {
     "gemm/nhwc/*": f"conv x={IMAGE} weight={DENSE} y={IMAGE} {WINDOW}",
     "gemm/*": f"conv_backward_weight dy={IMAGE} x={IMAGE} dweight={DENSE} {WINDOW}",
     "depthwise/*": f"conv_backward_weight dy={IMAGE} x={IMAGE} dweight={DEPTHWISE} {WINDOW}",
+    "depthwise/nhwc/3x*": f"conv_backward_weight dy={IMAGE} x={IMAGE} dweight={DEPTHWISE} {WINDOW}",
+    "winograd/*": f"conv_backward_weight dy={IMAGE} x={IMAGE} dweight={DENSE} {WINDOW}",
     "channel_sum/*": f"channel_sum x={IMAGE} y=float32[32]:[1]",
 }
 
@@ -28,6 +31,31 @@ PRELUDE = """
         def job(size=1 << 22):
             return bool((numdnn.activation(np.full(size, 7, "float32"), "relu6") == 6).all())
 """
+
+
+# The library is loaded after numdnn's first call, as when a framework is imported late.
+OPENMP = """
+        import ctypes
+        job(100)
+        openmp = ctypes.CDLL("libgomp.so.1")
+        def parallel_loop():
+            openmp.GOMP_parallel(ctypes.CDLL(None).getpid, None, 0, 0)
+        def forked(check):
+            if (child := os.fork()) == 0:
+                signal.alarm(60)
+                os._exit(0 if check() else 1)
+            return os.waitpid(child, 0)[1]
+        before = threads()
+"""
+
+
+@pytest.fixture
+def with_openmp(python):
+    if not ctypes.util.find_library("gomp") or not system.is_no_fork():
+        pytest.skip("needs GNU OpenMP, and a process's flags")
+    return lambda source, **settings: python(
+        PRELUDE + OPENMP + source, **{"NUMDNN_NUM_THREADS": 3, "OMP_NUM_THREADS": 3, **settings}
+    )
 
 
 def function(name):
@@ -102,6 +130,44 @@ def test_a_child_has_workers_of_its_own_even_if_forked_during_a_job(python):
             print(os.waitpid(child, 0)[1])
     """
     assert python(PRELUDE + source, NUMDNN_NUM_THREADS=3).split() == ["0"] * 5
+
+
+@pytest.mark.parametrize(("size", "started"), [(3, 2), (2, 1 + 2), (4, 3 + 2)])
+def test_an_openmp_team_serves_only_if_it_has_the_right_size(with_openmp, size, started):
+    source = """
+        parallel_loop()
+        print(all(job() for _ in range(20)), threads() - before)
+    """
+    assert with_openmp(source, OMP_NUM_THREADS=size) == f"True {started}"
+
+
+def test_a_team_that_comes_with_too_few_threads_does_all_the_work(with_openmp):
+    assert with_openmp("        print(job(), job(), threads() - before)", OMP_THREAD_LIMIT=2) == "True True 1"
+
+
+def test_other_callers_start_no_openmp_teams(with_openmp):
+    source = """
+        from concurrent.futures import ThreadPoolExecutor
+        with ThreadPoolExecutor(4) as callers:
+            print(all(callers.map(job, [1 << 22] * 20)), threads() - before <= 4 + 2)
+    """
+    assert with_openmp(source) == "True True"
+
+
+def test_openmp_works_in_a_child_if_only_numdnn_has_used_it(with_openmp):
+    source = """
+        job()
+        print(forked(lambda: job() and parallel_loop() is None), job())
+    """
+    assert with_openmp(source) == "0 True"
+
+
+def test_a_child_does_not_wait_for_its_parents_team(with_openmp):
+    source = """
+        parallel_loop()
+        print(forked(job))
+    """
+    assert with_openmp(source) == "0"
 
 
 def test_workers_follow_the_callers_floating_point_mode(torch):
