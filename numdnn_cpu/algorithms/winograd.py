@@ -27,6 +27,7 @@ _WEIGHT_BYTES_PER_CYCLE = 8  # From main memory, where a network's weights are.
 _GRADIENT_INPUTS, _GRADIENT_OUTPUTS = 64, 256  # Of an item. Each pays for transforming the other's patches.
 _GRADIENT_ITEMS = 32  # Sought whatever the thread count, since a split changes the rounding.
 _SPLIT_PATCHES = (128, 8192)  # Fewer would not pay for adding up the splits, and more would let a sum drift.
+_SHORTEST_SUM = 256  # Pixels.
 _GRADIENT_MARGIN = 1.25  # A smaller saving is within the estimate's error.
 
 
@@ -112,9 +113,9 @@ def forward(problem: Conv, shape: Shape, size: int, plan: Planner) -> None:
 
 
 def fits_gradient(problem: ConvBackwardWeight) -> bool:
-    """In a smaller image a tap may see little but padding, and would get the other taps' rounding errors."""
-    sides = (*problem.x.shape[3:], *problem.dy.shape[3:])
-    return not obstacle(problem, problem.dweight, problem.dy) and min(sides) >= max(SIZES)
+    """In a small image or a short sum, a tap may see little but zeros, and would get the others' rounding errors."""
+    sides, pixels = (*problem.x.shape[3:], *problem.dy.shape[3:]), _patches(problem.dy, 1)
+    return not obstacle(problem, problem.dweight, problem.dy) and min(sides) >= max(SIZES) and pixels >= _SHORTEST_SUM
 
 
 def gradient_pays(problem: ConvBackwardWeight, shape: Shape, size: int) -> bool:

@@ -17,7 +17,7 @@ def weight_gradient(algorithm, x, weight, dy, **attributes):
         return numdnn.conv_backward(dy, saved, needs=("weight",)).weight
 
 
-@pytest.mark.parametrize(("batch", "inputs", "outputs", "side"), [(11, 70, 53, 18), (1, 20, 301, 7)])
+@pytest.mark.parametrize(("batch", "inputs", "outputs", "side"), [(11, 70, 53, 18), (5, 20, 301, 7)])
 def test_winograd_agrees_with_the_direct_product(batch, inputs, outputs, side):
     generator = np.random.default_rng(0)
     x, dy = image(generator, batch, inputs, side, side + 1), image(generator, batch, outputs, side, side + 1)
