@@ -6,12 +6,22 @@ from collections.abc import Hashable
 from functools import partial
 from typing import Any
 
-from numdnn.backend import CHANNELS_FIRST, CHANNELS_LAST, Candidate, Planner, Problem, Proposals, Tensor
+from numdnn.backend import (
+    CHANNELS_FIRST,
+    CHANNELS_LAST,
+    IDENTITY,
+    Activation,
+    Candidate,
+    Planner,
+    Problem,
+    Proposals,
+    Tensor,
+)
 from numdnn.backend.problems.group_norm import GroupNorm, GroupNormBackward
 
 from ..device import CpuDevice
 from ..geometry.norm import TABLE_ROWS, Groups, Images
-from ..launch import Operand, Work, launch
+from ..launch import Absent, Operand, Work, launch
 from .blocking import all_in, channel_vector
 from .reduction import add_up, channel_layout, channel_tile, items_of
 
@@ -31,20 +41,22 @@ class _Passes:
         self.plan, self.p, self.planar = plan, p, not p.x.channels_last
         (batch, channels), dtype = p.x.shape[:2], p.mean.dtype
         self.shape = channel_tile(plan, dtype)
-        self.options = (self.shape, dtype, self.planar, p.activation.formula)
+        self.options = (self.shape, dtype, self.planar)
         summed = channel_layout((1, *p.x.shape[1:]), self.planar, self.shape.columns, reduces=True)
         self.count = summed.columns.blocks if self.planar else summed.rows.blocks
         self.parts = plan.scratch((batch, self.count, 2, channels), "float64")
         self.table = plan.scratch((batch, TABLE_ROWS, channels), dtype)
         self.weight = channel_vector(plan, p.weight, p.x)
 
-    def over_data(self, factory: str, options: tuple[Hashable, ...], *operands: Tensor) -> None:
+    def over_data(
+        self, factory: str, activation: Activation, options: tuple[Hashable, ...], *operands: Operand
+    ) -> None:
         p, reduces = self.p, operands[-1] is self.parts
         layout = channel_layout((1, *p.x.shape[1:]), self.planar, self.shape.columns, reduces)
-        arguments = p.activation.arguments if isinstance(p, GroupNorm) else p.activation.gradient_arguments
+        arguments = activation.arguments if isinstance(p, GroupNorm) else activation.gradient_arguments
         g = Images(layout, items_of(layout), p.x.size // p.x.shape[0], self.count, *arguments)
-        flops = p.x.size * _ACTIVATION_FLOPS * (p.activation.formula != "clamp")
-        work = Work(p.x.shape[0] * g.items, sum(tensor.nbytes for tensor in operands), flops)
+        flops = p.x.size * _ACTIVATION_FLOPS * (activation.formula != "clamp")
+        work = Work(p.x.shape[0] * g.items, sum(t.nbytes for t in operands if isinstance(t, Tensor)), flops)
         launch(self.plan, f"group_norm.{factory}", options, work, g, operands)
 
     def over_groups(self, factory: str, *operands: Operand, eps: float = 0.0) -> None:
@@ -67,20 +79,24 @@ def _forward(problem: GroupNorm, plan: Planner) -> None:
     with _dense(problem, plan) as p:
         passes, narrow = _Passes(plan, p), channel_tile(plan, "float64")
         wide = narrow._replace(vectors=passes.shape.columns // narrow.lanes)
-        passes.over_data("moments", (wide, passes.planar), p.x, passes.parts)
+        passes.over_data("moments", p.activation, (wide, passes.planar), p.x, passes.parts)
         passes.over_groups("statistics", p.x, passes.parts, p.mean, p.rstd, eps=p.eps)
         passes.tabulate()
-        passes.over_data("forward", passes.options, p.x, passes.table, p.y)
+        passes.over_data("forward", p.activation, (*passes.options, p.activation.formula), p.x, passes.table, p.y)
 
 
 def _backward(problem: GroupNormBackward, plan: Planner) -> None:
     with _dense(problem, plan) as p:
         passes, shares = _Passes(plan, p), [plan.scratch(p.x.shape[:2], "float64") for _ in range(2)]
         passes.tabulate()
-        passes.over_data("gradient_sums", passes.options, p.dy, p.x, passes.table, passes.parts)
+        # A slope that costs more than a store is taken only once, and its product with `dy` waits in `dx`.
+        keeps = p.activation.formula != "clamp" and p.dx is not None and p.dx.dtype == p.mean.dtype
+        options, kept = (*passes.options, p.activation.formula, keeps), p.dx if keeps else Absent(p.x.dtype)
+        passes.over_data("gradient_sums", p.activation, options, p.dy, p.x, passes.table, kept, passes.parts)
         passes.over_groups("merge_gradients", passes.parts, p.rstd, passes.weight, passes.table, *shares)
         for share, total in zip(shares, (p.dweight, p.dbias), strict=True):
             if total is not None:
                 add_up(plan, share, total)
         if p.dx is not None:
-            passes.over_data("backward", passes.options, p.dy, p.x, passes.table, p.dx)
+            activation, dy = (IDENTITY, p.dx) if keeps else (p.activation, p.dy)
+            passes.over_data("backward", activation, (*passes.options, activation.formula), dy, p.x, passes.table, p.dx)

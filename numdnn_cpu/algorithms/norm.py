@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from numdnn.backend import CHANNELS_FIRST, CHANNELS_LAST, Candidate, Planner, Problem, Proposals, Tensor
+from numdnn.backend import CHANNELS_FIRST, CHANNELS_LAST, IDENTITY, Candidate, Planner, Problem, Proposals, Tensor
 from numdnn.backend.problems.norm import BatchNorm, BatchNormBackward, ChannelSum
 
 from ..device import CpuDevice
@@ -78,15 +79,21 @@ def _statistics(plan: Planner, p: BatchNorm, planar: bool) -> None:
 def _backward(problem: BatchNormBackward, plan: Planner) -> None:
     planar, dtype = not problem.x.channels_last, problem.mean.dtype
     shape = channel_tile(plan, dtype)
-    options, arguments = (shape, dtype, planar, problem.activation.formula), problem.activation.gradient_arguments
     with plan.dense(problem, **_image_orders(problem)) as p:
         absent, coefficients = Absent(p.x.dtype), plan.scratch((2, p.x.shape[1]), dtype)
         affine = [p.mean, p.rstd, channel_vector(plan, p.weight, p.x), channel_vector(plan, p.bias, p.x)]
-        inputs, through_statistics = [p.dy, p.x, p.y or absent, *affine], p.training and p.dx is not None
+        through_statistics = p.training and p.dx is not None
         if through_statistics or p.dweight or p.dbias:
-            layout = channel_layout(p.x.shape, planar, shape.columns, reduces=True)
-            parts, work = parts_for(plan, layout, planar), Work(items_of(layout), 2 * p.x.nbytes)
-            launch(plan, "norm.gradient_sums", options, work, Norm(layout, *arguments, p.training), [*inputs, parts])
+            layout, kept = channel_layout(p.x.shape, planar, shape.columns, reduces=True), _keeper(p)
+            parts = parts_for(plan, layout, planar)
+            launch(
+                plan,
+                "norm.gradient_sums",
+                (shape, dtype, planar, p.activation.formula, kept is not None),
+                Work(items_of(layout), 2 * p.x.nbytes),
+                Norm(layout, *p.activation.gradient_arguments, p.training),
+                [p.dy, p.x, p.y or absent, *affine, kept or absent, parts],
+            )
             totals = totals_of(plan, parts, p.x.shape[1] / p.x.size)
             launch(
                 plan,
@@ -96,13 +103,22 @@ def _backward(problem: BatchNormBackward, plan: Planner) -> None:
                 totals,
                 [parts, p.rstd, p.dweight or Absent(dtype), p.dbias or Absent(dtype), coefficients],
             )
+            if kept:
+                p = replace(p, dy=kept, y=None, dresidual=None, activation=IDENTITY)
         if p.dx or p.dresidual:
             layout = channel_layout(p.x.shape, planar, shape.columns, reduces=False)
             launch(
                 plan,
                 "norm.backward",
-                options,
+                (shape, dtype, planar, p.activation.formula),
                 Work(items_of(layout), p.bytes_moved),
-                Norm(layout, *arguments, through_statistics),
-                [*inputs, coefficients, p.dx or absent, p.dresidual or absent],
+                Norm(layout, *p.activation.gradient_arguments, through_statistics),
+                [p.dy, p.x, p.y or absent, *affine, coefficients, p.dx or absent, p.dresidual or absent],
             )
+
+
+def _keeper(p: BatchNormBackward) -> Tensor | None:
+    """Where the gradient at the activation's input waits for the second pass, if that spares reading `y` or a slope."""
+    if p.x.dtype != p.mean.dtype:  # A half type would round it.
+        return None
+    return p.dresidual or (p.dx if p.activation.formula != "clamp" else None)

@@ -130,23 +130,25 @@ def forward(shape: Shape, dtype: str, planar: bool, activation: str) -> Kernel:
     return kernel
 
 
-def gradient_sums(shape: Shape, dtype: str, planar: bool, activation: str) -> Kernel:
-    """Sums of dz, the gradient at the activation's input, and of its product with `x - mean`."""
+def gradient_sums(shape: Shape, dtype: str, planar: bool, activation: str, keeps: bool) -> Kernel:
+    """Sums of dz, the gradient at the activation's input, and of `dz * (x - mean)`. `keeps` also stores dz."""
     T = Tile(*shape, dtype)
     normalise, gradient = _normaliser(T, planar), activation_formula(activation, dtype).gradient
 
     @inline
     def terms(at: int, channel: int, count: int, g: Images, operands: Any) -> tuple[Values, Values]:
-        dy, x, table = operands
+        dy, x, table, kept = operands
         values, deviation = normalise(at, channel, count, g, x, table)
         dz = gradient(read(T, dy, at, count, g.layout), values, g.a, g.b)
+        if keeps:
+            write(T, kept, at, dz, count, g.layout)
         return dz, dz * deviation
 
     reduce_block = reducer(T, planar, terms)
 
-    def kernel(item: int, g: Images, dy: Pointer, x: Pointer, table: Pointer, parts: Pointer) -> None:
+    def kernel(item: int, g: Images, dy: Pointer, x: Pointer, table: Pointer, kept: Pointer, parts: Pointer) -> None:
         block, data, entries, part = _locate(item, g)
-        reduce_block(block, g.layout, parts + part, g, (dy + data, x + data, table + entries))
+        reduce_block(block, g.layout, parts + part, g, (dy + data, x + data, table + entries, kept + data))
 
     return kernel
 

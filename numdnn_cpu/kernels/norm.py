@@ -121,23 +121,26 @@ def _inner_gradient(T: Tile, planar: bool, activation: str) -> Callable[..., tup
     return inner_gradient
 
 
-def gradient_sums(shape: Shape, dtype: str, planar: bool, activation: str) -> Kernel:
-    """Sums of the inner gradient, and of its product with `x - mean`."""
+def gradient_sums(shape: Shape, dtype: str, planar: bool, activation: str, keeps: bool) -> Kernel:
+    """Sums of the inner gradient, and of its product with `x - mean`. `keeps` also stores that gradient."""
     T = Tile(*shape, dtype)
     inner_gradient = _inner_gradient(T, planar, activation)
 
     @inline
-    def terms(at: int, channel: int, count: int, g: Norm, inputs: Any) -> tuple[Values, Values]:
+    def terms(at: int, channel: int, count: int, g: Norm, operands: Any) -> tuple[Values, Values]:
+        inputs, kept = operands
         gradient, deviation, _ = inner_gradient(at, channel, count, g, inputs)
+        if keeps:
+            write(T, kept, at, gradient, count, g.layout)
         return gradient, gradient * deviation
 
     reduce_block = reducer(T, planar, terms)
 
     def kernel(
         item: int, g: Norm, dy: Pointer, x: Pointer, y: Pointer, mean: Pointer, rstd: Pointer, weight: Pointer,
-        bias: Pointer, parts: Pointer,
+        bias: Pointer, kept: Pointer, parts: Pointer,
     ) -> None:  # fmt: skip
-        reduce_block(item, g.layout, parts, g, (dy, x, y, (mean, rstd, weight, bias)))
+        reduce_block(item, g.layout, parts, g, ((dy, x, y, (mean, rstd, weight, bias)), kept))
 
     return kernel
 
