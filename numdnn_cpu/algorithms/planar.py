@@ -5,12 +5,12 @@ from __future__ import annotations
 import itertools
 import math
 
-from numdnn.backend import CHANNELS_FIRST, Planner, Tensor, accumulator_dtype
+from numdnn.backend import CHANNELS_FIRST, Planner, Tensor, Window, accumulator_dtype
 from numdnn.backend.problems.conv import Conv
 
 from ..geometry import Cut
 from ..geometry.contraction import PlanarGemm
-from ..geometry.window import PlanarDepthwise
+from ..geometry.window import PlanarDepthwise, Staging
 from ..launch import Private, Work, launch, threads_of
 from ..variants import Shape, Variant
 from .blocking import ITEM_ELEMENTS, ceil_div, cut, cut_into, round_up
@@ -77,29 +77,33 @@ def depthwise_tile(variant: Variant, conv: Conv) -> Shape:
     )
 
 
+def staging(x: Tensor, y: Tensor, window: Window, shape: Shape) -> Staging:
+    (height, width), (_, row_stride, phases) = y.shape[3:], window.stride
+    budget = ITEM_ELEMENTS // (window.size[0] * row_stride * phases)
+    columns = cut(width, budget // shape.rows, shape.columns)
+    rows = cut(height, budget // columns.block, shape.rows)
+    pitch = round_up(columns.block + (window.reach[2] - 1) // phases, shape.lanes)
+    staged_rows = (min(rows.block, height) - 1) * row_stride + window.reach[1]
+
+    def staged_offset(d: int, h: int, w: int) -> int:
+        column, phase = divmod(w * window.dilation[2], phases)
+        return ((d * phases + phase) * staged_rows + h * window.dilation[1]) * pitch + column
+
+    taps = tuple(itertools.starmap(staged_offset, itertools.product(*map(range, window.size))))
+    size = window.size[0] * phases * staged_rows * pitch
+    return Staging(sliding(x, y, window), rows, columns, staged_rows, pitch, taps, size)
+
+
 def depthwise(problem: Conv, shape: Shape, plan: Planner) -> None:
     weight = problem.weight if problem.weight.is_dense() else plan.copy(problem.weight)
     with plan.staged(problem, **_scattered(problem, 4)) as conv:
-        window, (batch, _, depth, height, width) = conv.window, conv.y.shape
-        dtype, (_, row_stride, phases) = accumulator_dtype(conv.x.dtype), window.stride
-        budget = ITEM_ELEMENTS // (window.size[0] * row_stride * phases)
-        columns = cut(width, budget // shape.rows, shape.columns)
-        rows = cut(height, budget // columns.block, shape.rows)
-        pitch = round_up(columns.block + (window.reach[2] - 1) // phases, shape.lanes)
-        staged_rows = (min(rows.block, height) - 1) * row_stride + window.reach[1]
-
-        def staged_offset(d: int, h: int, w: int) -> int:
-            column, phase = divmod(w * window.dilation[2], phases)
-            return ((d * phases + phase) * staged_rows + h * window.dilation[1]) * pitch + column
-
-        taps = tuple(itertools.starmap(staged_offset, itertools.product(*map(range, window.size))))
-        groups, multiplier = weight.shape[:2]
-        geometry = sliding(conv.x, conv.y, window), epilogue(conv), groups, multiplier, rows, columns
+        (batch, _, depth), (groups, multiplier) = conv.y.shape[:3], weight.shape[:2]
+        dtype, blocks = accumulator_dtype(conv.x.dtype), staging(conv.x, conv.y, conv.window, shape)
         launch(
             plan,
             "planar.depthwise",
             (shape, dtype, conv.activation.formula),
-            Work(batch * groups * depth * rows.blocks * columns.blocks, conv.bytes_moved, 2 * conv.flops),
-            PlanarDepthwise(*geometry, staged_rows, pitch, taps),
-            [*operands(plan, conv, weight), Private(window.size[0] * phases * staged_rows * pitch, dtype)],
+            Work(batch * groups * depth * blocks.rows.blocks * blocks.columns.blocks, conv.bytes_moved, 2 * conv.flops),
+            PlanarDepthwise(blocks, epilogue(conv), groups, multiplier),
+            [*operands(plan, conv, weight), Private(blocks.size, dtype)],
         )

@@ -1,4 +1,4 @@
-"""Pooling. The general kernels are channels-last, and a channels-first problem is transposed for them."""
+"""Pooling. The general kernels are channels-last, and serve the other order through transposed copies."""
 
 from __future__ import annotations
 
@@ -11,15 +11,18 @@ from numdnn.backend.problems.pool import AvgPool, AvgPoolBackward, MaxPool, MaxP
 
 from ..device import CpuDevice
 from ..geometry.reduction import Rows
-from ..geometry.window import Pool, PoolAxis, Scatter
+from ..geometry.window import PlanarPool, Pool, PoolAxis, Scatter
 from ..launch import Absent, Private, Work, launch, variant_of
 from .blocking import ITEM_ELEMENTS, channels_adjacent, cut, strides_of, tap_offsets
+from .planar import staging
 
 Pooling = MaxPool | MaxPoolBackward | AvgPool | AvgPoolBackward
 
 _ITEM_CHANNELS = 512
 _NOWHERE = -(2**62)  # An offset that leads out of any plane.
 _FLOAT32_TAPS = 64  # A longer sum is kept in float64, so that it does not drift.
+_STAGED_STRIDE = 2  # With a longer one, pixels are staged one by one.
+_LONG_ROW = 12  # Of the result. Staging shorter ones costs more than two transpositions do.
 
 
 def propose(problem: Problem, device: CpuDevice) -> Proposals:
@@ -31,12 +34,36 @@ def propose(problem: Problem, device: CpuDevice) -> Proposals:
         yield Candidate("pool/broadcast", partial(_spread_evenly, problem))
     elif isinstance(problem, MaxPoolBackward) and planar and not problem.dx.channels_last and problem.dx.itemsize >= 4:
         yield Candidate("pool/nchw/scatter", partial(_scatter, problem))  # A half type would round at each addition.
-    if isinstance(problem, Pooling):
-        yield Candidate("pool/nhwc", partial(_pool, problem))
+    offers = [Candidate("pool/nhwc", partial(_pool, problem))] if isinstance(problem, Pooling) else []
+    if isinstance(problem, MaxPool | AvgPool) and problem.window and planar and _suits_planes(problem, problem.window):
+        native = Candidate("pool/nchw/staged", partial(_planes, problem, problem.window))
+        offers.insert(0 if problem.y.shape[4] >= _LONG_ROW else 1, native)
+    yield from offers
 
 
 def _is_global(x: Tensor, y: Tensor, window: Window | None) -> bool:
     return y.shape[2:] == (1, 1, 1) and (window is None or (window.size == x.shape[2:] and not any(window.before)))
+
+
+def _suits_planes(p: MaxPool | AvgPool, window: Window) -> bool:
+    """Whether the window is small and plain, and any indices count within it."""
+    plain = window.taps <= _FLOAT32_TAPS and max(window.dilation) == 1 and max(window.stride) <= _STAGED_STRIDE
+    compact = "indices" not in p.tensors or p.tensors["indices"].dtype == "uint8"
+    return plain and compact and not p.x.channels_last
+
+
+def _planes(p: MaxPool | AvgPool, window: Window, plan: Planner) -> None:
+    variant, dtype, averages = variant_of(plan), accumulator_dtype(p.x.dtype), isinstance(p, AvgPool)
+    shape = variant.shape(variant.run, 1, dtype) if p.y.shape[3] > 1 else variant.shape(1, 2, dtype)
+    blocks, axes = staging(p.x, p.y, window, shape), _axes(p.x, p.y, window, _counts_padding(p))
+    work = Work(math.prod(p.y.shape[:3]) * blocks.rows.blocks * blocks.columns.blocks, p.bytes_moved)
+    scratch = Private(blocks.size, dtype), Private(blocks.columns.block + blocks.rows.block, dtype)
+    g, indices = PlanarPool(blocks, *axes, p.x.shape[1]), p.tensors.get("indices") or Absent("uint8")
+    launch(plan, "pooling.planar_forward", (shape, dtype, averages), work, g, [p.x, p.y, indices, *scratch])
+
+
+def _counts_padding(p: Pooling) -> bool:
+    return isinstance(p, AvgPool | AvgPoolBackward) and p.count_include_pad
 
 
 def _global_average(problem: AvgPool, plan: Planner) -> None:
@@ -84,7 +111,7 @@ def _pool(problem: Pooling, plan: Planner) -> None:
         shape = variant.shape(1, variant.tiles[0][1], "int64" if index_dtype == "int64" else dtype)
         channels = cut(x.shape[1], _ITEM_CHANNELS, shape.columns)
         pixels = cut(written.shape[4], ITEM_ELEMENTS // channels.block)
-        axes = _axes(x, y, p.window, isinstance(p, AvgPool | AvgPoolBackward) and p.count_include_pad)
+        axes = _axes(x, y, p.window, _counts_padding(p))
         next_row = axes[1].step // axes[1].unit * x.strides[3]
         g = Pool(*axes, strides_of(x), strides_of(y), strides_of(indices), channels, pixels, next_row)
         items = written.shape[0] * math.prod(written.shape[2:4]) * pixels.blocks * channels.blocks

@@ -25,16 +25,23 @@ class Patches(NamedTuple):
     fetches_y: bool  # Whether it is too large to be in the cache.
 
 
-class PlanarDepthwise(NamedTuple):
+class Staging(NamedTuple):
+    """Blocks of a plane's outputs, and the padded copy of the inputs under one."""
+
     window: Sliding
-    epilogue: Epilogue
-    groups: int
-    multiplier: int
     rows: Cut
     columns: Cut
     staged_rows: int  # Of one depth tap and one phase.
     pitch: int  # Of a staged row.
     taps: tuple[int, ...]  # Each tap's offset among the staged pixels.
+    size: int
+
+
+class PlanarDepthwise(NamedTuple):
+    staging: Staging
+    epilogue: Epilogue
+    groups: int
+    multiplier: int
 
 
 class DepthwiseGradient(NamedTuple):
@@ -70,6 +77,14 @@ class Pool(NamedTuple):
     channels: Cut
     pixels: Cut  # Of a row of the tensor that is written.
     next_row: int  # In `x`, from one row of windows to the next.
+
+
+class PlanarPool(NamedTuple):
+    staging: Staging
+    depth: PoolAxis
+    height: PoolAxis
+    width: PoolAxis
+    channels: int
 
 
 class Scatter(NamedTuple):

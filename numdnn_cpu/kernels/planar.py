@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 from ..geometry.contraction import PlanarGemm
 from ..geometry.sliding import Axis
-from ..geometry.window import PlanarDepthwise
+from ..geometry.window import PlanarDepthwise, Staging
 from ..simd import (
     Pointer,
     Tile,
@@ -36,13 +36,13 @@ def clip(axis: Axis, first: int, count: int) -> tuple[int, int]:
 
 
 @functools.cache
-def _stagers(lanes: int, dtype: str) -> tuple[Callable[..., None], Callable[..., None]]:
+def _stagers(lanes: int, dtype: str, padding: float = 0.0) -> tuple[Callable[..., None], Callable[..., None]]:
     ONE, TWO = Tile(1, 1, lanes, dtype), Tile(1, 2, lanes, dtype)
 
     @inline
     def clear(target: Pointer, count: int) -> None:
         for i in range(0, count, lanes):
-            store(target + i, full(ONE, 0.0))
+            store(target + i, full(ONE, padding))
 
     @inline
     def gather(target: Pointer, line: Pointer, step: int, count: int) -> None:
@@ -117,21 +117,17 @@ def gemm(shape: Shape, dtype: str, activation: str) -> Kernel:
     return kernel
 
 
-def depthwise(shape: Shape, dtype: str, activation: str) -> Kernel:
-    """An item is a block of one plane of `x`, for all the outputs that the multiplier makes of it.
+def block_stager(lanes: int, dtype: str, padding: float) -> Callable[..., None]:
+    """Copy the inputs under a block of outputs to `(depth tap, phase, row, column)`, with their padding.
 
-    The block is first copied to `staged`, `(depth tap, phase, row, column)`, with its padding and
-    with the columns sorted by their phase of the stride. Every tap is then one contiguous load for
-    each row of a tile, and those loads bound the speed.
+    The columns are sorted by their phase of the stride, so a tap is one contiguous load for each row of a tile.
     """
-    T, rows, columns = Tile(*shape, dtype), shape.rows, shape.columns
-    finish = epilogue(T, activation)
-    clear, gather = _stagers(shape.lanes, dtype)
+    clear, gather = _stagers(lanes, dtype, padding)
 
     @inline
-    def stage(staged: Pointer, plane: Pointer, d: int, top: int, left: int, g: PlanarDepthwise) -> None:
+    def stage(staged: Pointer, plane: Pointer, d: int, top: int, left: int, g: Staging) -> None:
         window, axis = g.window, g.window.width
-        clear(staged, window.depth.taps * axis.stride * g.staged_rows * g.pitch)
+        clear(staged, g.size)
         for depth_tap in range(window.depth.taps):
             depth, first_row = source(window.depth, d, depth_tap), source(window.height, top, 0)
             for phase in range(axis.stride if inside(window.depth, depth) else 0):
@@ -142,16 +138,27 @@ def depthwise(shape: Shape, dtype: str, activation: str) -> Kernel:
                     line = plane + (offset(window.x, (0, depth, h)) + (first + low * axis.stride) * window.x.width)
                     gather(target + (h - first_row) * g.pitch, line, axis.stride * window.x.width, high - low)
 
+    return stage
+
+
+def depthwise(shape: Shape, dtype: str, activation: str) -> Kernel:
+    """An item is a block of one plane of `x`, for all the outputs that the multiplier makes of it.
+
+    The block is first copied to `staged`, and the loads from there bound the speed.
+    """
+    T, rows, columns = Tile(*shape, dtype), shape.rows, shape.columns
+    finish, stage = epilogue(T, activation), block_stager(shape.lanes, dtype, 0.0)
+
     def kernel(
         item: int, g: PlanarDepthwise, x: Pointer, weights: Pointer, bias: Pointer, residual: Pointer, y: Pointer,
         staged: Pointer,
     ) -> None:  # fmt: skip
-        window, e = g.window, g.epilogue
-        rest, left, right = peel(item, g.columns)
-        rest, top, bottom = peel(rest, g.rows)
+        blocks, window, e = g.staging, g.staging.window, g.epilogue
+        rest, left, right = peel(item, blocks.columns)
+        rest, top, bottom = peel(rest, blocks.rows)
         n, group, d = row_at(rest, g.groups, window.depth.outputs)
-        stage(staged, x + (n * window.x.batch + group * window.x.channel), d, top, left, g)
-        step = window.height.stride * g.pitch
+        stage(staged, x + (n * window.x.batch + group * window.x.channel), d, top, left, blocks)
+        step = window.height.stride * blocks.pitch
 
         for channel in range(group * g.multiplier, (group + 1) * g.multiplier):
             filters = weights + channel * window.taps
@@ -162,7 +169,7 @@ def depthwise(shape: Shape, dtype: str, activation: str) -> Kernel:
                     pixels = strided(T, staged + ((h - top) * step + w - left), step, bottom - h)
                     sums = splat(T, bias + channel) if bias else full(T, 0.0)
                     for tap in range(window.taps):
-                        sums += load(T, pixels + g.taps[tap]) * splat(T, filters + tap)
+                        sums += load(T, pixels + blocks.taps[tap]) * splat(T, filters + tap)
                     residuals = strided(T, addends + w, e.residual.height, bottom - h)
                     finish(sums, strided(T, outputs + w, window.y.height, bottom - h), residuals, right - w, e)
 

@@ -1,16 +1,31 @@
-"""Channels-last pooling, with fixed or adaptive windows. Vectors run along the channels, and memory bounds the speed.
+"""Pooling, with fixed or adaptive windows. Memory bounds the speed.
 
-An item is a block of the pixels and channels of one row of the tensor that is written, so
-no two items write to the same place.
+In the channels-last kernels, vectors run along the channels. An item is a block of the pixels and
+channels of one row of the tensor that is written, so no two items write to the same place.
 """
 
 import math
 
-from ..geometry.window import Pool, PoolAxis, Scatter
-from ..simd import Pointer, Tile, Values, full, inline, load, prefetch, prefetch_to_write, store, where
+from ..geometry.window import PlanarPool, Pool, PoolAxis, Scatter
+from ..simd import (
+    Pointer,
+    Tile,
+    Values,
+    cast,
+    full,
+    inline,
+    load,
+    prefetch,
+    prefetch_to_write,
+    splat,
+    store,
+    strided,
+    where,
+)
 from ..variants import Shape
 from . import Kernel
 from .indexing import ceil_div, offset, peel, row_at
+from .planar import block_stager
 
 _LOWEST = -math.inf
 _NO_TAP = -256  # With at most 255 taps, this on any axis makes the index in the window negative.
@@ -176,6 +191,73 @@ def backward(shape: Shape, dtype: str, index_dtype: str | None) -> Kernel:
         for w in range(begin, end):
             for c in range(first_channel, end_channel, columns):
                 store(targets + (w * g.x.width + c), load(T, sums + (w * pitch + c)), end_channel - c)
+
+    return kernel
+
+
+def planar_forward(shape: Shape, dtype: str, averages: bool) -> Kernel:
+    """For dense channels-first tensors and a fixed window with no dilation. An item is a block of one plane.
+
+    Vectors run along a padded copy of the block. What padding changes is a term for each row and one for
+    each column, in `edges`: the factors of an average's divisor, or the parts of the first tap that is inside.
+    """
+    T, rows, columns = Tile(*shape, dtype), shape.rows, shape.columns
+    INDEX, stage = T.of("float32"), block_stager(shape.lanes, dtype, 0.0 if averages else _LOWEST)
+
+    @inline
+    def edge(axis: PoolAxis, output: int) -> int:
+        return counted(axis, output) if averages else taps_inside(axis, output)[1]
+
+    @inline
+    def average(pixels: Pointer, down: Values, across: Values, g: PlanarPool) -> Values:
+        sums = full(T, 0.0)
+        for tap in range(g.staging.window.taps):
+            sums += load(T, pixels + g.staging.taps[tap])
+        return sums / (down * across)
+
+    @inline
+    def maximum(pixels: Pointer, down: Values, across: Values, g: PlanarPool) -> tuple[Values, Values]:
+        best, winner = full(T, _LOWEST), down * g.width.taps + across
+        for tap in range(g.staging.window.taps):
+            values = load(T, pixels + g.staging.taps[tap])
+            wins = (values > best) | (values != values)
+            best, winner = where(wins, values, best), where(wins, full(T, tap), winner)
+        return best, cast(INDEX, winner)
+
+    def kernel(
+        item: int, g: PlanarPool, x: Pointer, y: Pointer, indices: Pointer, staged: Pointer, edges: Pointer
+    ) -> None:
+        blocks, window = g.staging, g.staging.window
+        rest, left, right = peel(item, blocks.columns)
+        rest, top, bottom = peel(rest, blocks.rows)
+        n, channel, d = row_at(rest, g.channels, g.depth.outputs)
+        plane = x + (n * window.x.batch + channel * window.x.channel)
+        stage(staged, plane, d, top, left, blocks)
+        following = plane + offset(window.x, (0, d * g.depth.step, bottom * g.height.step))  # The next block's inputs.
+        step, row_edges, front = g.height.step * blocks.pitch, edges + blocks.columns.block, edge(g.depth, d)
+        for w in range(left, right):
+            edges[w - left] = edge(g.width, w)
+        for h in range(top, bottom):
+            row_edges[h - top] = front * edge(g.height, h) if averages else front * g.height.taps + edge(g.height, h)
+
+        for h in range(top, bottom, rows):
+            down = splat(T, strided(T, row_edges + (h - top), 1, bottom - h))
+            for w in range(left, right, columns):
+                pixels = strided(T, staged + ((h - top) * step + w - left), step, bottom - h)
+                for _ in range(g.height.step * g.width.step):
+                    prefetch(strided(T, following, columns), T)
+                    following += rows * columns
+                at = offset(window.y, (n, d, h)) + channel * window.y.channel + w
+                across = load(T, edges + (w - left), right - w)
+                targets = strided(T, y + at, window.y.height, bottom - h)
+                prefetch_to_write(targets + rows * window.y.height, T)
+                if averages:
+                    store(targets, average(pixels, down, across, g), right - w)
+                else:
+                    best, winner = maximum(pixels, down, across, g)
+                    store(targets, best, right - w)
+                    if indices:
+                        store(strided(T, indices + at, window.y.height, bottom - h), winner, right - w)
 
     return kernel
 
