@@ -1,4 +1,4 @@
-"""TensorMap: how Hopper's copy engine (TMA) sees an array of halves or bytes."""
+"""TensorMap: how Hopper's copy engine (TMA) sees an array."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from numdnn.backend import Tensor
 MAP_BYTES, MAP_ALIGNMENT = 128, 64
 PANEL = 64  # Halves in a box's innermost run: one 128-byte swizzled row.
 
-_DATA_TYPES = {"int8": 0, "uint8": 0, "float16": 6, "bfloat16": 9}
+_DATA_TYPES = {"int8": 0, "uint8": 0, "float16": 6, "bfloat16": 9, "float32": 11}  # Loads round that to TF32.
 _SWIZZLES = {64: 2, 128: 3}  # By the bytes in a row.
 _NO_INTERLEAVE, _PROMOTE_128, _FILL_ZEROS = 0, 2, 0
 

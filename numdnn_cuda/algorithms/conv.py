@@ -10,8 +10,9 @@ from typing import Any
 from numdnn.backend import CHANNELS_LAST, Candidate, Order, Planner, Problem, Proposals, Refusal
 from numdnn.backend.problems.conv import Conv, ConvBackwardInput, ConvBackwardWeight
 
+from ..geometry.contraction import STAGE_BYTES
 from ..gpu import Gpu, gpu_of
-from . import bundle, depthwise, fold, gemm, strip, toeplitz, wgmma
+from . import bundle, depthwise, fold, gemm, strip, tf32, toeplitz, wgmma
 from .roles import FILTERS_LAST, AnyPass, Roles, build_named
 
 _FEW_CHANNELS = 4  # In a group, below which a matrix product is mostly padding.
@@ -19,6 +20,10 @@ _FEW_CHANNELS = 4  # In a group, below which a matrix product is mostly padding.
 
 def propose(problem: Problem, gpu: Gpu) -> Proposals:
     assert isinstance(problem, AnyPass)
+    if toeplitz.beats_patches(problem, gpu):
+        yield from _unbundled(problem, gpu)
+        yield from depthwise.propose(problem, gpu)
+        return
     yield from depthwise.propose(problem, gpu)
     groups, filters, channels = Roles.of(problem).weight.shape[:3]
     if groups > 1 and min(filters, channels) >= _FEW_CHANNELS:
@@ -46,9 +51,11 @@ def _direct(problem: Conv | ConvBackwardWeight, gpu: Gpu) -> Iterator[Candidate 
 
 
 def _on_tensor_cores(problem: Conv | ConvBackwardWeight, gpu: Gpu) -> Iterator[Candidate | Refusal]:
-    tiers = [wgmma.propose(problem, gpu), gemm.propose_mma(problem, gpu)]
-    # Only the older tier reads channels-first data where it lies, and two transpositions cost more than it loses.
-    for tier in reversed(tiers) if gemm.runs_along_pixels(Roles.of(problem)) else tiers:
+    roles, newest = Roles.of(problem), tf32 if problem.x.dtype == "float32" else wgmma
+    tiers, (filters, channels) = [newest.propose(problem, gpu), gemm.propose_mma(problem, gpu)], roles.weight.shape[1:3]
+    # Only the older tier packs several narrow taps into one stage, or reads channels-first data where it lies.
+    is_narrow = roles.window.taps > 1 and channels * problem.x.itemsize < STAGE_BYTES // 2 and filters <= 64
+    for tier in reversed(tiers) if is_narrow or gemm.runs_along_pixels(roles) else tiers:
         yield from tier
 
 

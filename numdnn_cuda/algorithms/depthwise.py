@@ -47,6 +47,7 @@ _STRIDED_GRADIENT = {
 }
 _WAVES = 4  # Of blocks in a forward pass. Each block pays for loading its filters, and the last wave for idling.
 _TOLERATED_WASTE = 1.15
+_UNPAIRED = 1.5  # How much slower a patch of two columns is where rows of an odd length keep it from moving pairs.
 _BUSY_THREADS = 512  # For each multiprocessor. With fewer patches than that, smaller ones finish sooner.
 
 
@@ -83,7 +84,12 @@ def propose(problem: Problem, gpu: Gpu) -> Proposals:
 def _penalty(patch: Patch, target: Tensor, gpu: Gpu) -> float:
     """The same for all patches that fit the image and fill the GPU, so that those keep the table's order."""
     threads = target.size / (patch.lanes * patch.rows * patch.columns)
-    return max(waste(patch, target), _TOLERATED_WASTE) * max(_BUSY_THREADS * gpu.multiprocessors / threads, 1) ** 0.25
+    unpaired = _UNPAIRED if patch.unit_pixels and target.shape[4] % patch.columns else 1
+    return (
+        unpaired
+        * max(waste(patch, target), _TOLERATED_WASTE)
+        * max(_BUSY_THREADS * gpu.multiprocessors / threads, 1) ** 0.25
+    )
 
 
 def _forward(problem: Conv, patch: Patch, resident: int, plan: Planner) -> None:

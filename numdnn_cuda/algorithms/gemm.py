@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
@@ -27,8 +28,8 @@ Problem = Conv | ConvBackwardWeight
 KernelMaker = Callable[[Matrix, Matrix, int, Any], Kernel]
 
 _PORTABLE_TILES = (Tile(128, 128, 256), Tile(64, 64, 256, 1, 2), Tile(128, 16, 128, 1, 4), Tile(16, 128, 128, 1, 4))
-_MMA_TILES = (Tile(128, 128, 256, 3, 2), Tile(64, 64, 128, 3, 4), Tile(128, 32, 128, 3, 3))
-_RESIDENT = 2
+_MMA_TILES = (Tile(128, 128, 128, 3, 2), Tile(64, 64, 128, 3, 4), Tile(128, 32, 128, 3, 3))
+_MMA_HALVES = (Tile(128, 64, 128, 3, 3), Tile(64, 128, 128, 3, 3))  # Too alike for both to be worth timing.
 _LONGEST_RUN = 8  # Results that a thread stores at once. Each needs registers for its channel's terms.
 _SHORTEST_SPLIT, _LONGEST_SPLIT = 256, 1 << 16  # Of the depth. A longer sum would drift.
 
@@ -63,15 +64,16 @@ def _sides(problem: Problem) -> tuple[int, int]:
 
 
 def _ranked(tiles: Sequence[Tile], problem: Problem, gpu: Gpu) -> list[Tile]:
-    """The best two tiles: by their work, padding included, and their loads, on as many blocks as they make."""
+    """By the busiest multiprocessor's products, padding included, and its loads."""
     (rows, columns), groups = _sides(problem), Roles.of(problem).weight.shape[0]
 
     def cost(tile: Tile) -> float:
         blocks = groups * ceil_div(rows, tile.rows) * ceil_div(columns, tile.columns)
-        rounds = blocks if isinstance(problem, ConvBackwardWeight) else max(blocks, _RESIDENT * gpu.multiprocessors)
-        return rounds * (tile.rows * tile.columns + 32 * (tile.rows + tile.columns))
+        if isinstance(problem, ConvBackwardWeight):  # Splits fill the GPU, and each load has more to work out.
+            return blocks * (tile.rows * tile.columns + 64 * (tile.rows + tile.columns))
+        return ceil_div(blocks, gpu.multiprocessors) * (tile.rows * tile.columns + 24 * (tile.rows + tile.columns))
 
-    return sorted(tiles, key=cost)[:2]
+    return sorted(tiles, key=cost)
 
 
 def _portable_bytes(tile: Tile, dtype: str) -> int:
@@ -81,7 +83,7 @@ def _portable_bytes(tile: Tile, dtype: str) -> int:
 def propose_portable(problem: Problem, gpu: Gpu) -> Proposals:
     dtype = problem.x.dtype
     roomy = [tile for tile in _PORTABLE_TILES if _portable_bytes(tile, dtype) <= gpu.target.shared_bytes]
-    for tile in _ranked(roomy[1:] if dtype == "float64" and roomy[0].columns == 128 else roomy, problem, gpu):
+    for tile in _ranked(roomy[1:] if dtype == "float64" and roomy[0].columns == 128 else roomy, problem, gpu)[:2]:
         yield Candidate(f"gemm/portable/{tile}", partial(_build, problem, tile, partial(_portable_kernel, dtype, tile)))
 
 
@@ -98,7 +100,8 @@ def propose_mma(problem: Problem, gpu: Gpu) -> Proposals:
     if reason:
         yield Refusal("gemm/mma", reason)
         return
-    for tile in _ranked(_MMA_TILES, problem, gpu):
+    tiles = [*_ranked(_MMA_TILES, problem, gpu)[:2], _ranked(_MMA_HALVES, problem, gpu)[0]]
+    for tile in _ranked(tiles, problem, gpu):
         yield Candidate(f"gemm/mma/{tile}", partial(_build_mma, problem, tile))
 
 
@@ -111,9 +114,14 @@ def _build_mma(problem: Problem, tile: Tile, plan: Planner) -> None:
     if isinstance(problem, ConvBackwardWeight):
         if not (problem.dy.has_vectors(1, run) or _pixel_runs(problem.dy)):
             copies["dy"] = plan.copy(problem.dy, CHANNELS_LAST)
-    elif not (problem.weight.has_vectors(2, run) or (run < WIDEST and problem.weight.has_vectors(1, run))):
+    elif not (problem.weight.has_vectors(2, run) or _runs_along_filters(problem.weight, run)):
         copies["weight"] = plan.copy(problem.weight, FILTERS_LAST)
     _build(replace(problem, **copies), tile, partial(_mma_kernel, tile, gpu_of(plan)), plan)
+
+
+def _runs_along_filters(weight: Tensor, run: int) -> bool:
+    """Whether it is best read transposed. With several taps, finding its elements would cost more than a copy."""
+    return weight.itemsize > 1 and math.prod(weight.shape[3:]) == 1 and weight.has_vectors(1, run)
 
 
 def _mma_kernel(tile: Tile, gpu: Gpu, left: Matrix, right: Matrix, lanes: int, formula: Any) -> Kernel:
@@ -151,11 +159,17 @@ def _build(problem: Problem, tile: Tile, make: KernelMaker, plan: Planner) -> No
         _launch(plan, kernel, tile, (left, right, result), groups, left.columns.length, epilogue, by_row)
 
 
-def _span(depth: int, tiles: int, room: int) -> int:
-    """The depth of a split, so that the blocks fill one, two or three waves. Each costs as much as a short split."""
+def _span(left: Matrix, right: Matrix, tiles: int, room: int) -> int:
+    """The depth of a split, so that the blocks fill one, two or three waves. Each wave has a cost of its own.
+
+    The splits' sums take no more memory than the operands would as matrices.
+    """
+    depth, rows, columns, data = left.columns.length, left.rows.length, right.rows.length, left.data
+    most = depth * (rows + columns) * data.itemsize // (rows * columns * wide_bytes(data.dtype))
 
     def span_for(waves: int) -> int:
-        span = min(max(ceil_div(depth, max(waves * room // tiles, 1)), _SHORTEST_SPLIT), _LONGEST_SPLIT)
+        splits = max(min(waves * room // tiles, most), 1)
+        span = min(max(ceil_div(depth, splits), _SHORTEST_SPLIT), _LONGEST_SPLIT)
         return span + -span % STAGE_BYTES
 
     def cost(span: int) -> int:
@@ -170,7 +184,7 @@ def _correlate(problem: ConvBackwardWeight, tile: Tile, make: KernelMaker, plan:
     left = matrices.transposed(matrices.outputs(problem.dy, groups))
     right, depth = matrices.transposed(matrices.windows(Roles.of(problem))), left.columns.length
     tiles = groups * ceil_div(left.rows.length, tile.rows) * ceil_div(right.rows.length, tile.columns)
-    span = _span(depth, tiles, tile.resident * gpu_of(plan).multiprocessors)
+    span = _span(left, right, tiles, tile.resident * gpu_of(plan).multiprocessors)
 
     def write(parts: Tensor) -> None:
         kernel = make(left, right, 4 if parts.shape[2] % 4 == 0 else 1, "clamp")

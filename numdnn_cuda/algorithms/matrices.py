@@ -36,7 +36,7 @@ def windows(roles: Roles) -> Matrix:
         (x.strides[1], *(a * b for a, b in zip(steps, dilation, strict=True)), 0),
         dilation,
     )
-    if roles.is_pointwise:  # There is no padding to look out for.
+    if max(*window.before, *window.after) <= 0:  # There is no padding to look out for.
         pixels, features = pixels._replace(moves=(0, 0, 0)), features._replace(moves=(0, 0, 0))
     return Matrix(x, pixels, features, Long(channels * x.strides[1]), x.shape[:1:-1], not x.channels_last)
 

@@ -15,7 +15,7 @@ from ..geometry.window import Plane
 from ..gpu import Gpu, gpu_of, launch
 from ..kernel import Kernel
 from .endings import with_ending
-from .roles import Roles, sum_over_parts
+from .roles import AnyPass, Roles, sum_over_parts
 from .vectors import lanes_along
 from .window import check_positions, has_unit_pixels
 
@@ -43,23 +43,38 @@ _WARPS, _FEWER_WARPS = 16, 12  # That must fit one multiprocessor. Loads of unde
 _BLOCKS = 8  # For each multiprocessor. Each block pays for its table or its diagonals, and the last for idling.
 _MOST_TILES = 32  # For one block, so that the weight gradient's sums do not drift.
 # Useful multiply-adds for each unit of the tiles' cost, from which they beat scalar arithmetic.
-_WORTH_TILES, _WORTH_TRANSPOSING = 10, 24
+_WORTH_TILES, _WORTH_TRANSPOSING, _WORTH_A_PATCH = 10, 24, 16
 
 
 def propose(problem: Problem, gpu: Gpu, rivals: Proposals) -> Proposals:
     """The tiles that waste least, before or after the `rivals`."""
     roles = _as_planes(Roles.of(problem))
-    x, weight, y, window = roles
-    if weight.shape[1:3] != (1, 1) or window.size[2] < _NARROWEST:
+    x, _, y, _ = roles
+    if not _is_wide(roles):
         return rivals
     if reason := _refuse(roles, problem.precision, gpu):
         return [*rivals, Refusal("toeplitz", reason)]
     tiles = sorted(_TILES, key=lambda tile: tile.cost(y))[:_OFFERED]
     build = partial(_convolve, problem) if isinstance(problem, Conv) else partial(_correlate, problem)
     own = [Candidate(f"toeplitz/{tile.rows}x{tile.columns}", partial(build, tile)) for tile in tiles]
-    useful = window.taps * y.size / (y.shape[1] * tiles[0].cost(y))
-    leads = useful >= (_WORTH_TILES if has_unit_pixels(x, y) else _WORTH_TRANSPOSING)
+    leads = _useful(roles) >= (_WORTH_TILES if has_unit_pixels(x, y) else _WORTH_TRANSPOSING)
     return [*own, *rivals] if leads else [*rivals, *own]
+
+
+def beats_patches(problem: AnyPass, gpu: Gpu) -> bool:
+    """Whether it should come even before `depthwise`, which has kernels of its own for 7×7 filters."""
+    roles = _as_planes(Roles.of(problem))
+    fits = _is_wide(roles) and has_unit_pixels(roles.x, roles.y) and not _refuse(roles, problem.precision, gpu)
+    return fits and _useful(roles) >= _WORTH_A_PATCH
+
+
+def _is_wide(roles: Roles) -> bool:
+    return roles.weight.shape[1:3] == (1, 1) and roles.window.size[2] >= _NARROWEST
+
+
+def _useful(roles: Roles) -> float:
+    y = roles.y
+    return roles.window.taps * y.size / (y.shape[1] * min(tile.cost(y) for tile in _TILES))
 
 
 def _refuse(roles: Roles, precision: str, gpu: Gpu) -> str:

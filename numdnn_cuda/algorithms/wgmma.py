@@ -45,7 +45,7 @@ class Tiling(NamedTuple):
         return f"gemm/wgmma/{self.rows}x{self.columns}x{self.stages}"
 
 
-_FORWARD = (
+FORWARD = (
     Tiling(128, 128, 5, 0.37),
     Tiling(128, 256, 3, 0.70),
     Tiling(256, 128, 3, 0.77),
@@ -69,7 +69,7 @@ def propose(problem: Problem, gpu: Gpu) -> Proposals:
     if reason := _refuse(roles, gpu):
         yield Refusal("gemm/wgmma", reason)
     elif isinstance(problem, Conv):
-        tilings = (tiling for tiling in _FORWARD if _keeps_to_a_group(roles, tiling.columns))
+        tilings = (tiling for tiling in FORWARD if _keeps_to_a_group(roles, tiling.columns))
         for tiling in sorted(tilings, key=partial(forward_time, problem, gpu)):
             yield Candidate(str(tiling), partial(_convolve, problem, tiling))
     else:

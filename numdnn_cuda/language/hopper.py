@@ -78,7 +78,7 @@ def _update(b: Emitter, total: Value, text: str, *operands: Any) -> None:
 def multiplier(left_transposed: bool, right_transposed: bool, row_bytes: int = 128) -> Primitive:
     """Makes `multiply(total, left, right)`, which starts `total += left @ right.T` on a warpgroup.
 
-    The depth is `row_bytes`. Bytes are never transposed, their total is int32, and `right` is signed.
+    The depth is `row_bytes`. Only halves may be transposed. For bytes the total is int32, and `right` is signed.
 
     `total` is a register array of `tensor_cores.ACCUMULATOR`, one for each 16 columns; each warp
     holds 16 of the 64 rows. An operand's panel has a row for each of its rows, or, if transposed,
@@ -96,6 +96,8 @@ def multiplier(left_transposed: bool, right_transposed: bool, row_bytes: int = 1
         count, dtype = 8 * total.type.count, left.type.dtype
         if dtype in SIGNS:
             form, flags = f"k32.s32.{SIGNS[dtype]}8.s8", "1"
+        elif dtype == "float32":
+            form, flags = "k8.f32.tf32.tf32", "1, 1, 1"
         else:
             name = {"bfloat16": "bf16", "float16": "f16"}[dtype]
             form, flags = f"k16.f32.{name}.{name}", f"1, 1, 1, {left_transposed:d}, {right_transposed:d}"

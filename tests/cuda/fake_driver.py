@@ -217,7 +217,7 @@ class Library:
         self.launches.append(Launched(self._ordinal, grid[0], stream, attributes, values))
 
     def _check_map(self, target, dtype, rank, address, sizes, strides, steps, run, swizzle):
-        row = run * {0: 1, 6: 2, 9: 2}[dtype]
+        row = run * {0: 1, 6: 2, 9: 2, 11: 4}[dtype]
         require(self.capabilities[self._ordinal] >= 90 and target % 64 == 0 and address % 16 == 0)
         require(all(0 < size <= 2**32 for size in read(sizes, c_uint64, rank)))
         require(all(0 < stride < 2**40 and stride % 16 == 0 for stride in read(strides, c_uint64, rank - 1)))

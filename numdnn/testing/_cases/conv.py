@@ -38,6 +38,7 @@ def _types() -> Iterator[Case]:
     for order in ORDERS:
         yield dense((2, 24, 9, 7), 40, 3, "float32", order, padding=1, bias=True, precision="tf32")
         yield dense((2, 16, 9, 7), 16, 3, "float32", order, padding=1, residual=True, precision="strict")
+    yield dense((2, 40, 9, 8), 150, 3, layout="first", bias=True, residual=True, activation="relu", precision="tf32")
     yield dense((1, 64, 10, 13), 72, 1, precision="tf32", accumulate=True, constant=True)
     yield dense((2, 5, 8, 9), 7, 3, stride=2, precision="tf32", activation="relu")
     yield dense((3, 96, 14, 13), 160, 3, stride=2, padding=1, precision="tf32", residual=True)
