@@ -9,8 +9,8 @@ from html import escape
 Bar = tuple[str, float]  # A label and a ratio.
 
 _WIDTH, _LINE, _MARGIN = 840, 19, 14
-_LABELS_END, _EVEN, _PER_DOUBLING = 370, 560, 76  # Pixels.
-_TICKS = (0.25, 0.5, 1, 2, 4, 8)
+_LABELS_END, _EVEN, _PER_DOUBLING = 370, 480, 76  # Pixels.
+_TICKS = (0.5, 1, 2, 4, 8, 16)
 _WIN, _LOSS, _GRID = "#2a72b5", "#d9730d", "#dddddd"
 _TITLE = "The peer's time over numdnn's. To the right of 1×, numdnn is faster."
 
