@@ -24,14 +24,16 @@ class Context(threading.local):
         self._get = functools.partial(driver.library.cuCtxGetCurrent, byref(self._current))
         self._earlier: list[int | None] = []
 
-    def __enter__(self) -> None:
+    def is_current(self) -> bool:
         if self.driver.is_forked:
             self.driver.refuse_fork()
         self._get()
-        current = self._current.value
-        if current != self._handle:
+        return self._current.value == self._handle
+
+    def __enter__(self) -> None:
+        if not self.is_current():
             self.driver.call("cuCtxSetCurrent", c_void_p(self._handle))
-        self._earlier.append(current)
+        self._earlier.append(self._current.value)
 
     def __exit__(self, *error: object) -> None:
         earlier = self._earlier.pop()

@@ -122,7 +122,11 @@ class Program:
         self._write = struct.Struct(f"{len(slots)}Q").pack_into
 
     def run(self, addresses: Sequence[int], stream: int) -> None:
-        with self._context, self._lock:
+        if not self._context.is_current():
+            with self._context:
+                self.run(addresses, stream)
+            return
+        with self._lock:
             self._write(self._block, 0, *[addresses[buffer] + offset for buffer, offset in self._places])
             for parameters, index, maps, buffer, offset in self._maps:
                 parameters[index] = maps[addresses[buffer] + offset]

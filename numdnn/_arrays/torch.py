@@ -16,6 +16,9 @@ from .array import Array
 from .export import check_writable, lent
 from .library import Allocator, Borrowed, Facts, Library, describe, dtype_name
 
+# The compiler's own quick functions. They are private, so each use has another way.
+GUARDS = getattr(getattr(torch._C, "_dynamo", None), "guards", None)
+
 _recording = torch.is_grad_enabled
 
 
@@ -73,15 +76,17 @@ class PyTorch(Library):
 
 def _empty_on(place: torch.device) -> Callable[[Shape, Shape, torch.dtype], torch.Tensor]:
     """`torch.empty_strided` as Inductor's code calls it: without the dispatcher, which takes most of its time."""
-    direct = getattr(torch._C._dynamo.guards, f"_empty_strided_{place.type}")
+
+    def public(shape: Shape, strides: Shape, dtype: torch.dtype) -> torch.Tensor:
+        return torch.empty_strided(shape, strides, dtype=dtype, device=place)
+
+    direct = getattr(GUARDS, f"_empty_strided_{place.type}", public)
     if place.type == "cpu" or torch.cuda.device_count() == 1:
         return direct
     current, index = torch._C._cuda_getDevice, place.index
 
     def empty(shape: Shape, strides: Shape, dtype: torch.dtype) -> torch.Tensor:
-        if current() == index:
-            return direct(shape, strides, dtype)
-        return torch.empty_strided(shape, strides, dtype=dtype, device=place)
+        return (direct if current() == index else public)(shape, strides, dtype)  # `direct` takes no device.
 
     return empty
 

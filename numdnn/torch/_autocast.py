@@ -44,11 +44,13 @@ def narrowed(x: Tensor, weight: Tensor, bias: Tensor | None) -> tuple[Tensor, Te
     return _cast(x, dtype), _cast(weight, dtype), bias
 
 
-def is_narrowed(x: Tensor) -> bool:
-    """Whether `narrowed` would cast `x`."""
-    device_type, dtype = _device_type(x), x.dtype
-    autocast = torch.is_autocast_enabled(device_type)
-    return autocast and dtype is not torch.get_autocast_dtype(device_type) and dtype in _CASTABLE
+def narrowed_weight(x: Tensor, weight: Tensor) -> Tensor | None:
+    """As `narrowed`, or None if that would cast `x`."""
+    device_type = _device_type(x)
+    if not torch.is_autocast_enabled(device_type):
+        return weight
+    dtype = torch.get_autocast_dtype(device_type)
+    return _cast(this_pass.casts.pop(id(weight), weight), dtype) if x.dtype is dtype else None
 
 
 def narrowed_recurrent(x: Tensor, weights: Any, state: Any) -> tuple[Tensor, Any, Any]:

@@ -5,7 +5,7 @@ Nothing else sees the values between the layers, so they need no history. The ke
 
 from __future__ import annotations
 
-from itertools import compress, pairwise
+from itertools import pairwise
 from typing import Any, NamedTuple
 
 import torch
@@ -48,30 +48,30 @@ class Chain:
     """Layers that have run, and that autograd does not know of yet. Only a further link may read `result`."""
 
     def __init__(self, x: Tensor) -> None:
-        self.result = x
+        self.result, self.has_room = x, True
         self._links: list[_Link] = []
         self._saved: list[Any] = []
         self._parameters: list[Tensor] = []
         self._weights = 0
 
-    @property
-    def is_full(self) -> bool:
-        return self._weights >= _MOST_WEIGHTS
-
     def extend(self, operator: Operator, inputs: tuple[Any, ...], attributes: Attributes) -> Chain:
         """Run a layer whose `x` is `result`."""
-        x, *parameters = inputs
+        x, op, parameters = inputs[0], operator.op, self._parameters
         assert x is self.result
         options = options_for(operator.bilinear, x, current.options)
-        self.result, saved = execute(options, operator.op, inputs, attributes, True)
-        needed = [parameter is not None and parameter.requires_grad for parameter in parameters]
-        names = tuple(compress(operator.op.inputs, (bool(self._links) or x.requires_grad, *needed)))
+        self.result, saved = execute(options, op, inputs, attributes, True)
+        names: tuple[str, ...] = ("x",) if self._links or x.requires_grad else ()
+        first_parameter = len(parameters)
+        for at in range(1, len(inputs)):
+            if inputs[at] is not None and inputs[at].requires_grad:
+                names += (op.inputs[at],)
+                parameters.append(inputs[at])
         call = operator, attributes, options
-        self._links.append(_Link(call, saved._pullback, names, len(self._saved), len(self._parameters)))
+        self._links.append(_Link(call, saved._pullback, names, len(self._saved), first_parameter))
         self._saved += saved._arrays
-        self._parameters += compress(parameters, needed)
         if operator is CONV:
-            self._weights += parameters[0].numel()
+            self._weights += inputs[1].numel()
+            self.has_room = self._weights < _MOST_WEIGHTS
         return self
 
     def finish(self) -> Tensor:

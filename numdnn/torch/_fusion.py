@@ -23,7 +23,7 @@ from ._chain import Chain
 from ._diagnosis import blame
 from ._interpolate import interpolate_where_possible
 from ._layers import Deferred, finish, is_channels_last
-from ._modules import FOLLOWS
+from ._modules import FOLLOWERS
 from ._pass import advance_counters, note, this_pass
 
 __all__ = [
@@ -36,6 +36,7 @@ _PLAIN_ACTIVATIONS = {
     nn.Hardswish: "hardswish", nn.Hardsigmoid: "hardsigmoid",
 }  # fmt: skip
 _WEIGHTLESS = (nn.Identity, nn.Flatten, nn.Dropout)
+_OPAQUE = "opaque"
 
 
 class Method:
@@ -76,21 +77,25 @@ class Method:
 
 def has_hooks(module: nn.Module) -> bool:
     """Whether calling a module does more than its `forward`."""
+    own = module.__dict__  # A class with `__getattr__` is slow to give any attribute.
     return bool(
-        module._forward_hooks
-        or module._forward_pre_hooks
-        or module._backward_hooks
-        or module._backward_pre_hooks
+        own.get("_forward_hooks")
+        or own.get("_forward_pre_hooks")
+        or own.get("_backward_hooks")
+        or own.get("_backward_pre_hooks")
         or _hooks._global_forward_hooks
         or _hooks._global_forward_pre_hooks
         or _hooks._global_backward_hooks
         or _hooks._global_backward_pre_hooks
-        or module._compiled_call_impl is not None
+        or own.get("_compiled_call_impl") is not None
     )
 
 
-def _is_transparent(module: Any) -> bool:
-    return isinstance(module, nn.Module) and type(module).__call__ is nn.Module.__call__ and not has_hooks(module)
+def _method_of(module: Any) -> Any:
+    """All that calling a module runs: a Method, or None for its class's `forward`. Anything else is opaque."""
+    if isinstance(module, nn.Module) and type(module).__call__ is nn.Module.__call__ and not has_hooks(module):
+        return module.__dict__.get("forward")
+    return _OPAQUE
 
 
 def activation_of(module: Any) -> Any:
@@ -123,7 +128,7 @@ def sequential(module: nn.Sequential, input: Any) -> Any:
 def _coming_weights(module: Any) -> Generator[Tensor, None, bool]:
     """The weights that are sure to be used before any code that might change one. Returns whether that is all."""
     for child in module:
-        method = child.__dict__.get("forward") if _is_transparent(child) else False
+        method = _method_of(child)
         if type(method) is not Method:
             if method is not None or (type(child) not in _WEIGHTLESS and activation_of(child) is None):
                 return False
@@ -139,14 +144,13 @@ def _coming_weights(module: Any) -> Generator[Tensor, None, bool]:
 
 def call(function: Any, x: Any) -> Any:
     """`function(x)`. Both `x` and the result may be Deferred."""
-    if not _is_transparent(function):
-        return function(finish(x))
-    method = function.__dict__.get("forward")
-    if type(method) is Method and method.body is sequential:
-        return sequential(function, x)
-    if type(method) is Method and method.is_layer and isinstance(x, (Deferred, Chain, Tensor)):
-        return _call_layer(function, method.body, x)
-    if method is None and type(x) is Deferred:
+    method = _method_of(function)
+    if type(method) is Method:
+        if method.body is sequential:
+            return sequential(function, x)
+        if method.is_layer and isinstance(x, (Deferred, Chain, Tensor)):
+            return _call_layer(function, method.body, x)
+    elif method is None and type(x) is Deferred:
         if type(function) is nn.Identity:
             return x
         activation = activation_of(function)
@@ -157,13 +161,12 @@ def call(function: Any, x: Any) -> Any:
 
 
 def _call_layer(module: nn.Module, body: Callable[..., Any], x: Any) -> Any:
-    follows = None if is_compiling() else FOLLOWS.get(body)
-    if follows is not None and type(x) is Deferred:
+    follower = None if is_compiling() else FOLLOWERS.get(body)
+    if follower is not None and type(x) is Deferred:
         x = x.advance()
-    if follows is not None and type(x) is Chain and not x.is_full and follows(module, x.result):
-        y = body(module, x.result)
-        y.module, y.chain = module, x
-        return y
+    if follower is not None and type(x) is Chain and x.has_room and (link := follower(module, x.result)):
+        link.module, link.chain = module, x
+        return link
     y = body(module, finish(x))
     if type(y) is Deferred:
         y.module = module
@@ -245,9 +248,9 @@ def hold(x: Any, owner: nn.Module, *names: str) -> Any:
 
 def _leaves_alone(module: Any, layer: Deferred) -> bool:
     """Whether a module is known to change nothing that `layer` reads or writes."""
-    if module is None or not _is_transparent(module):
-        return module is None
-    method = module.__dict__.get("forward")
+    if module is None:
+        return True
+    method = _method_of(module)
     if type(method) is not Method:
         return method is None and type(module) is nn.Identity
     if method.body is sequential:

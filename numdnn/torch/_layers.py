@@ -9,7 +9,7 @@ from torch import Tensor
 
 from .._errors import ArgumentError, ArgumentTypeError, UnsupportedError
 from . import _operators as operators
-from ._autocast import is_narrowed, narrowed, widened
+from ._autocast import narrowed, narrowed_weight, widened
 from ._autograd import run
 from ._chain import Chain, is_link, may_begin
 from ._operators import Attributes, Operator
@@ -19,6 +19,8 @@ _CHANNELS_LAST = {2: torch.channels_last, 3: torch.channels_last_3d}
 
 class Deferred:
     """A layer that is ready to run, and can still take a residual and an activation."""
+
+    __slots__ = ("attributes", "chain", "inputs", "module", "operator")
 
     def __init__(self, operator: Operator, inputs: tuple[Any, ...], attributes: Attributes) -> None:
         self.operator, self.inputs, self.attributes = operator, inputs, attributes
@@ -109,11 +111,15 @@ def _convolve(operator: Operator, x: Tensor, weight: Tensor, bias: Any, geometry
     return Deferred(operator, (x, weight, bias, *no_epilogue), (*geometry, 1, *no_epilogue))
 
 
-def convolves_as_it_is(x: Tensor, weight: Tensor) -> bool:
-    """Whether `_convolve` defers a layer on a dense `x` itself, and not on a copy or a view."""
-    if x.is_contiguous():
-        return not is_channels_last(x) and not is_channels_last(weight) and not is_narrowed(x)
-    return is_channels_last(x) and not is_narrowed(x)
+def conv_as_it_is(spatial: int, x: Tensor, weight: Tensor, window: Attributes, groups: int) -> Deferred | None:
+    """What `conv` gives for a dense `x` and no bias, or None if it would first copy or view `x`."""
+    if x.ndim != spatial + 2 or (x.is_contiguous() and (is_channels_last(x) or is_channels_last(weight))):
+        return None
+    for value in window:
+        if type(value) is not tuple or len(value) != spatial:
+            return None
+    cast = narrowed_weight(x, weight)
+    return None if cast is None else Deferred(operators.CONV, (x, cast, None, None), (*window, groups, 1, None))
 
 
 def linear(x: Tensor, weight: Tensor, bias: Any) -> Tensor | Deferred:

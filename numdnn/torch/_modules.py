@@ -138,19 +138,20 @@ STAND_INS: dict[Any, Callable[..., Any]] = {
 }
 
 
-def _conv_follows(module: Any, x: Tensor) -> bool:
-    weight = module._parameters.get("weight") if type(module) in _CONVOLUTIONS else None
-    if weight is None or module.padding_mode != "zeros" or x.ndim != len(module.kernel_size) + 2:
-        return False
-    return layers.convolves_as_it_is(x, weight)
+def _conv_on(module: Any, x: Tensor) -> Deferred | None:
+    if type(module) not in _CONVOLUTIONS or module.padding_mode != "zeros" or module.bias is not None:
+        return None
+    window = module.stride, module.padding, module.dilation
+    return layers.conv_as_it_is(len(module.kernel_size), x, module.weight, window, module.groups)
 
 
-def _batch_norm_follows(module: Any, x: Tensor) -> bool:
-    return module.momentum is not None and (x.is_contiguous() or layers.is_channels_last(x))
+def _batch_norm_on(module: Any, x: Tensor) -> Any:
+    return None if module.momentum is None else batch_norm(module, x)
 
 
-# For the stand-ins that can continue a chain: whether one would give a Deferred on `x`, with no op of PyTorch's on it.
-FOLLOWS: dict[Any, Callable[[Any, Tensor], bool]] = {conv: _conv_follows, batch_norm: _batch_norm_follows}
+# For the stand-ins that can continue a chain: the layer on its dense result `x`, which no op of PyTorch's may read.
+# They give None, and change nothing, where that cannot be.
+FOLLOWERS: dict[Any, Callable[[Any, Tensor], Deferred | None]] = {conv: _conv_on, batch_norm: _batch_norm_on}
 
 
 def obstacle(module: nn.Module) -> str | None:

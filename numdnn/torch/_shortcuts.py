@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from .._arrays.torch import GUARDS
 from .._integration import execute_with
 from .._runtime import calling, state
 from .._runtime.description import Op, Pullback
@@ -20,6 +21,7 @@ PLAIN = (torch.Tensor, torch.nn.Parameter)
 
 _TABLE = (None,)  # The shortcuts are one entry among the core's calls, so that they are forgotten with them.
 _VARIANTS = 8  # For one key: other weights, strides and dtypes.
+_TensorGuards = getattr(GUARDS, "TensorGuards", None)
 
 
 class _Shortcut(NamedTuple):
@@ -84,13 +86,13 @@ def _learn(
     # PyTorch's guards pass no tensor twice.
     guardable = len({id(tensor) for tensor in tensors if type(tensor) in PLAIN and tensor.numel()}) == len(tensors)
     with torch.no_grad():
-        if not guardable or current.recorder is not None:
+        if _TensorGuards is None or not guardable or current.recorder is not None:
             return execute_with(options, op, inputs, attributes, save)
         with changed(**options._asdict()):
             call = calling.planned(op, inputs, attributes, save)
     addresses, alignments = _locate(inputs)
     if not call.awaits_tuning and call.attributes == attributes:
-        guards = torch._C._dynamo.guards.TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None)
+        guards = _TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None)
         with state.lock:
             table = state.calls.setdefault(_TABLE, {})
             if len(table) >= state.CAPACITY:

@@ -89,6 +89,13 @@ def test_what_comes_between(middle, order):
     assert_same(*pair(nn.Sequential(unit(4, 4), *middle(), unit(4, 4))), X.contiguous(memory_format=order))
 
 
+@pytest.mark.parametrize("shape", [(3, 4, 1, 6), (3, 4, 6, 1), (1, 4, 6, 6), (3, 4, 1, 1)])
+@pytest.mark.parametrize("order", ORDERS)
+def test_axes_of_size_one_leave_the_memory_order_as_apart(shape, order):
+    model, x = pair(units())[1], torch.randn(shape, dtype=torch.float64).to(memory_format=order)
+    torch.testing.assert_close(step(apart(model), x), step(model, x), rtol=0, atol=0, check_stride=True)
+
+
 def test_autocast_narrows_the_result_of_a_float32_norm():
     model = convert(nn.Sequential(nn.BatchNorm2d(4), unit(4, 4)))
     outcomes = [step(m, X.float(), torch.autocast("cpu", torch.bfloat16)) for m in (apart(model), model)]

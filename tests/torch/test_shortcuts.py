@@ -63,3 +63,22 @@ def test_a_saved_tensor_that_comes_back_in_another_order():
     with torch.autograd.graph.saved_tensors_hooks(lambda t: t.mT.contiguous(), lambda t: t.mT):
         y = N.conv2d(x, weight)
     torch.testing.assert_close(torch.autograd.grad(y.sum(), weight), expected)
+
+
+WITHOUT_GUARDS = """
+import torch
+
+for name in ("TensorGuards", "_empty_strided_cpu"):
+    delattr(torch._C._dynamo.guards, name)
+vars(torch._C._autograd).pop("_top_saved_tensors_default_hooks", None)
+
+import numdnn
+from tests.torch.networks import assert_same, pair, unit
+
+with numdnn.options(backend="reference"):
+    assert_same(*pair(torch.nn.Sequential(unit(2, 3), unit(3, 2))), torch.randn(2, 2, 4, 4, dtype=torch.float64))
+"""
+
+
+def test_a_pytorch_without_the_private_functions(python):
+    python(WITHOUT_GUARDS)
