@@ -12,7 +12,7 @@ from numdnn.backend.problems.conv import Conv, ConvBackwardInput, ConvBackwardWe
 
 from ..geometry.contraction import STAGE_BYTES
 from ..gpu import Gpu, gpu_of
-from . import bundle, depthwise, fold, gemm, strip, tf32, toeplitz, wgmma
+from . import bundle, depthwise, fold, gemm, halo, strip, tf32, toeplitz, wgmma
 from .roles import FILTERS_LAST, AnyPass, Roles, build_named
 
 _FEW_CHANNELS = 4  # In a group, below which a matrix product is mostly padding.
@@ -27,7 +27,7 @@ def propose(problem: Problem, gpu: Gpu) -> Proposals:
     yield from depthwise.propose(problem, gpu)
     groups, filters, channels = Roles.of(problem).weight.shape[:3]
     if groups > 1 and min(filters, channels) >= _FEW_CHANNELS:
-        yield from bundle.propose(problem, gpu, _unbundled)
+        yield from halo.propose(problem, gpu, bundle.propose(problem, gpu, _unbundled))
     else:
         yield from _unbundled(problem, gpu)
 

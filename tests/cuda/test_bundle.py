@@ -36,8 +36,9 @@ def offers_for(width, precision):
 
 
 @pytest.mark.parametrize("width", [4, 8, 16, 32])
-def test_bundles_are_the_first_guess_in_every_pass(width):
-    assert [names[0].rpartition("/")[0] for names in offers_for(width, "default").values()] == ["bundle/wgmma"] * 3
+def test_bundles_are_the_first_guess_at_stride_2_but_for_the_input_gradient(width):
+    guesses = {op: names[0].rpartition("/")[0] for op, names in offers_for(width, "default").items()}
+    assert guesses == {"conv": "bundle/wgmma", "conv_backward_input": "halo", "conv_backward_weight": "bundle/wgmma"}
 
 
 @pytest.mark.parametrize(

@@ -137,6 +137,9 @@ def _groups() -> Iterator[Case]:
     # Several tiles in each group, with unequal sides.
     yield grouped((2, 384, 9, 8), 768, 3, "bfloat16", groups=3, stride=2, padding=1, bias=True)
     yield grouped((1, 128, 5, 6), 256, 3, "float16", groups=16, stride=2, padding=1, constant=True)
+    # Wider groups in a part of a 64-channel slab, with odd padding, and with several images in a strip of columns.
+    yield grouped((5, 80, 6, 11), 80, 3, "bfloat16", groups=5, padding=((0, 2), (1, 0)), bias=True, activation="relu")
+    yield grouped((3, 96, 8, 37), 96, 3, "bfloat16", groups=3, stride=2, padding=1)
     yield grouped((1, 16, 3, 4, 5), 32, 2, "bfloat16", groups=2, bias="wide")
     yield grouped((1, 6, 5, 5), 9, 3, "float64", "first", groups=3, stride=2)
 
