@@ -162,10 +162,10 @@ def _build(problem: Problem, tile: Tile, make: KernelMaker, plan: Planner) -> No
 def _span(left: Matrix, right: Matrix, tiles: int, room: int) -> int:
     """The depth of a split, so that the blocks fill one, two or three waves. Each wave has a cost of its own.
 
-    The splits' sums take no more memory than the operands would as matrices.
+    The splits' sums take at most half the memory that the operands would as matrices.
     """
     depth, rows, columns, data = left.columns.length, left.rows.length, right.rows.length, left.data
-    most = depth * (rows + columns) * data.itemsize // (rows * columns * wide_bytes(data.dtype))
+    most = depth * (rows + columns) * data.itemsize // (2 * rows * columns * wide_bytes(data.dtype))
 
     def span_for(waves: int) -> int:
         splits = max(min(waves * room // tiles, most), 1)
