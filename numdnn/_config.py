@@ -37,6 +37,12 @@ def user_folder(variable: str, default: str) -> Path:
     return Path(base if os.path.isabs(base) else os.devnull) / "numdnn"
 
 
+def decoded(stored: bytes, errors: str = "strict") -> str:
+    """A user's text file, which some editors and shells write with a byte order mark, or in UTF-16."""
+    wide = stored.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    return stored.decode("utf-16" if wide else "utf-8-sig", errors)
+
+
 @functools.cache
 def current() -> Config:
     """Read once in a process, with a warning for each mistake."""
@@ -55,9 +61,7 @@ def _apply(path: Path, config: Config) -> list[str]:
     import tomllib
 
     try:
-        stored = path.read_bytes()
-        wide = stored.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-        lines = stored.decode("utf-16" if wide else "utf-8-sig").replace("\r\n", "\n").replace("\r", "\n").split("\n")
+        lines = decoded(path.read_bytes()).replace("\r\n", "\n").replace("\r", "\n").split("\n")
     except (OSError, UnicodeError) as error:
         return [f"the file is ignored, because it cannot be read as UTF-8 text: {error}"]
     try:

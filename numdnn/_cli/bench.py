@@ -90,7 +90,7 @@ def _time_problems(work: list[tuple[Problem, Device]]) -> list[dict[str, Any]]:
     progress, found = Progress(len(work), "problems"), []
     try:
         for problem, device in work:
-            with blaming(problem):
+            with blaming(f"run `{problem}`"):
                 found.append(_time_problem(problem, device))
             progress.advance()
     finally:

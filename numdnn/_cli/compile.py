@@ -14,7 +14,7 @@ import functools
 import json
 from pathlib import Path
 
-from .._errors import ArgumentError, Error
+from .._errors import ArgumentError
 from .._runtime import registry
 from .._runtime.choosing import Offers, Task, make_plan
 from .._runtime.options import Options
@@ -22,6 +22,7 @@ from ..backend import FLOATS, Device, Problem, cache
 from .jobs import check_jobs, share
 from .logs import read_file
 from .output import Progress, table
+from .workload import blaming
 
 Wanted = tuple[str, str | None]  # A problem's line, and the algorithm that it was logged with.
 
@@ -100,12 +101,9 @@ def _compile(output: Path, every: bool, target: str, line: str, logged: str | No
     problem, device = Problem.parse(line), _device(target)
     cache.export_to(output)
     try:
-        names = list(Offers(problem, device).candidates)
-        for name in [None, *(name for name in names[1:] if every or name == logged)]:
-            make_plan([Task(problem, Options(algorithm=name))], device, list(problem.tensors))
-    except (Error, OSError):
-        raise
-    except Exception as error:  # A plug-in may raise anything.
-        raise Error(f"cannot compile `{line}` for {target}: {type(error).__name__}: {error}") from error
+        with blaming(f"compile `{line}` for {target}"):
+            names = list(Offers(problem, device).candidates)
+            for name in [None, *(name for name in names[1:] if every or name == logged)]:
+                make_plan([Task(problem, Options(algorithm=name))], device, list(problem.tensors))
     finally:
         cache.export_to(None)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import codecs
 import os
 import re
 import sys
@@ -10,6 +9,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
+from .._config import decoded
 from .._errors import ArgumentError
 from ..backend import Problem
 
@@ -37,9 +37,8 @@ def read_words(words: Sequence[str]) -> list[Logged]:
 def read_file(file: str) -> list[Logged]:
     """Each problem in a log, or in standard input for "-", once. Other lines are skipped."""
     stored = sys.stdin.buffer.read() if file == "-" else Path(file).read_bytes()
-    wide = stored.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
     found = []
-    for number, line in enumerate(stored.decode("utf-16" if wide else "utf-8-sig", "replace").splitlines(), 1):
+    for number, line in enumerate(decoded(stored, "replace").splitlines(), 1):
         try:
             found.append(_bare(line) if _BARE.fullmatch(line.strip()) else _logged(line.strip()))
         except ArgumentError as error:

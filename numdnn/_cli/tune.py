@@ -71,7 +71,7 @@ def _tune(work: Work) -> Iterator[Offers]:
     progress = Progress(len(work), "problems")
     try:
         for problem, device in work:
-            with blaming(problem):
+            with blaming(f"run `{problem}`"):
                 parts = [Offers(choice.problem, device) for choice in choices_of(problem, device, Options(tune=True))]
             yield from (offers for offers in parts if len(offers.candidates) > 1)
             progress.advance()
@@ -83,7 +83,7 @@ def _force(work: Work, pattern: str) -> list[Offers]:
     """Records the algorithm for each problem that has it, once all of them are known to build."""
     forced = []
     for problem, device in work:
-        with blaming(problem):
+        with blaming(f"run `{problem}`"):
             offers = Offers(problem, device)
             if (len(work) == 1 or offers.names_matching(pattern)) and (candidate := offers.matching(pattern)):
                 choices_of(problem, device, Options(algorithm=candidate.name))

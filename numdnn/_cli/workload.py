@@ -49,14 +49,14 @@ def logged_problems(arguments: argparse.Namespace) -> list[tuple[Problem, Device
 
 
 @contextlib.contextmanager
-def blaming(problem: Problem) -> Iterator[None]:
+def blaming(deed: str) -> Iterator[None]:
     """A line may have been edited, and a backend may then raise anything."""
     try:
         yield
     except (Error, OSError):
         raise
     except Exception as error:
-        raise Error(f"cannot run `{problem}`: {type(error).__name__}: {error}") from error
+        raise Error(f"cannot {deed}: {type(error).__name__}: {error}") from error
 
 
 def _device(name: str | None) -> Device:
