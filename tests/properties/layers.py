@@ -41,8 +41,8 @@ def _axis(draw, longest, square, transposed):
     return max(n, reach - sum(padding)), size, stride, dilation, padding, 0
 
 
-def _convolution(draw, kind, transposed=False):
-    """The arguments of `rows.conv` that decide its sizes."""
+def _any_layer(draw, kind):
+    """The channels, and for each axis its longest size and, if they are settled, the filter's size and stride."""
     (groups, inputs, outputs), rank = _channels(draw, kind), draw.pick(2, 2, 2, 1, 3)
     # These have algorithms of their own.
     common = [(3, 1), (3, 1), (1, 1), (3, 2), (1, 2)] + [(5, 1), (5, 2), (7, 1), (7, 2)] * (kind == "depthwise")
@@ -53,7 +53,25 @@ def _convolution(draw, kind, transposed=False):
     pixels *= 8 if draw.thorough and draw.flag(25) else 1
     root = pixels ** (1 / rank)
     longest = [max(round(root * scale), 1) for scale in draw.pick((1, 1, 1), (1, 0.3, 3))[-rank:]]
-    extent, sizes, *geometry, extra = zip(*(_axis(draw, n, square, transposed) for n in longest), strict=True)
+    return (groups, inputs, outputs), [(n, square) for n in longest]
+
+
+def _rare_layer(draw, kind):
+    """Likewise, for the algorithms that chance would hardly reach."""
+    if kind == "grouped":  # A GPU's `halo`.
+        width, square = draw.pick(4, 8, 16, 32), draw.pick((3, 1), (3, 2))
+        return (draw.pick(2, 4, 6), width, width), [(9, square), (draw.pick(9, 40), square)]
+    if kind == "depthwise":  # A GPU's `toeplitz`.
+        heights = draw.pick([], [(40, (3, 1))], [(40, (19, 1))])
+        return (draw.size(3), 1, 1), [*heights, (70 if heights else 300, (draw.pick(9, 31), 1))]
+    return (1, draw.size(17), draw.size(17)), [(24, (3, 1))] * 2  # The pixels that Winograd's weight gradient needs.
+
+
+def _convolution(draw, kind, transposed=False):
+    """The arguments of `rows.conv` that decide its sizes."""
+    rare = draw.thorough and kind != "mobile" and draw.flag(4)
+    (groups, inputs, outputs), axes = (_rare_layer if rare else _any_layer)(draw, kind)
+    extent, sizes, *geometry, extra = zip(*(_axis(draw, *axis, transposed) for axis in axes), strict=True)
     options = dict(zip(("stride", "dilation", "padding"), geometry, strict=True), groups=groups)
     if draw.flag(8):
         options["padding"] = "same"
