@@ -4,6 +4,11 @@ import numpy as np
 import pytest
 
 import numdnn
+from numdnn._arrays.array import wrap
+from numdnn._runtime import registry
+from numdnn._runtime.choosing import Offers
+from numdnn._runtime.options import changed
+from numdnn.backend import Tensor
 
 from .catalogue import DENSE, FLOAT_OPS, OPS, backward, fetch, images, step
 
@@ -87,6 +92,58 @@ def test_images_more_than_2_to_the_31_elements_apart(name, tmp_path):
     x = images(name, (2, 8, 16))
     expected = OPS[name](numdnn.asarray(x))
     assert_close(OPS[name](numdnn.copy(x, apart(x, "x")), out=apart(fetch(expected), "out")), expected)
+
+
+# The catalogue's images have one axis. These layers have algorithms for two: the weight's shape, the groups,
+# whether the channels are last, and the dtype on a GPU.
+PLANAR_LAYERS = {
+    "dense": ((16, 16, 3, 3), 1, True, "float32"),
+    "narrow groups": ((16, 8, 3, 3), 2, True, "float16"),
+    "depthwise": ((16, 1, 3, 3), 16, True, "float16"),
+    "wide depthwise": ((16, 1, 9, 9), 16, False, "float16"),
+}
+
+
+def spread(arrays, axis, device, folder):
+    """Copies of arrays of one layout, whose ends on `axis` are over 2³¹ elements apart. They share the gaps."""
+    like = arrays[0]
+    strides = [stride // like.itemsize for stride in like.strides]
+    strides[axis] = 2**31 // (like.shape[axis] - 1) // 64 * 64 + 64
+    tensor = Tensor(like.shape, tuple(strides), like.dtype.name)
+    nbytes = tensor.span[1] + len(arrays) * like.nbytes
+    if device == "cpu":
+        memory = numdnn.asarray(np.memmap(folder / "hole", "uint8", "w+", shape=nbytes))
+        (folder / "hole").unlink()
+    else:
+        memory = numdnn.empty(nbytes, "uint8", device)
+    views = (wrap(tensor, memory._address + i * like.nbytes, memory.device, memory) for i in range(len(arrays)))
+    return [numdnn.copy(numdnn.asarray(array, device), view) for array, view in zip(arrays, views, strict=True)]
+
+
+@pytest.mark.parametrize("axis", [0, 2], ids=["images", "rows"])
+@pytest.mark.parametrize("layer", PLANAR_LAYERS)
+def test_every_candidate_for_planes_that_span_more_than_2_to_the_31_elements(layer, axis, each_device, tmp_path):
+    (shape, groups, last, dtype), random = PLANAR_LAYERS[layer], np.random.default_rng(0)
+    dtype = "float32" if each_device == "cpu" else dtype
+    weight, *planes = (random.integers(-1, 2, size).astype(dtype) for size in (shape, *[(2, 16, 16, 16)] * 3))
+    planes = [np.moveaxis(plane, -1, 1) if last else plane for plane in planes]
+    x, dy, out = spread(planes, axis, each_device, tmp_path)
+    weight, window = numdnn.asarray(weight, each_device), {"padding": shape[2] // 2, "groups": groups}
+    passes = (
+        (lambda a, b, out: numdnn.conv(a, b, **window, out=out), x, weight, out),
+        (lambda a, b, out: numdnn.conv_backward_input(a, b, x.shape, **window, out=out), dy, weight, out),
+        (lambda a, b: numdnn.conv_backward_weight(a, b, shape, **window), dy, x),
+    )
+    for function, *arrays in passes:
+        copies = [numdnn.asarray(fetch(array).copy()) for array in arrays]
+        with numdnn.options(backend="reference"):
+            expected = function(*copies)
+        with numdnn.options(precision="tf32"):
+            (problem,) = numdnn.capture(function, *arrays)._problems
+            for name in Offers(problem, registry.device_named(x.device)).candidates:
+                numdnn.copy(numdnn.zeros(out.shape, dtype, each_device), out)
+                with changed(algorithm=name):
+                    assert_close(function(*arrays), expected)
 
 
 @pytest.mark.usefixtures("large")
