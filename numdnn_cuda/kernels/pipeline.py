@@ -72,9 +72,10 @@ def pipeline(
         return full(tile.stages + stage)
 
     def open_() -> None:
-        if thread_index() < tile.stages:
-            init_barrier(full(thread_index()), 1)
-            init_barrier(empty(thread_index()), groups)
+        if thread_index() == 0:
+            for stage in unroll(tile.stages):
+                init_barrier(full(stage), 1)
+                init_barrier(empty(stage), groups)
         publish()
         barrier()
 

@@ -121,8 +121,9 @@ def convolve(dtype: str, tile: Tile, filters_transposed: bool, formula: str) -> 
             recast("float32", extras) + group * tile.columns,
             recast("int64", extras + 2 * groups * tile.columns) + group,
         )
-        if thread == 0 and group < groups:
-            init_barrier(arrived, 1)
+        if thread_index() == WARP:  # In group 0, beside the warp that opens the ring.
+            for other in unroll(groups):
+                init_barrier(arrived + other, 1)
             prefetch_map(y.layout)
         ring.open()
         if group == groups:

@@ -28,6 +28,7 @@ def _statement(text: str, doc: str) -> Primitive:
     return Primitive(emit)
 
 
+# Each barrier needs a statement of its own: a cubin declares as many as it has of these, and sanitizers track no more.
 init_barrier = _statement("mbarrier.init.shared.b64 [$0], $1;", "(barrier, arrivals that complete a phase)")
 arrive = _statement("mbarrier.arrive.shared.b64 _, [$0];", "(barrier)")
 expect = _statement("mbarrier.arrive.expect_tx.shared.b64 _, [$0], $1;", "(barrier, bytes): arrive, and await copies.")

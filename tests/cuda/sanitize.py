@@ -20,13 +20,13 @@ TOOLS = ("memcheck", "racecheck", "synccheck")
 CEILINGS = {"portable": "sm_75", "mma": "sm_80", "wgmma": "sm_90"}  # Each leaves its tier as the newest.
 # Some tests provoke the driver's errors, and some start processes.
 FLAGS = ("--error-exitcode", "1", "--report-api-errors", "no", "--target-processes", "all")
-BARRIERS = ("--num-cuda-barriers", "32")  # For a block. The tools guess too few for a ring of stages.
 HUGE = "tests/cuda/test_gpu.py::test_more_than_2_to_the_31_elements"  # Only memcheck has more to find there.
 
 
 def passes(program, tool, tier, selection):
-    tests = ["-m", "gpu", "tests/cuda/test_gpu.py", *([] if tool == "memcheck" else ["--deselect", HUGE])]
-    command = [program, "--tool", tool, *FLAGS, *BARRIERS, sys.executable, "-m", "pytest", *tests, *selection]
+    # A finding may ruin the context, and so fail every later test.
+    tests = ["-x", "-m", "gpu", "tests/cuda/test_gpu.py", *([] if tool == "memcheck" else ["--deselect", HUGE])]
+    command = [program, "--tool", tool, *FLAGS, sys.executable, "-m", "pytest", *tests, *selection]
     environment = os.environ | {"NUMDNN_CUDA_ARCH": CEILINGS[tier]}
     return subprocess.run(command, cwd=Path(__file__).parents[2], env=environment).returncode == 0
 

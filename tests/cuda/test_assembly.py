@@ -87,6 +87,14 @@ def test_a_layer_assembles_without_local_memory(layer, architecture):
         assert ("mma.sync" in text, "wgmma.mma_async" in text) == tiers[architecture]
 
 
+def test_each_barrier_of_a_ring_is_declared():
+    rings = {k: ptx for k, (ptx, _) in kernels_of("dense", "sm_90a").items() if k.factory.startswith("wgmma")}
+    assert rings
+    for kernel, ptx in rings.items():
+        (tile,) = (option for option in kernel.options if hasattr(option, "stages"))
+        assert ptx.count("mbarrier.init") >= 2 * tile.stages
+
+
 def test_a_ceiling_lowers_the_tier(monkeypatch):
     monkeypatch.setenv("NUMDNN_CUDA_ARCH", "sm_80")
     assert OfflineGpu("sm_90a").target.tiers == ["portable", "mma"]
