@@ -19,7 +19,7 @@ __all__ = ["Backend"]
 
 class Backend(contract.Backend):
     kinds = ("cpu",)
-    kernel_version = 1
+    kernel_version = 2
     tuning_record = Path(__file__).with_name("tuning.jsonl")
     understands: ClassVar[Mapping[str, str]] = {
         "transform": "x y scale accumulate",

@@ -12,7 +12,7 @@ import struct
 import threading
 
 from . import loader, system
-from .pool import CALLER, THREAD_NUMBER, WORKER, ThreadPool, codes
+from .pool import CALLER, TEAM_SIZE, THREAD_NUMBER, WORKER, ThreadPool, codes
 from .variants import Target
 
 _LIBRARY = "libgomp.so.1"
@@ -30,8 +30,8 @@ class Team:
         self._parallel, self._max_threads = library.GOMP_parallel, library.omp_get_max_threads
         self._parallel.argtypes = (ctypes.c_void_p, ctypes.c_char_p, ctypes.c_uint, ctypes.c_uint)
         caller, worker, self._member = map(loader.entry_point, codes(target))
-        number = system.function_address("omp_get_thread_num", library)
-        self._pool.lend({CALLER: caller, WORKER: worker, THREAD_NUMBER: number})
+        number, count = (system.function_address(f"omp_get_{name}", library) for name in ("thread_num", "num_threads"))
+        self._pool.lend({CALLER: caller, WORKER: worker, THREAD_NUMBER: number, TEAM_SIZE: count})
         # In a child, OpenMP would wait for ever for the threads that the parent has started.
         os.register_at_fork(
             before=lambda: self._owner and library.omp_pause_resource_all(_SOFT_PAUSE), after_in_child=self._disown
@@ -47,7 +47,7 @@ class Team:
     def header(self, program: bytes) -> bytes:
         """What `run` takes before the buffers. It is valid while `program` lives."""
         address = ctypes.cast(ctypes.c_char_p(program), ctypes.c_void_p).value
-        return struct.pack("4Q", self._pool.address, self.size, address, len(program) // 8)
+        return struct.pack("3Q", self._pool.address, address, len(program) // 8)
 
     def run(self, header: bytes, buffers: bytes) -> None:
         self._parallel(self._member, header + buffers, self.size, 0)

@@ -18,7 +18,7 @@ from .variants import Target
 RECORD = 48
 BUSY, KERNEL, ADDRESSES, CONSTANTS, WORKERS, CHUNK, FLOAT_MODE = range(7)  # The job's words.
 SEM_WAIT, SEM_POST, SCHED_YIELD = range(16, 19)  # The job's record also holds these addresses.
-CALLER, WORKER, THREAD_NUMBER = range(19, 22)  # And these, if the threads are OpenMP's.
+CALLER, WORKER, THREAD_NUMBER, TEAM_SIZE = range(19, 23)  # And these, if the threads are OpenMP's.
 STATE, POOL, NUMBER, SEMAPHORE, NEXT, END = 0, 1, 2, 8, 32, 33  # A worker's words.
 IDLE, ASLEEP, INVITED, WORKING, DISMISSED = range(5)  # A worker's states.
 

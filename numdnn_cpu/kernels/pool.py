@@ -27,6 +27,7 @@ from ..pool import (
     SEM_WAIT,
     SEMAPHORE,
     STATE,
+    TEAM_SIZE,
     THREAD_NUMBER,
     WORKER,
     WORKERS,
@@ -156,13 +157,13 @@ def member() -> Kernel:
 
     def join(call: int) -> None:
         words = words_at(call)
-        job, size, program, length, table = words_at(words[0]), words[1], words[2], words[3], words + 4
+        job, program, length, table = words_at(words[0]), words[1], words[2], words + 3
         number = invoke(job[THREAD_NUMBER])
         if number:
             invoke(job[WORKER], record_of(job, number))
         else:
             invoke(job[CALLER], job, program, length, table)
-            for other in range(1, size):
+            for other in range(1, invoke(job[TEAM_SIZE])):  # A nested team has fewer than were asked for.
                 tell(job, other, DISMISSED)
 
     return join

@@ -145,6 +145,17 @@ def test_a_team_that_comes_with_too_few_threads_does_all_the_work(with_openmp):
     assert with_openmp("        print(job(), job(), threads() - before)", OMP_THREAD_LIMIT=2) == "True True 1"
 
 
+def test_a_nested_call_leaves_the_absent_workers_ready(with_openmp):
+    source = """
+        from numdnn_cpu import openmp as borrowing, pool
+        body = ctypes.CFUNCTYPE(None, ctypes.c_void_p)(lambda _: openmp.omp_get_thread_num() or print(job()))
+        openmp.GOMP_parallel(body, None, 0, 0)
+        (team,) = borrowing._teams.values()
+        print(pool.DISMISSED in team._pool._words[pool.RECORD * 2 + pool.STATE :: pool.RECORD])
+    """
+    assert with_openmp(source).split() == ["True", "False"]
+
+
 def test_other_callers_start_no_openmp_teams(with_openmp):
     source = """
         from concurrent.futures import ThreadPoolExecutor
