@@ -65,7 +65,8 @@ def _fits(value: Any, hint: Any) -> bool:
     if hint not in _KINDS:
         return any(_fits(value, option) for option in typing.get_args(hint))
     if isinstance(value, torch.Tensor):  # As in PyTorch, one with no axes serves as a number.
-        return value.layout is torch.strided and (hint is torch.Tensor or (hint in (int, float) and not value.ndim))
+        is_strided = value.layout is torch.strided and not value.is_nested
+        return is_strided and (hint is torch.Tensor or (hint in (int, float) and not value.ndim))
     return isinstance(value, _KINDS[hint][0])
 
 
@@ -77,5 +78,7 @@ def _described(hint: Any) -> str:
 
 def _shown(value: Any) -> str:
     if isinstance(value, torch.Tensor):
+        if value.is_nested:
+            return "a nested tensor"
         return f"a {str(value.layout).removeprefix('torch.')} tensor of shape {tuple(value.shape)}"
     return f"a {type(value).__module__}.{type(value).__name__}" if hasattr(value, "shape") else reprlib.repr(value)

@@ -250,6 +250,7 @@ def test_autocast_gives_pytorchs_dtypes(name, shapes, options):
         (lambda x: N.conv2d(x, None), "conv2d: weight is None"),
         (lambda x: N.conv2d(x, x, [1.0, 2.0]), r"bias is \[1.0, 2.0\], and must be a strided tensor or None"),
         (lambda x: N.max_pool2d(x.to_sparse(), 2), "input is a sparse_coo tensor"),
+        (lambda x: N.relu(torch.nested.as_nested_tensor(x)), "input is a nested tensor"),
         (lambda x: N.linear(x, x[0, 0], x[:, 0, :2]), "bias has shape .* must broadcast to"),
         (lambda x: N.softmax(x, 1, dtype="half"), "dtype is 'half', and must be a torch.dtype or None"),
         (lambda x: N.interpolate(x, scale_factor="2"), "must be a number or a sequence of them or None"),
