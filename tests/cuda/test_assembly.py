@@ -1,7 +1,5 @@
 """Without a GPU: the kernels that real layers get assemble for each architecture, and use no local memory."""
 
-import re
-
 import numpy as np
 import pytest
 
@@ -10,6 +8,8 @@ from numdnn._runtime.choosing import make_plan
 from numdnn_cuda.assembler import assemble_offline
 from numdnn_cuda.compiler.codegen import to_ptx
 from numdnn_cuda.offline import OfflineGpu
+
+from .checks import assert_no_local_memory
 
 ARCHITECTURES = ("sm_75", "sm_80", "sm_90a")
 
@@ -78,8 +78,8 @@ def kernels_of(layer, architecture):
 def test_a_layer_assembles_without_local_memory(layer, architecture):
     kernels = kernels_of(layer, architecture)
     assert kernels
+    assert_no_local_memory(kernels)
     for kernel, (_, report) in kernels.items():
-        assert re.search(r"(\d+) bytes stack frame", report)[1] == "0", f"{kernel}\n{report}"
         assert "serialized" not in report, f"{kernel}\n{report}"
     if layer == "dense":
         text = "".join(ptx for ptx, _ in kernels.values())

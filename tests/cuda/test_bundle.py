@@ -3,10 +3,10 @@
 import pytest
 
 import numdnn
-from numdnn import testing
 from numdnn._runtime.choosing import proposals
 from numdnn_cuda.offline import OfflineGpu
 
+from .checks import assert_serves_every_pass
 from .emulator import EmulatedGpu
 from .test_assembly import convolution, images
 
@@ -16,10 +16,7 @@ CASES = ["grouped/2x128x7x7,*float16,last,*", "grouped/1x64x9x9,*float16,last,*"
 @pytest.mark.parametrize("pattern", CASES)
 def test_emulated(pattern, as_cuda):
     as_cuda(EmulatedGpu(80))
-    (case,) = testing.cases(pattern)
-    outcomes = testing.verify(case, "cuda", backend="cuda", candidates="bundle/mma/64x64*")
-    served = {line.split()[0] for outcome in outcomes for line, name in outcome.choices if name.startswith("bundle")}
-    assert served == {"conv", "conv_backward_input", "conv_backward_weight"}
+    assert_serves_every_pass(pattern, "bundle/mma/64x64")
 
 
 def offers_for(width, precision):

@@ -1,12 +1,9 @@
 """Large depthwise filters as Toeplitz products: emulated, assembled, and ranked."""
 
-import re
-
 import numpy as np
 import pytest
 
 import numdnn
-from numdnn import testing
 from numdnn._runtime.choosing import proposals
 from numdnn_cuda.algorithms import toeplitz
 from numdnn_cuda.geometry.toeplitz import BLOCK, RUN, STRIPES, Forward, Gradient, steps_for
@@ -14,6 +11,7 @@ from numdnn_cuda.offline import OfflineGpu
 from numdnn_cuda.target import Target
 
 from . import test_assembly
+from .checks import assert_no_local_memory, assert_serves_every_pass
 from .emulator import EmulatedGpu
 from .test_assembly import convolution, images
 
@@ -37,10 +35,7 @@ LAYERS = {
 @pytest.mark.parametrize("pattern", CASES)
 def test_emulated(pattern, as_cuda):
     as_cuda(EmulatedGpu(80))
-    (case,) = testing.cases(pattern)
-    outcomes = testing.verify(case, "cuda", backend="cuda", candidates=CASES[pattern])
-    served = {line.split()[0] for outcome in outcomes for line, name in outcome.choices if name == CASES[pattern]}
-    assert served == {"conv", "conv_backward_input", "conv_backward_weight"}
+    assert_serves_every_pass(pattern, CASES[pattern])
 
 
 @pytest.mark.parametrize("layer", LAYERS)
@@ -48,8 +43,7 @@ def test_a_layer_takes_it_and_uses_no_local_memory(layer, monkeypatch):
     monkeypatch.setattr(test_assembly, "LAYERS", LAYERS)
     kernels = test_assembly.kernels_of(layer, "sm_90a")
     assert {"toeplitz.convolve", "toeplitz.correlate"} <= {kernel.factory for kernel in kernels}
-    for kernel, (_, report) in kernels.items():
-        assert re.search(r"(\d+) bytes stack frame", report)[1] == "0", f"{kernel}\n{report}"
+    assert_no_local_memory(kernels)
 
 
 @pytest.mark.parametrize("tile", toeplitz._TILES)
