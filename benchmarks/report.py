@@ -53,19 +53,23 @@ _METHOD = """\
 - On the CPU, the runners have equal threads and take turns, with pauses so that idle threads stop
   spinning. A time is the median call, with warm caches.
 - The CPUs are two cores of shared virtual machines: a Zen 3 (`haswell`), and a Zen 5 (`icelake`) whose figures
-  predate the `sparse` and `patch` kernels. Other tenants move the ratios. From run to run on the Zen 3, inference
-  ranged from 0.92 to 1.13 for MobileNet V1 and from 1.08 to 1.29 for ResNet-50, and batch-1 training from 1.10 to 1.19.
+  predate the `sparse`, `patch` and `staged` kernels, Winograd's weight gradient and the borrowing of OpenMP's threads.
+  Other tenants move the ratios. From run to run on the Zen 3, inference ranged from 0.92 to 1.14 for
+  MobileNet V1 and from 1.08 to 1.29 for ResNet-50.
 - A training step is the forward pass, a cross-entropy loss and all gradients, with no optimizer.
   bfloat16 is autocast over float32 parameters, unless the command has `--no-autocast`. float32 on a GPU
-  allows TF32 in convolutions on both sides, as PyTorch does by default.
+  allows TF32 in convolutions on both sides, as PyTorch does by default. A peak is the most that a step
+  holds from PyTorch's allocator. On a GPU that counts whole blocks, and moves by a few MiB from run to run.
 - The limit is the larger of two times: one pass over each tensor at the measured copy bandwidth, and the
   textbook FLOPs at the measured rate of a large matrix product. A share can pass 100% where the data
   fits in a cache, or where Winograd or the CPU's `sparse` does fewer multiplications. Training batch
   norm must read its inputs twice, so it cannot reach 100%.
 - CPU inference skips products with zeros, so its time [depends on the data](cpu.md#algorithms). The
   networks have random weights, whose ReLUs give about as many zeros as a trained ResNet-50's do.
-- No table uses a tuning record, unless it is the one that the backend ships. "Without tuning" is the first
-  guess's time over the tuned time, so 1 is best. The `other` networks did not shape the rules.
+- Training on a GPU is tuned on both sides, by `torch.backends.cudnn.benchmark`. No other table uses a tuning
+  record, unless it is the one that the backend ships. "Without tuning" is the first guess's time over the tuned
+  time, so 1 is best. The `other` networks did not shape the rules, but for `yolov8n`, which shaped the GPU's
+  rule for narrow channels.
 - A convolution's passes are `forward`, and the `input` and `weight` gradients. The `dense` sets are
   ResNet-50's distinct layers, `grouped` is ResNeXt-50's, and the `depthwise` sets are MobileNet V1's
   and some with larger filters. In a set that ends in `/mma`, numdnn is kept to the `mma.sync` tier and
