@@ -87,8 +87,11 @@ def reducer(T: Tile, planar: bool, terms: Callable[..., tuple[Values, Values]]) 
             for first_column in range(left, right, SHORT_SUM * columns):
                 ones, others = full(T, 0.0), full(T, 0.0)
                 for c in range(first_column, min(first_column + SHORT_SUM * columns, right), columns):
-                    (one, other), exists = terms(start + c, plane, right - c, g, operands), first_columns(T, right - c)
-                    ones, others = where(exists, ones + one, ones), where(exists, others + other, others)
+                    one, other = terms(start + c, plane, right - c, g, operands)
+                    if right - c < columns:
+                        exists = first_columns(T, right - c)
+                        one, other = where(exists, one, 0.0), where(exists, other, 0.0)
+                    ones, others = ones + one, others + other
                 first, second = first + cast(WIDE, ones), second + cast(WIDE, others)
         part = parts + 2 * (block * layout.columns.blocks + column_block) * layout.channels
         part[plane], part[layout.channels + plane] = total(first), total(second)

@@ -65,6 +65,11 @@ def forward(shape: Shape, dtype: str, along: bool, keeps_exponentials: bool) -> 
     T, WIDE, columns = Tile(*shape, dtype), Tile(*shape, "float64"), shape.columns
     steps, count_at, peak_of, sum_of = _walk(T, along)
 
+    @inline
+    def with_tail(values: Values, count: int, filler: float) -> Values:
+        """The branch spares a whole tile the making of a mask."""
+        return where(first_columns(T, count), values, filler) if count < columns else values
+
     def kernel(item: int, g: Softmax, x: Pointer, y: Pointer) -> None:
         block, left, right = peel(item, g.inner)
         _, first, last = peel(block, g.outer)
@@ -74,14 +79,14 @@ def forward(shape: Shape, dtype: str, along: bool, keeps_exponentials: bool) -> 
             source, target, maxima, sums = x + start, y + start, full(T, _LOWEST), full(WIDE, 0.0)
             for i in range(0, end, step):
                 count = count_at(g, i, right - left)
-                maxima = where(first_columns(T, count), maximum(maxima, load(T, source + i, count)), maxima)
+                maxima = maximum(maxima, with_tail(load(T, source + i, count), count, _LOWEST))
             peak = peak_of(maxima)
             for i in range(0, end, step):
                 count = count_at(g, i, right - left)
                 prefetch(source + (i + following), T)
                 prefetch_to_write(target + (i + following), T)
                 exponentials = exp(load(T, source + i, count) - peak)
-                sums += cast(WIDE, where(first_columns(T, count), exponentials, 0.0))
+                sums += cast(WIDE, with_tail(exponentials, count, 0.0))
                 if keeps_exponentials and not g.log:
                     store(target + i, exponentials, count)
             if g.log:
