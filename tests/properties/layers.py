@@ -3,6 +3,8 @@
 import math
 from dataclasses import replace
 
+from hypothesis import assume
+
 from numdnn.backend.problems.quantized import RANGES
 from numdnn.testing._case import Input, named, normal, repeating
 from numdnn.testing._cases import quantized, recurrent, rows
@@ -176,6 +178,7 @@ def quantized_layer(draw):
     else:
         *sizes, layout, options = _convolution(draw, draw.pick("dense", *KINDS))
         case = quantized.conv(*sizes, dtype, layout, **options, **scales)
+        assume(math.prod(case.inputs["weight"].shape[1:]) <= 2**16)  # A longer filter is refused.
     return draw.varied(case, constants=("weight", "bias"), accumulates="y_scale" not in scales)
 
 
