@@ -1,5 +1,7 @@
 """Offsets that 32 bits cannot hold, and counts that an axis of a grid cannot, in every op."""
 
+import tempfile
+
 import numpy as np
 import pytest
 
@@ -37,6 +39,19 @@ def ending_with(last, count, device, order="last"):
         x = np.zeros((count, *last.shape[1:]), last.dtype)
     x[-len(last) :] = last
     return numdnn.asarray(x, device)
+
+
+def page_to_files(monkeypatch, folder):
+    """Put huge results and workspaces in files, so that the system may write them out to make room."""
+    in_memory = np.empty
+
+    def empty(shape, dtype=float):
+        if np.prod(shape) < 2**30:
+            return in_memory(shape, dtype)
+        with tempfile.TemporaryFile(dir=folder) as file:
+            return np.asarray(np.memmap(file, dtype, "w+", shape=shape))
+
+    monkeypatch.setattr(np, "empty", empty)
 
 
 def check_forward(name, last, count, device, order):
@@ -155,7 +170,9 @@ def test_more_than_2_to_the_31_elements(name, order, each_device):
 
 @pytest.mark.usefixtures("large")
 @pytest.mark.parametrize("name", FLOAT_OPS)
-def test_gradients_of_more_than_2_to_the_31_elements(name, each_device):
+def test_gradients_of_more_than_2_to_the_31_elements(name, each_device, monkeypatch, tmp_path):
+    if each_device == "cpu" and name in ("lstm", "gru", "rnn"):  # They hold up to 24 GiB.
+        page_to_files(monkeypatch, tmp_path)
     check_backward(name, images(name, (2, CHANNELS, WIDTH), "float16"), IMAGES, each_device)
 
 
