@@ -11,12 +11,22 @@ from .elementary import Arithmetic, Elementary
 from .plan import Launch, Plan, Step
 from .planner import Planner
 from .problem import Problem
-from .tensor import CHANNELS_FIRST, CHANNELS_LAST, FLOATS, ITEMSIZES, Order, Tensor, accumulator_dtype, coalesce
+from .tensor import (
+    CHANNELS_FIRST,
+    CHANNELS_LAST,
+    FLOATS,
+    ITEMSIZES,
+    Order,
+    Tensor,
+    accumulator_dtype,
+    coalesce,
+    sum_dtype,
+)
 from .window import Window
 
 __all__ = [
     "CHANNELS_FIRST", "CHANNELS_LAST", "ENTRY_POINT_GROUP", "FLOATS", "IDENTITY", "ITEMSIZES",
     "Activation", "Arithmetic", "Backend", "Candidate", "Device", "Elementary", "Formula", "Launch",
     "Memory", "Order", "Plan", "Planner", "Problem", "Proposals", "Refusal", "Step", "Tensor", "Window",
-    "accumulator_dtype", "coalesce", "formula", "machine_code", "source_digest",
+    "accumulator_dtype", "coalesce", "formula", "machine_code", "source_digest", "sum_dtype",
 ]  # fmt: skip

@@ -24,12 +24,18 @@ MAX_ALIGNMENT = 16  # Bytes. No kernel gains from knowing more, and each class i
 MAX_BYTES = 2**62  # Of one array, so that the sum of two offsets fits 64 bits.
 MAX_AXES = 64  # As in NumPy.
 
+_FLOAT32_TERMS = 256  # Equal terms all round the same way, and more of them may be off by over 32 eps.
 _TEXT = re.compile(r"([a-z0-9]+)\[([0-9,]*)\]:\[([-0-9,]*)\](?:@(1|2|4|8))?(!)?")
 
 
 def accumulator_dtype(dtype: str) -> str:
     """The type in which values of `dtype` are computed on."""
     return "float64" if dtype == "float64" else "float32"
+
+
+def sum_dtype(dtype: str, terms: int) -> str:
+    """The type in which so many values of `dtype` may be added one after another, and not drift."""
+    return "float64" if terms > _FLOAT32_TERMS else accumulator_dtype(dtype)
 
 
 def alignment_of(address: int) -> int:

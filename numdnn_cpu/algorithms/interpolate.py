@@ -5,7 +5,7 @@ from __future__ import annotations
 from functools import partial
 from typing import Any
 
-from numdnn.backend import CHANNELS_FIRST, CHANNELS_LAST, Candidate, Planner, Problem, Proposals, accumulator_dtype
+from numdnn.backend import CHANNELS_FIRST, CHANNELS_LAST, Candidate, Planner, Problem, Proposals, sum_dtype
 from numdnn.backend.problems.interpolate import Interpolate, InterpolateBackward
 
 from ..device import CpuDevice
@@ -25,10 +25,8 @@ def _resample(problem: Any, last: bool, plan: Planner) -> None:
     backward = isinstance(problem, InterpolateBackward)
     with plan.dense(problem, **all_in(CHANNELS_LAST if last else CHANNELS_FIRST, problem.tensors)) as p:
         source, target = p.tensors.values()
-        rulers, dtype = (
-            p.rulers(target, source) if backward else p.rulers(source, target),
-            accumulator_dtype(source.dtype),
-        )
+        x, y = (target, source) if backward else (source, target)
+        rulers, dtype = p.rulers(x, y), sum_dtype(x.dtype, p.readers(x, y) if backward else 1)
         axes, entries = [], 0
         for ruler, sources, targets in zip(rulers, source.shape[2:], target.shape[2:], strict=True):
             axes.append(Tabulated(ruler, sources, targets, entries))

@@ -5,9 +5,9 @@ from __future__ import annotations
 import math
 from functools import partial
 
-from numdnn.backend import Candidate, Planner, Problem, Proposals, Tensor, Window, accumulator_dtype
+from numdnn.backend import Candidate, Planner, Problem, Proposals, Tensor, Window, accumulator_dtype, sum_dtype
 from numdnn.backend.problems.elementwise import Transform
-from numdnn.backend.problems.pool import AvgPool, AvgPoolBackward, MaxPool, MaxPoolBackward
+from numdnn.backend.problems.pool import AvgPool, AvgPoolBackward, MaxPool, MaxPoolBackward, readers
 
 from ..device import CpuDevice
 from ..geometry.reduction import Rows
@@ -32,8 +32,8 @@ def propose(problem: Problem, device: CpuDevice) -> Proposals:
             yield Candidate("pool/nchw/global", partial(_global_average, problem))
     elif isinstance(problem, AvgPoolBackward) and _is_global(problem.dx, problem.dy, problem.window):
         yield Candidate("pool/broadcast", partial(_spread_evenly, problem))
-    elif isinstance(problem, MaxPoolBackward) and planar and not problem.dx.channels_last and problem.dx.itemsize >= 4:
-        yield Candidate("pool/nchw/scatter", partial(_scatter, problem))  # A half type would round at each addition.
+    elif isinstance(problem, MaxPoolBackward) and planar and _suits_scatter(problem):
+        yield Candidate("pool/nchw/scatter", partial(_scatter, problem))
     offers = [Candidate("pool/nhwc", partial(_pool, problem))] if isinstance(problem, Pooling) else []
     if isinstance(problem, MaxPool | AvgPool) and problem.window and planar and _suits_planes(problem, problem.window):
         native = Candidate("pool/nchw/staged", partial(_planes, problem, problem.window))
@@ -43,6 +43,15 @@ def propose(problem: Problem, device: CpuDevice) -> Proposals:
 
 def _is_global(x: Tensor, y: Tensor, window: Window | None) -> bool:
     return y.shape[2:] == (1, 1, 1) and (window is None or (window.size == x.shape[2:] and not any(window.before)))
+
+
+def _gradient_dtype(p: MaxPoolBackward | AvgPoolBackward) -> str:
+    return sum_dtype(p.dx.dtype, readers(p.window, p.dx, p.dy))
+
+
+def _suits_scatter(p: MaxPoolBackward) -> bool:
+    """Its sums are kept in `dx`, and rounded at each addition."""
+    return not p.dx.channels_last and _gradient_dtype(p) == p.dx.dtype
 
 
 def _suits_planes(p: MaxPool | AvgPool, window: Window) -> bool:
@@ -107,6 +116,8 @@ def _pool(problem: Pooling, plan: Planner) -> None:
         indices, written, dtype = p.tensors.get("indices"), p.tensors[p.outputs[0]], accumulator_dtype(x.dtype)
         if isinstance(p, AvgPool) and (p.window is None or _is_global(x, y, p.window) or p.window.taps > _FLOAT32_TAPS):
             dtype = "float64"  # Also wherever the window grows with the image, so that one kernel serves every size.
+        elif isinstance(p, MaxPoolBackward | AvgPoolBackward):
+            dtype = _gradient_dtype(p)
         variant, index_dtype = variant_of(plan), indices.dtype if indices else None
         shape = variant.shape(1, variant.tiles[0][1], "int64" if index_dtype == "int64" else dtype)
         channels = cut(x.shape[1], _ITEM_CHANNELS, shape.columns)

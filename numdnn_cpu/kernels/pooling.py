@@ -28,6 +28,7 @@ from .indexing import ceil_div, offset, peel, row_at
 from .planar import block_stager
 
 _LOWEST = -math.inf
+_RUN = 256
 _NO_TAP = -256  # With at most 255 taps, this on any axis makes the index in the window negative.
 
 
@@ -124,7 +125,8 @@ def max_forward(shape: Shape, dtype: str, index_dtype: str | None) -> Kernel:
 
 
 def average_forward(shape: Shape, dtype: str) -> Kernel:
-    T, columns = Tile(*shape, dtype), shape.columns
+    """Long windows come in float64. They are added up in runs, since float64 inputs have no wider type."""
+    T, columns, in_runs = Tile(*shape, dtype), shape.columns, dtype == "float64"
 
     def kernel(item: int, g: Pool, x: Pointer, y: Pointer) -> None:
         rest, first_channel, end_channel = peel(item, g.channels)
@@ -137,11 +139,16 @@ def average_forward(shape: Shape, dtype: str) -> Kernel:
             left, first_w, end_w = taps_inside(g.width, output)
             divisor = area * counted(g.width, output)
             for c in range(first_channel, end_channel, columns):
-                sums, count = full(T, 0.0), end_channel - c
+                earlier, sums, terms, count = full(T, 0.0), full(T, 0.0), 0, end_channel - c
                 for d in range(front + first_d, front + end_d):
                     for h in range(top + first_h, top + end_h):
                         for w in range(left + first_w, left + end_w):
                             sums += read(T, x + (offset(g.x, (row[0], d, h)) + w * g.x.width + c), count, g)
+                            terms += 1
+                            if in_runs and terms == _RUN:
+                                earlier, sums, terms = earlier + sums, full(T, 0.0), 0
+                if in_runs:
+                    sums += earlier
                 store(y + (offset(g.y, row) + output * g.y.width + c), sums / divisor, count)
 
     return kernel

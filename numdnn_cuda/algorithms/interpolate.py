@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from numdnn.backend import CHANNELS_FIRST, CHANNELS_LAST, Candidate, Planner, Problem, Proposals, accumulator_dtype
+from numdnn.backend import CHANNELS_FIRST, CHANNELS_LAST, Candidate, Planner, Problem, Proposals, sum_dtype
 from numdnn.backend.problems.interpolate import Interpolate, InterpolateBackward, Ruler
 
 from ..arguments import Divisor, Long, Null, Single, check_counts
@@ -39,10 +39,8 @@ def _resample(problem: Any, last: bool, plan: Planner) -> None:
     backward = isinstance(problem, InterpolateBackward)
     with plan.dense(problem, **dict.fromkeys(problem.tensors, CHANNELS_LAST if last else CHANNELS_FIRST)) as p:
         source, target = p.tensors.values()
-        rulers, wide = (
-            p.rulers(target, source) if backward else p.rulers(source, target),
-            accumulator_dtype(source.dtype),
-        )
+        x, y = (target, source) if backward else (source, target)
+        rulers, wide = p.rulers(x, y), sum_dtype(x.dtype, p.readers(x, y) if backward else 1)
         axes = tuple(_axis(plan, ruler, wide, backward) for ruler in rulers)
         positions = max(*source.shape[2:], *target.shape[2:]) + 1
         launch(plan, Kernel("interpolate.tabulate", (wide, THREADS), THREADS), ceil_div(positions, THREADS), axes)
@@ -50,10 +48,10 @@ def _resample(problem: Any, last: bool, plan: Planner) -> None:
         outer, inner = source.shape[:2] if last else (math.prod(source.shape[:2]), 1)
         check_counts(inner)
         lanes = Reduction.of((1, inner, 1), source, target).lanes
-        repeats = _REPEATS if lanes > 1 else _SCALAR_REPEATS
+        repeats = 1 if wide == "float64" else _REPEATS if lanes > 1 else _SCALAR_REPEATS
         items = ceil_div(outer, repeats) * (target.size // (outer * lanes))
         extents = tuple(map(Divisor.of, target.shape[2:])), source.shape[2:]
         steps = Long(target.size // outer), Long(source.size // outer)
         g = Grids(items, Long(outer), Divisor.of(inner // lanes), *extents, *steps)
-        kernel = Kernel("interpolate.resample", (source.dtype, lanes, repeats, THREADS, backward), THREADS)
+        kernel = Kernel("interpolate.resample", (wide, lanes, repeats, THREADS, backward), THREADS)
         launch(plan, kernel, ceil_div(items, THREADS), source, target, axes, g)

@@ -6,8 +6,18 @@ from collections.abc import Iterator
 from functools import partial
 from typing import Any
 
-from numdnn.backend import CHANNELS_FIRST, CHANNELS_LAST, Candidate, Planner, Problem, Proposals, Tensor, Window
-from numdnn.backend.problems.pool import AvgPool, AvgPoolBackward, MaxPool, MaxPoolBackward
+from numdnn.backend import (
+    CHANNELS_FIRST,
+    CHANNELS_LAST,
+    Candidate,
+    Planner,
+    Problem,
+    Proposals,
+    Tensor,
+    Window,
+    sum_dtype,
+)
+from numdnn.backend.problems.pool import AvgPool, AvgPoolBackward, MaxPool, MaxPoolBackward, readers
 
 from ..arguments import optional
 from ..geometry.window import Patch
@@ -105,7 +115,7 @@ def _with_any_window(problem: Pool, plan: Planner) -> None:
         lanes, backward = lanes_along(1, x, y, indices, most=min(4, 16 // x.itemsize)), "dx" in p.outputs
         blocks = 4 * _RESIDENT * _WAVES * gpu_of(plan).multiprocessors
         geometry = volume_of(p.window, x, y, (x if backward else y).shape[2:], lanes, blocks)
-        options: tuple[Any, ...] = (x.dtype, lanes, THREADS)
+        options: tuple[Any, ...] = (sum_dtype(x.dtype, readers(p.window, x, y) if backward else 1), lanes, THREADS)
         arguments: tuple[Any, ...]
         if isinstance(p, MaxPool | MaxPoolBackward):
             options = (*options, indices is None or indices.dtype == "uint8")

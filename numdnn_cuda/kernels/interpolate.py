@@ -8,8 +8,6 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
-from numdnn.backend import accumulator_dtype
-
 from ..geometry.interpolate import Axis, Grids
 from ..language import (
     Pointer,
@@ -86,8 +84,7 @@ def _outputs_of(axis: Axis, position: int) -> tuple[int, int, int]:
     return _entry(firsts, max(position - axis.blends, 0)), _entry(firsts, position + 1), _entry(firsts, position)
 
 
-def resample(dtype: str, lanes: int, repeats: int, threads: int, backward: bool) -> Callable[..., None]:
-    wide = accumulator_dtype(dtype)
+def resample(wide: str, lanes: int, repeats: int, threads: int, backward: bool) -> Callable[..., None]:
     V, One, sources_of = vector(wide, lanes), vector(wide), _outputs_of if backward else _inputs_of
     Sums = registers(V, repeats)
 

@@ -10,8 +10,6 @@ import math
 from collections.abc import Callable
 from typing import Any
 
-from numdnn.backend import accumulator_dtype
-
 from ..geometry.window import Axis, Volume
 from ..language import Pointer, Vector, convert, fill, load, long, short, store, vector, where, zeros
 from .strip import Position, output_offset, position_of
@@ -80,8 +78,8 @@ def _namer(compact: bool) -> Callable[..., int]:
     return by_tap if compact else by_place
 
 
-def maximum(dtype: str, lanes: int, threads: int, compact: bool) -> Callable[..., None]:
-    V, name = vector(accumulator_dtype(dtype), lanes), _namer(compact)
+def maximum(wide: str, lanes: int, threads: int, compact: bool) -> Callable[..., None]:
+    V, name = vector(wide, lanes), _namer(compact)
     Names = vector("int32" if compact else "int64", lanes)
 
     def kernel(x: Pointer, y: Pointer, indices: Pointer, g: Volume) -> None:
@@ -107,8 +105,8 @@ def maximum(dtype: str, lanes: int, threads: int, compact: bool) -> Callable[...
     return kernel
 
 
-def average(dtype: str, lanes: int, threads: int) -> Callable[..., None]:
-    V, Total = vector(accumulator_dtype(dtype), lanes), vector("float64", lanes)
+def average(wide: str, lanes: int, threads: int) -> Callable[..., None]:
+    V, Total = vector(wide, lanes), vector("float64", lanes)
 
     def kernel(x: Pointer, y: Pointer, g: Volume, with_padding: bool) -> None:
         share = share_of(g.sweep, threads, lanes)
@@ -152,17 +150,17 @@ def _gatherer(V: Any, threads: int, share_from: Callable[..., Vector]) -> Callab
     return kernel
 
 
-def maximum_backward(dtype: str, lanes: int, threads: int, compact: bool) -> Callable[..., None]:
+def maximum_backward(wide: str, lanes: int, threads: int, compact: bool) -> Callable[..., None]:
     Names, name = vector("int32" if compact else "int64", lanes), _namer(compact)
 
     def if_chosen(g: Volume, at: Position, source: Position, offset: int, slope: Vector, indices: Pointer) -> Vector:
         return where(load(Names, indices + offset) == name(g, at, source), slope, 0.0)
 
-    return _gatherer(vector(accumulator_dtype(dtype), lanes), threads, if_chosen)
+    return _gatherer(vector(wide, lanes), threads, if_chosen)
 
 
-def average_backward(dtype: str, lanes: int, threads: int) -> Callable[..., None]:
+def average_backward(wide: str, lanes: int, threads: int) -> Callable[..., None]:
     def evenly(g: Volume, at: Position, source: Position, offset: int, slope: Vector, with_padding: bool) -> Vector:
         return slope / _divisor(g, at, with_padding)
 
-    return _gatherer(vector(accumulator_dtype(dtype), lanes), threads, evenly)
+    return _gatherer(vector(wide, lanes), threads, evenly)

@@ -55,6 +55,7 @@ LAYERS = {
     "group_norm": ("group_norm", images(64, 56), (32, ONES, ONES), {"activation": "silu"}),
     "layer_norm": ("layer_norm", np.empty((4096, 64), "float16"), (64, ONES, ONES), {}),
     "interpolate": ("interpolate", images(64, 28), (56,), {"mode": "linear"}),
+    "interpolate, far": ("interpolate", images(64, 2), (64,), {"mode": "linear"}),
     "softmax": ("softmax", np.empty((512, 1024), "float16"), (), {}),
 }
 

@@ -21,6 +21,8 @@ PORTABLE = [
     "batch_norm/3x13x7x7,float32,*",
     "pool/*,2x24x13x12,float32,first,*",
     "pool/adaptive_*,2x8x10x13,float32,last,*",
+    "pool/adaptive_*,1x8x2x1,float32,last,*",
+    "interpolate/*,3x8x2x1,float16,*",
     "recurrent/gru,6x5x7,to13,float32,*",
     "softmax/softmax,37x33,float32",
     "softmax/log_softmax,5x19,float64",

@@ -165,6 +165,20 @@ def test_a_long_sum_does_not_drift(gives, name):
 
 
 @ORDERS
+@pytest.mark.parametrize("op", ["interpolate", "adaptive_avg_pool", "adaptive_max_pool"])
+def test_the_gradient_of_a_pixel_that_many_outputs_read_does_not_drift(gives, op, order):
+    options = {"size" if op == "interpolate" else "output_size": (4, 4096)}
+    arrays = order(_tenths(1, 8, 4, 4096)), order(ones(1, 8, 1, 1))
+    gives([4 * 4096 / 10] * 8, gradient(op, "x", **options), *arrays, rtol=32 * 2**-23)
+
+
+@ORDERS
+def test_a_float64_average_does_not_drift(gives, order):
+    x = order(np.full((1, 8, 64, 64), 0.7))
+    gives([0.7] * 8, lambda x: numdnn.adaptive_avg_pool(x, 1), x, rtol=32 * 2**-52)
+
+
+@ORDERS
 def test_a_long_average_does_not_drift_or_overflow(gives, order):
     def average(x):
         return numdnn.adaptive_avg_pool(x, 1)

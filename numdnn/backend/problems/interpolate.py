@@ -1,5 +1,6 @@
 """Resampling of `(N, C, D, H, W)` to other spatial sizes, each axis on its own."""
 
+import math
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -42,6 +43,10 @@ class Resampling(Problem):
     def rulers(self, x: Tensor, y: Tensor) -> list[Ruler]:
         sizes = zip(x.shape[2:], y.shape[2:], strict=True)
         return [Ruler.of(inputs, outputs, self.linear, self.align_corners) for inputs, outputs in sizes]
+
+    def readers(self, x: Tensor, y: Tensor) -> int:
+        """About the most outputs that read one input."""
+        return math.prod(math.ceil(ruler.outputs * (1 + ruler.blends) / ruler.inputs) for ruler in self.rulers(x, y))
 
     def _check_pair(self, source: str, target: str) -> None:
         self._expect(source, IMAGES, FLOATS)

@@ -9,6 +9,7 @@ the position in the flattened window. The first of equal maxima wins, and the la
 of -inf names its first tap that is not padding.
 """
 
+import math
 from dataclasses import dataclass
 
 from .._rules import IMAGES, MAX_COMPACT_TAPS, require
@@ -75,6 +76,13 @@ class AvgPoolBackward(Problem):
 
     def _check(self) -> None:
         _check_pool(self, self.window, "dx", "dy")
+
+
+def readers(window: Window | None, x: Tensor, y: Tensor) -> int:
+    """About the most outputs that read one input."""
+    reaches, strides = (window.reach, window.stride) if window else (y.shape[2:], x.shape[2:])
+    axes = zip(y.shape[2:], reaches, strides, strict=True)
+    return math.prod(min(outputs, math.ceil(reach / stride)) for outputs, reach, stride in axes)
 
 
 def _check_pool(problem: Problem, window: Window | None, x_name: str, y_name: str) -> None:

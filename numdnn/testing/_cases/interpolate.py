@@ -20,6 +20,7 @@ def table() -> Iterator[Case]:
         yield linear((2, 4, 9, 4), size=(4, 11), align_corners=True, dy=other, out=other)
         yield linear((2, 4, 3, 1, 5), size=(7, 3, 5), layout=f"{order} sliced", dy="broadcast")
         yield linear((2, 4, 50), size=1, align_corners=True)
+    yield case((3, 8, 2, 1), dtype="float16", layout="last", size=40, mode="linear")  # Long sums in the gradient.
     yield case((2, 8, 4, 4), dtype="bfloat16", layout="last", size=8, mode="linear")
     yield case((2, 3, 4, 4), dtype="float16", layout="first offset", size=7, mode="linear", out="offset3")
     yield case((2, 5, 4, 3), dtype="float64", layout="", size=(3, 9), mode="linear", channel_axis=-1)

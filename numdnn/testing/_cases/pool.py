@@ -70,6 +70,7 @@ def _windows(order: str) -> Iterator[Case]:
     for pool in (adaptive_average, adaptive_maximum):
         yield pool((2, 8, 10, 13), **single, output_size=(3, 5))  # Windows that overlap, and differ in size.
         yield pool((1, 5, 3, 4), **single, output_size=(7, None))  # More outputs than inputs.
+        yield pool((1, 8, 2, 1), **single, output_size=(40, 15))  # Long sums in the gradient.
         yield pool((1, 8, 5, 6, 7), **single, output_size=(2, 3, 3))
         yield pool((2, 20, 23, 29), **single, output_size=1)
     yield adaptive_maximum((2, 6, 17), **single, output_size=5, return_indices=True, **_TIES)
