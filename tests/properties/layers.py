@@ -98,6 +98,13 @@ def _is_padded(options):
     return options["padding"] == "same" or any(map(any, options["padding"]))
 
 
+def _factors(case, special):
+    """The reference is float64 itself. Over many equal products it drifts further than a float64 kernel may."""
+    if case.dtype != "float64":
+        return special
+    return {name: tuple(kind for kind in kinds if kind != "constant") for name, kinds in special.items()}
+
+
 def conv(draw, kind="dense"):
     (*sizes, layout, options), dtype = _convolution(draw, kind), draw.dtype()
     options |= _epilogue(draw, dtype) | {"precision": _precision(draw), "weight": draw.pick(*ORDERS)}
@@ -106,7 +113,7 @@ def conv(draw, kind="dense"):
     # A NaN in the result reaches `dy` through the slope of any activation but a clamp.
     forward = FINITE if _is_padded(options) and not case.exact else ANY
     dy = FINITE if _is_padded(options) else ANY
-    special = {"x": forward, "weight": FINITE, "bias": forward, "residual": forward, "dy": dy}
+    special = _factors(case, {"x": forward, "weight": FINITE, "bias": forward, "residual": forward, "dy": dy})
     return draw.varied(case, special, needs=GRADIENTS, in_place=["residual"], constants=("weight", "bias"))
 
 
@@ -127,7 +134,7 @@ def conv_transpose(draw):
     *sizes, layout, options = _convolution(draw, draw.pick(*KINDS), transposed=True)
     options |= {"bias": draw.pick(False, True, "wide"), "precision": _precision(draw)}
     case = rows.conv("transposed", *sizes, draw.dtype(), layout, op="conv_transpose", **options)
-    special = {"x": FINITE if _is_padded(options) else ANY, "weight": FINITE, "bias": ANY, "dy": ANY}
+    special = _factors(case, {"x": FINITE if _is_padded(options) else ANY, "weight": FINITE, "bias": ANY, "dy": ANY})
     return draw.varied(case, special, needs=GRADIENTS[:3], constants=("weight",))
 
 
@@ -156,7 +163,7 @@ def linear(draw):
     if draw.flag():  # A kernel may skip zeros, but not their products with an infinite weight.
         name, x = f"{name},x=sparse", x._replace(fill=thinned(normal()))
     case = rows.layer(name, "linear", x, *shapes, outputs, **options)
-    special = dict.fromkeys((*GRADIENTS, "dy"), ANY)
+    special = _factors(case, dict.fromkeys((*GRADIENTS, "dy"), ANY))
     return draw.varied(case, special, needs=GRADIENTS, in_place=["residual"], constants=("weight", "bias"))
 
 
