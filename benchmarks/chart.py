@@ -7,6 +7,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from html import escape
 
 Bar = tuple[str, float]  # A label and a ratio.
+Heading = tuple[str, str]  # A machine and the peer on it.
 
 _WIDTH, _LINE, _MARGIN = 840, 19, 14
 _LABELS_END, _EVEN, _PER_DOUBLING = 370, 480, 76  # Pixels.
@@ -27,8 +28,10 @@ def _box(left: int, right: int, top: int, height: int, colour: str) -> str:
     return f'<rect x="{left}" y="{top}" width="{max(right - left, 1)}" height="{height}" fill="{colour}"/>'
 
 
-def _panel(line: int, title: str, bars: Sequence[Bar]) -> Iterator[str]:
-    yield _text(_MARGIN, line, title, weight="bold")
+def _panel(line: int, heading: Heading, bars: Sequence[Bar]) -> Iterator[str]:
+    machine, peer = heading
+    yield _text(_MARGIN, line - 1, machine, weight="bold")
+    yield _text(_MARGIN, line, f"against {peer}")
     for tick in _TICKS:
         yield _box(_x(tick), _x(tick), (line + 1) * _LINE, len(bars) * _LINE, "#333333" if tick == 1 else _GRID)
         yield _text(_x(tick), line + len(bars) + 1, f"{tick:g}×", "middle")
@@ -39,11 +42,12 @@ def _panel(line: int, title: str, bars: Sequence[Bar]) -> Iterator[str]:
         yield _text(right + 5, row, f"{ratio:.2f}")
 
 
-def chart(panels: Mapping[str, Sequence[Bar]]) -> str:
-    parts, line = [_text(_WIDTH // 2, 1, _TITLE, "middle")], 3
-    for title, bars in panels.items():
-        parts += _panel(line, title, bars)
-        line += len(bars) + 3
-    size = f'width="{_WIDTH}" height="{line * _LINE}" viewBox="0 0 {_WIDTH} {line * _LINE}"'
+def chart(panels: Mapping[Heading, Sequence[Bar]]) -> str:
+    parts, line = [_text(_WIDTH // 2, 1, _TITLE, "middle")], 4
+    for heading, bars in panels.items():
+        parts += _panel(line, heading, bars)
+        line += len(bars) + 4
+    height = (line - 1) * _LINE
+    size = f'width="{_WIDTH}" height="{height}" viewBox="0 0 {_WIDTH} {height}"'
     opening = f'<svg xmlns="http://www.w3.org/2000/svg" {size} font-family="sans-serif" font-size="12">'
-    return "\n".join([opening, _box(0, _WIDTH, 0, line * _LINE, "white"), *parts, "</svg>\n"])
+    return "\n".join([opening, _box(0, _WIDTH, 0, height, "white"), *parts, "</svg>\n"])
