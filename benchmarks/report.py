@@ -52,11 +52,13 @@ _METHOD = """\
   limit takes the tensor cores' int8 rate as twice that measured in float16.
 - On the CPU, the runners have equal threads and take turns, with pauses so that idle threads stop
   spinning. A time is the median call, with warm caches.
-- The CPUs are two cores of shared virtual machines: a Zen 3 (`haswell`), a Zen 4 and an Ice Lake (`icelake`).
+- The CPUs are two cores of shared virtual machines: a Zen 3 (`haswell`), a Zen 4 and an Ice Lake (both `icelake`).
   Other tenants move the ratios. From run to run on the Zen 3, inference ranged from 0.92 to 1.14 for
   MobileNet V1 and from 1.08 to 1.29 for ResNet-50. On the Zen 4 it ranged from 1.19 to 1.31 and from 1.34 to 1.45,
   and MobileNet V1's training from 1.38 to 1.45 at batch 1 and from 1.52 to 1.59 at batch 40.
-  A second run on the Ice Lake gave 1.13 and 1.29 for inference, and 1.63, 1.56 and 1.45 for training.
+  On the Ice Lake, inference ranged from 1.13 to 1.22 for MobileNet V1 and from 1.21 to 1.29 for ResNet-50.
+  Training there ranged from 1.32 to 1.45 for ResNet-50, and for MobileNet V1 from 1.63 to 1.65 at batch 1
+  and from 1.51 to 1.56 at batch 40.
 - A training step is the forward pass, a cross-entropy loss and all gradients, with no optimizer.
   bfloat16 is autocast over float32 parameters, unless the command has `--no-autocast`. float32 on a GPU
   allows TF32 in convolutions on both sides, as PyTorch does by default. A peak is the most that a step
