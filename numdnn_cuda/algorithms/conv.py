@@ -10,12 +10,10 @@ from typing import Any
 from numdnn.backend import CHANNELS_LAST, Candidate, Order, Planner, Problem, Proposals, Refusal
 from numdnn.backend.problems.conv import Conv, ConvBackwardInput, ConvBackwardWeight
 
-from ..geometry.contraction import STAGE_BYTES
+from ..geometry.contraction import FEW_CHANNELS, STAGE_BYTES
 from ..gpu import Gpu, gpu_of
 from . import bundle, depthwise, fold, gemm, halo, strip, tf32, toeplitz, wgmma
 from .roles import FILTERS_LAST, AnyPass, Roles, build_named
-
-_FEW_CHANNELS = 4  # In a group, below which a matrix product is mostly padding.
 
 
 def propose(problem: Problem, gpu: Gpu) -> Proposals:
@@ -26,7 +24,7 @@ def propose(problem: Problem, gpu: Gpu) -> Proposals:
         return
     yield from depthwise.propose(problem, gpu)
     groups, filters, channels = Roles.of(problem).weight.shape[:3]
-    if groups > 1 and min(filters, channels) >= _FEW_CHANNELS:
+    if groups > 1 and min(filters, channels) >= FEW_CHANNELS:
         yield from halo.propose(problem, gpu, bundle.propose(problem, gpu, _unbundled))
     else:
         yield from _unbundled(problem, gpu)
@@ -39,7 +37,7 @@ def _unbundled(problem: AnyPass, gpu: Gpu) -> Proposals:
 def _direct(problem: Conv | ConvBackwardWeight, gpu: Gpu) -> Iterator[Candidate | Refusal]:
     roles = Roles.of(problem)
     groups, filters, channels = roles.weight.shape[:3]
-    if groups > 1 and min(filters, channels) < _FEW_CHANNELS:
+    if groups > 1 and min(filters, channels) < FEW_CHANNELS:
         yield from toeplitz.propose(problem, gpu, strip.propose(problem))
         yield from gemm.propose_portable(problem, gpu)
         return

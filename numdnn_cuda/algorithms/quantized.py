@@ -10,6 +10,7 @@ from numdnn.backend.problems.elementwise import Transform, Zero
 from numdnn.backend.problems.quantized import QuantizedConv
 
 from ..arguments import INT32_MAX
+from ..geometry.contraction import FEW_CHANNELS
 from ..geometry.quantized import Requantization, Scaling
 from ..geometry.sweep import WARP, ceil_div
 from ..geometry.window import Patch
@@ -20,7 +21,6 @@ from .roles import FILTERS_LAST, build_named
 from .vectors import WIDEST
 from .window import THREADS, patches_of, square_of
 
-_FEW_CHANNELS = 4  # In a group, below which a matrix product is mostly padding.
 _LANES = 4  # Channels in a word.
 # (rows, columns, resident blocks), best first, by filter size and stride.
 _PATCHES = {
@@ -41,7 +41,7 @@ def propose(problem: Problem, gpu: Gpu) -> Proposals:
     groups, filters, channels = problem.weight.shape[:3]
     if filters == channels == 1:
         yield from _propose_depthwise(problem)
-    if groups > 1 and min(filters, channels) < _FEW_CHANNELS:
+    if groups > 1 and min(filters, channels) < FEW_CHANNELS:
         yield from strip.propose(problem)
         return
     if groups == 1 and channels % WIDEST:

@@ -9,7 +9,7 @@ from numdnn.backend.problems.quantized import QuantizedConv
 
 from ..arguments import Divisor, Long
 from ..geometry.contraction import Outputs
-from ..geometry.quantized import STAGING_PADDING
+from ..geometry.pipeline import ByteLayout
 from ..geometry.sweep import ceil_div
 from ..gpu import Gpu, gpu_of, launch
 from ..kernel import Kernel
@@ -71,11 +71,10 @@ def _convolve(problem: QuantizedConv, tiling: Tiling, depth: int, plan: Planner)
         with plan.staged(unpadded, **copies) as p:
             roles, y = Roles.of(p), _as_matrix(p.y)
             assert y is not None
-            (pixels, filters), (rows, columns, stages) = y.shape, tiling[:3]
+            (pixels, filters), (rows, columns) = y.shape, tiling[:2]
             across = ceil_div(filters, columns)
             tiles = ceil_div(pixels, rows) * across
-            ring = depth * stages * (rows + columns) + 512
-            shared = ring + rows // PANEL * (12 * columns + PANEL * (columns + STAGING_PADDING))
+            shared = ByteLayout.of(tiling.tile, depth).nbytes
             options = (p.x.dtype, tiling.tile, depth, ending)
             launch(
                 plan,

@@ -11,8 +11,9 @@ from numdnn.backend import CHANNELS_LAST, IDENTITY, Candidate, Order, Planner, P
 from numdnn.backend.problems.conv import Conv, ConvBackwardWeight
 
 from ..arguments import MAX_COUNT, Divisor
-from ..geometry.contraction import Pixels, Sliding, Tile
+from ..geometry.contraction import Correlation, Pixels, Sliding, Tile
 from ..geometry.epilogue import Epilogue
+from ..geometry.pipeline import HalfLayout, ring_size
 from ..geometry.sweep import WARP, ceil_div
 from ..gpu import Gpu, gpu_of, launch
 from ..kernel import Kernel
@@ -39,7 +40,7 @@ class Tiling(NamedTuple):
 
     @property
     def ring_bytes(self) -> int:
-        return 2 * PANEL * self.stages * (self.rows + self.columns) + 1024
+        return 2 * ring_size(self.tile)
 
     def __str__(self) -> str:
         return f"gemm/wgmma/{self.rows}x{self.columns}x{self.stages}"
@@ -195,7 +196,7 @@ def _convolve(problem: Conv, tiling: Tiling, plan: Planner) -> None:
         weight, taps = filters_of(p.weight, 1, PANEL) if transposed else filters_of(p.weight, 2, tiling.columns)
         across = ceil_div(filters, tiling.columns)
         tiles = ceil_div(p.y.size // filters, tiling.rows) * across
-        shared = tiling.ring_bytes + 2 * tiling.rows * tiling.columns + tiling.rows // PANEL * (4 * tiling.columns + 8)
+        shared = HalfLayout.of(tiling.tile).nbytes
         options = (dtype, tiling.tile, transposed, p.activation.formula)
         launch(
             plan,
@@ -254,11 +255,7 @@ def _correlate(problem: ConvBackwardWeight, tiling: Tiling, plan: Planner) -> No
             "wgmma.correlate", (p.x.dtype, tiling.tile), tiling.tile.threads, tiling.resident, tiling.ring_bytes
         )
         operands = pixels_of(p.dy, PANEL), pixels_of(p.x, PANEL, roles)
-        rest = (
-            sliding_of(roles),
-            (Divisor.of(across), Divisor.of(down)),
-            (filters, p.dweight.shape[2], p.dy.size // filters),
-            span,
-        )
+        sizes = filters, p.dweight.shape[2], p.dy.size // filters
+        rest = sliding_of(roles), Correlation(Divisor.of(across), Divisor.of(down), *sizes, span)
         blocks = across * down * parts
         sum_over_parts(plan, p, FILTERS_LAST, parts, lambda sums: launch(plan, kernel, blocks, *operands, sums, *rest))

@@ -9,6 +9,8 @@ from typing import Any, NamedTuple
 from ..arguments import Divisor, Long, narrow
 
 MAX_COORDINATE = 2**30
+FEW_CHANNELS = 4  # In a group, below which a matrix product is mostly padding.
+BLOCK = 16  # Rows and columns of a warp's accumulator.
 RESULT_PADDING = 8  # Elements after each row of a finished tile in shared memory, against bank conflicts.
 PORTABLE_DEPTH = 16  # Elements of the contracted index in one step of the portable tier.
 STAGE_BYTES = 128  # Bytes of it in one stage on tensor cores.
@@ -134,6 +136,17 @@ class Sliding(NamedTuple):
     dilation: tuple[int, int]
     panels: int  # Across the input channels of a group.
     filters: Divisor  # In a group.
+
+
+class Correlation(NamedTuple):
+    """A weight gradient on the copy engine. Blocks count through column tiles, row tiles, and last the parts."""
+
+    across: Divisor
+    down: Divisor
+    filters: int
+    channels: int  # Of a group.
+    pixels: int
+    span: int  # Pixels in a part.
 
 
 class Fold(NamedTuple):

@@ -9,8 +9,6 @@ from numdnn.backend.problems.quantized import RANGES, QuantizedConv
 
 from ..arguments import Single, optional
 
-STAGING_PADDING = 16  # Bytes after each row of 8-bit results in shared memory, against bank conflicts.
-
 
 def sum_dtype(dtype: str) -> str:
     """The type in which products of `dtype` are added."""

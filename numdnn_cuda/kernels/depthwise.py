@@ -12,7 +12,7 @@ from typing import Any
 from numdnn.backend import accumulator_dtype
 
 from ..geometry.epilogue import Epilogue
-from ..geometry.sweep import Sweep
+from ..geometry.sweep import Sweep, ceil_div
 from ..geometry.window import Patch, Patches
 from ..language import (
     WARP,
@@ -52,7 +52,7 @@ def convolve(dtype: str, patch: Patch, threads: int, formula: str, reads_output:
     V, One = vector(wide, lanes), vector(wide)
     Taps, Outputs = registers(V, size, size), registers(V, patch.rows, patch.columns)
     pitch = (WARP + 1) * lanes  # Of a tap in shared memory; the padding spreads taps over the banks.
-    rounds = -(-(1 if patch.unit_pixels else WARP * lanes) * size * size // threads)
+    rounds = ceil_div((1 if patch.unit_pixels else WARP * lanes) * size * size, threads)
     Held = registers(One, rounds)
     read, activate = per_channel(dtype, lanes)[0], activation(formula, dtype).value
     put_plainly, finish = putter(patch), finisher(dtype, lanes * (2 if patch.paired else 1), formula)

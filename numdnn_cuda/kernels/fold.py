@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 
 from ..geometry.contraction import Fold
+from ..geometry.sweep import ceil_div
 from ..language import (
     Pointer,
     block_index,
@@ -23,7 +24,7 @@ from ..language import (
 
 def fold_rows(word: str, lanes: int, rows: int, channels: int, threads: int) -> Callable[..., None]:
     """A thread gathers one pixel of the copy: `channels` from each of `rows` rows, then zeros to fill its vectors."""
-    One, vectors = vector(word), -(-rows * channels // lanes)
+    One, vectors = vector(word), ceil_div(rows * channels, lanes)
     Held, Run = registers(One, vectors * lanes), registers(One, lanes)
 
     def kernel(x: Pointer, folded: Pointer, g: Fold) -> None:

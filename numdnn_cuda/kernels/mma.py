@@ -10,7 +10,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from ..geometry.contraction import RESULT_PADDING, STAGE_BYTES, Grid, Matrix, Operand, Tile
+from ..geometry.contraction import BLOCK, RESULT_PADDING, STAGE_BYTES, Grid, Matrix, Operand, Tile
 from ..geometry.epilogue import Epilogue
 from ..geometry.quantized import Requantization, sum_dtype
 from ..language import (
@@ -40,7 +40,6 @@ from ..language.tensor_cores import (
 )
 from .contraction import RowKeeper, Rows, job_of, place_of, row_keeper, straight_place_of, tile_writer
 
-BLOCK = 16  # Rows and columns of an accumulator.
 STEPS = STAGE_BYTES // 32  # Fragments in a stage's depth.
 RUNS = STAGE_BYTES // 16  # In a line of shared memory.
 

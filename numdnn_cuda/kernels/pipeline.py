@@ -7,13 +7,13 @@ Each stage has a barrier that says it is full, and one that says it is empty aga
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from numdnn.backend import ITEMSIZES
 
 from ..arguments import Divisor
-from ..geometry.contraction import Pixels, Sliding, Tile
-from ..language import Pointer, Registers, barrier, block_count, block_index, recast, shared, thread_index, unroll
+from ..geometry.contraction import BLOCK, Pixels, Sliding, Tile
+from ..language import WARP, Pointer, Registers, barrier, block_count, block_index, recast, shared, thread_index, unroll
 from ..language.hopper import (
     WARPGROUP,
     arrive,
@@ -31,6 +31,8 @@ from ..tensor_map import PANEL
 
 SQUARE = PANEL * PANEL  # Elements in a panel of 64 rows.
 
+Taps = tuple[int, int, int]  # Tap (r, s) is number `taps[0] + r * taps[1] + s * taps[2]` in the weight's map.
+
 
 class Turn(NamedTuple):
     stage: int
@@ -38,7 +40,6 @@ class Turn(NamedTuple):
 
 
 class Pipeline(NamedTuple):
-    size: int  # Elements of shared memory that it takes, with its barriers.
     open: Callable[[], None]
     claim: Callable[[Turn], tuple[Pointer, Pointer]]
     advance: Callable[[Turn], Turn]
@@ -105,7 +106,17 @@ def pipeline(
             arrive(empty(previous))
         return turn
 
-    return Pipeline(tile.stages * stage_size + 512, open_, claim, advance, drain)
+    return Pipeline(open_, claim, advance, drain)
+
+
+def first_row(thread: int) -> int:
+    """A thread's totals are of this row of the tile, and of the one 8 on."""
+    return thread // WARP * BLOCK + thread % WARP // 4
+
+
+def first_column() -> int:
+    """In every 8 columns, a thread's totals are of this one and the next."""
+    return thread_index() % 4 * 2
 
 
 class Corner(NamedTuple):
@@ -135,7 +146,7 @@ def window_producer(ring: Pipeline, tile: Tile, filters_transposed: bool, depth:
     """Makes the loop of the thread that fills the stages of a convolution, for all its block's tiles."""
     groups, panels = tile.rows // PANEL, tile.columns // PANEL
 
-    def produce(x: Pixels, weight: Pointer, taps: Any, g: Sliding, tiles: int, across: Divisor) -> None:
+    def produce(x: Pixels, weight: Pointer, taps: Taps, g: Sliding, tiles: int, across: Divisor) -> None:
         turn = Turn(0, 0)
         for index in range(block_index(), tiles, block_count()):
             row, column = divmod(index, across)

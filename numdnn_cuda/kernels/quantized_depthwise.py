@@ -11,6 +11,7 @@ from collections.abc import Callable
 from typing import Any
 
 from ..geometry.quantized import Requantization, Scaling
+from ..geometry.sweep import ceil_div
 from ..geometry.window import Patch, Patches
 from ..language import (
     WARP,
@@ -41,7 +42,7 @@ _PITCH = 4 * WARP  # The channels that a block can have.
 def convolve(dtype: str, patch: Patch, threads: int, ending: Requantization) -> Callable[..., None]:
     """Padding reads as the zero point, so every sum is off by the same multiple of its filter's total."""
     size, stride, down, across = patch.size, patch.stride, patch.reach(0), patch.reach(1)
-    quads = -(-size // 4)  # Words in a row of the filter.
+    quads = ceil_div(size, 4)  # Words in a row of the filter.
     Taps, Pixels = registers(QUAD, size, quads), registers(_WORD, down, across)
     Sums, Weights = registers(QUAD, patch.rows, patch.columns), registers(_WORD, size, size)
     address, moved, locate, put_plainly = addresser(patch), mover(patch), locator(patch), putter(patch)

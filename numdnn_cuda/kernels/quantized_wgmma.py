@@ -1,17 +1,22 @@
-"""Convolution of bytes on Hopper's pipeline. A stage is twice as deep as one of halves, and takes as long."""
+"""Convolution of bytes on Hopper's pipeline.
+
+A stage is twice as deep as one of halves, and takes as long. The tensor cores bound a deep product, and
+the epilogue or memory a shallow one.
+"""
 
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any
 
 from ..arguments import Divisor
-from ..geometry.contraction import Outputs, Pixels, Sliding, Tile
-from ..geometry.quantized import STAGING_PADDING, Requantization, Scaling
+from ..geometry.contraction import BLOCK, Outputs, Pixels, Sliding, Tile
+from ..geometry.pipeline import ByteLayout
+from ..geometry.quantized import Requantization, Scaling
+from ..geometry.sweep import ceil_div
 from ..language import (
-    WARP,
     Pointer,
     Registers,
+    Vector,
     block_count,
     block_index,
     join,
@@ -27,11 +32,13 @@ from ..language import (
 )
 from ..language.hopper import WARPGROUP, warpgroup_barrier
 from ..tensor_map import PANEL
-from .pipeline import Turn, no_errand, pipeline, window_producer
+from .pipeline import Taps, Turn, first_column, first_row, no_errand, pipeline, window_producer
 from .quantized import Terms, requantizer, terms_reader
 
 _RUN = 16  # Bytes that a thread stores at once.
 _WORDS, _REALS, _BYTES = vector("int32", 2), vector("float32", 2), vector("int32", _RUN // 4)
+
+_Corner = tuple[int, int]  # A warpgroup's first pixel and first filter.
 
 
 def convolve(dtype: str, tile: Tile, depth: int, ending: Requantization) -> Callable[..., None]:
@@ -40,9 +47,9 @@ def convolve(dtype: str, tile: Tile, depth: int, ending: Requantization) -> Call
     A thread has only two adjacent results. Floats go straight to memory, and bytes are first
     gathered in shared memory, so that they leave in whole rows.
     """
-    groups, columns, rounds = tile.rows // PANEL, tile.columns, -(-tile.columns // WARPGROUP)
-    pitch, runs, is_float = columns + STAGING_PADDING, columns // _RUN, ending.dtype == "float32"
-    Totals = registers(vector("int32", 8), columns // 16)
+    groups, columns, rounds = tile.rows // PANEL, tile.columns, ceil_div(tile.columns, WARPGROUP)
+    layout, runs, is_float = ByteLayout.of(tile, depth), columns // _RUN, ending.dtype == "float32"
+    Totals = registers(vector("int32", 8), columns // BLOCK)
     Words, Reals = registers(vector("int32"), rounds), registers(vector("float32"), rounds)
     ring = pipeline(dtype, tile, False, False, no_errand, depth)
     produce, read, requantize = window_producer(ring, tile, False, depth), terms_reader(1), requantizer(ending)
@@ -51,10 +58,10 @@ def convolve(dtype: str, tile: Tile, depth: int, ending: Requantization) -> Call
         reals = recast("float32", table + column)
         return Terms(load(_WORDS, table + column), load(_REALS, reals + columns), load(_REALS, reals + 2 * columns))
 
-    def finish(totals: Registers, table: Pointer, staging: Pointer, y: Outputs, corner: Any, s: Scaling) -> None:
-        row = thread_index() % WARPGROUP // WARP * 16 + thread_index() % WARP // 4
+    def finish(totals: Registers, table: Pointer, staging: Pointer, y: Outputs, corner: _Corner, s: Scaling) -> None:
+        row = first_row(thread_index() % WARPGROUP)
         for eighth in unroll(columns // 8):
-            column = eighth * 8 + thread_index() % 4 * 2
+            column = eighth * 8 + first_column()
             terms, sums = terms_at(table, column), totals[eighth // 2]
             for half in unroll(2):
                 lane, line = eighth % 2 * 4 + half * 2, row + half * 8
@@ -62,23 +69,23 @@ def convolve(dtype: str, tile: Tile, depth: int, ending: Requantization) -> Call
                 if is_float:
                     _put(y, corner[0] + line, corner[1] + column, value)
                 else:
-                    store(staging + (line * pitch + column), value)
+                    store(staging + (line * layout.pitch + column), value)
 
-    def send(staging: Pointer, y: Outputs, corner: Any) -> None:
+    def send(staging: Pointer, y: Outputs, corner: _Corner) -> None:
         for k in unroll(PANEL * runs // WARPGROUP):
             line = k * (WARPGROUP // runs) + thread_index() % WARPGROUP // runs
             column = thread_index() % runs * _RUN
             pixel, channel = corner[0] + line, corner[1] + column
-            run = load(_BYTES, recast("int32", staging + (line * pitch + column)))
+            run = load(_BYTES, recast("int32", staging + (line * layout.pitch + column)))
             target = recast("int32", y.data + (pixel * y.pitch + channel))
             store(target, run, (pixel < y.pixels) & (channel < y.filters))
 
     def kernel(
-        x: Pixels, weight: Pointer, taps: Any, y: Outputs, g: Sliding, tiles: int, across: Divisor, s: Scaling
+        x: Pixels, weight: Pointer, taps: Taps, y: Outputs, g: Sliding, tiles: int, across: Divisor, s: Scaling
     ) -> None:
         group, thread = thread_index() // WARPGROUP, thread_index() % WARPGROUP
-        mine = shared(dtype) + ring.size + group * (12 * columns + PANEL * pitch)
-        table, staging = recast("int32", mine), mine + 12 * columns
+        mine = shared(dtype) + layout.ring + group * layout.part
+        table, staging = recast("int32", mine), mine + layout.table
         ring.open()
         if group == groups:
             if thread == 0:
@@ -108,5 +115,5 @@ def convolve(dtype: str, tile: Tile, depth: int, ending: Requantization) -> Call
     return kernel
 
 
-def _put(y: Outputs, pixel: int, channel: int, value: Any) -> None:
+def _put(y: Outputs, pixel: int, channel: int, value: Vector) -> None:
     store(y.data + (pixel * y.pitch + channel), value, (pixel < y.pixels) & (channel < y.filters))

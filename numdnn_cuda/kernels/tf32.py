@@ -1,19 +1,18 @@
 """Convolution of float32 on Hopper's pipeline, whose copy engine rounds the operands to TF32.
 
-A stage is half as deep as one of halves, and takes as long. Results go straight from the accumulators
-to memory, since four threads have a whole sector of it in either memory order.
+A stage is half as deep as one of halves, and takes as long, so the tensor cores bound a deep product and
+memory a shallow one. Results go straight from the accumulators to memory, since four threads have a
+whole sector of it in either memory order.
 """
 
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any
 
 from ..arguments import Divisor
-from ..geometry.contraction import STAGE_BYTES, Matrix, Pixels, Sliding, Tile
+from ..geometry.contraction import BLOCK, STAGE_BYTES, Matrix, Pixels, Sliding, Tile
 from ..geometry.epilogue import Epilogue
 from ..language import (
-    WARP,
     Pointer,
     Registers,
     Vector,
@@ -34,9 +33,8 @@ from ..language.tensor_cores import ACCUMULATOR
 from ..tensor_map import PANEL
 from .contraction import place_of
 from .epilogue import activation
-from .pipeline import Turn, no_errand, pipeline, window_producer
+from .pipeline import Taps, Turn, first_column, first_row, no_errand, pipeline, window_producer
 
-BLOCK = 16  # Rows and columns of an accumulator.
 DEPTH = STAGE_BYTES // 4
 _ONE = vector("float32")
 
@@ -87,7 +85,7 @@ def convolve(tile: Tile, paired: bool, formula: str) -> Callable[..., None]:
                 write(y.data + lower, step, column, lower_room, values[lane + 2], values[lane + 3])
 
     def kernel(
-        x: Pixels, weight: Pointer, taps: Any, y: Matrix, g: Sliding, tiles: int, across: Divisor, epilogue: Epilogue
+        x: Pixels, weight: Pointer, taps: Taps, y: Matrix, g: Sliding, tiles: int, across: Divisor, epilogue: Epilogue
     ) -> None:
         ring.open()
         if thread_index() >= groups * WARPGROUP:
@@ -95,10 +93,10 @@ def convolve(tile: Tile, paired: bool, formula: str) -> Callable[..., None]:
                 produce(x, weight, taps, g, tiles, across)
             return
 
-        turn, row = Turn(0, 0), thread_index() // WARP * BLOCK + thread_index() % WARP // 4
+        turn, row = Turn(0, 0), first_row(thread_index())
         for index in range(block_index(), tiles, block_count()):
             (down, aside), totals = divmod(index, across), zeros(Totals)
             turn = ring.drain(totals, turn, g.size[0] * g.size[1] * g.panels, None)
-            finish(totals, y, down * tile.rows + row, aside * tile.columns + thread_index() % 4 * 2, epilogue)
+            finish(totals, y, down * tile.rows + row, aside * tile.columns + first_column(), epilogue)
 
     return kernel

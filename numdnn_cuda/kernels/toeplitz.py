@@ -14,6 +14,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from ..geometry.epilogue import Epilogue
+from ..geometry.sweep import ceil_div
 from ..geometry.toeplitz import BLOCK, RUN, STRIPES, Forward, Gradient, Layout, Tiles
 from ..geometry.window import Plane
 from ..language import (
@@ -72,7 +73,7 @@ def row_of(pair: Vector, row: int) -> Vector:
 
 def _copier(V: Any, count: int, threads: int, find: Any, put: Any) -> Callable[[Pointer, Any], None]:
     """The block loads `count` vectors, each from `find(source, index)`, and calls `put(target, index, value)`."""
-    batch = min(_IN_FLIGHT, -(-count // threads))
+    batch = min(_IN_FLIGHT, ceil_div(count, threads))
     Values = registers(V, batch)
 
     def copy(target: Pointer, source: Any) -> None:

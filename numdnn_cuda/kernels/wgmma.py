@@ -7,11 +7,13 @@ shallow one.
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any
+from typing import NamedTuple
 
 from ..arguments import Divisor
-from ..geometry.contraction import Pixels, Sliding, Tile
+from ..geometry.contraction import BLOCK, Correlation, Pixels, Sliding, Tile
 from ..geometry.epilogue import Epilogue
+from ..geometry.pipeline import HalfLayout
+from ..geometry.sweep import ceil_div
 from ..language import (
     INT32,
     WARP,
@@ -47,9 +49,30 @@ from ..language.hopper import (
 from ..language.tensor_cores import ACCUMULATOR, load_accumulator, store_accumulator
 from ..tensor_map import PANEL
 from .epilogue import activation, per_channel
-from .pipeline import SQUARE, Turn, corner_of, load_pixels, no_errand, pipeline, window_producer
+from .pipeline import (
+    SQUARE,
+    Taps,
+    Turn,
+    corner_of,
+    first_column,
+    first_row,
+    load_pixels,
+    no_errand,
+    pipeline,
+    window_producer,
+)
 
-BLOCK = 16  # Columns of an accumulator.
+
+class _Errand(NamedTuple):
+    """To copy a warpgroup's share of the residual, if it is `present`, into its `outgoing` panels."""
+
+    residual: Pixels
+    present: bool
+    g: Sliding
+    outgoing: Pointer
+    arrived: Pointer
+    pixel: int
+    column: int
 
 
 def convolve(dtype: str, tile: Tile, filters_transposed: bool, formula: str) -> Callable[..., None]:
@@ -61,17 +84,16 @@ def convolve(dtype: str, tile: Tile, filters_transposed: bool, formula: str) -> 
     """
     groups, panels, blocks = tile.rows // PANEL, tile.columns // PANEL, tile.columns // BLOCK
     Totals, Pair, activate = registers(ACCUMULATOR, blocks), vector("float32", 2), activation(formula, dtype).value
-    rounds = -(-tile.columns // WARPGROUP)
+    layout, rounds = HalfLayout.of(tile), ceil_div(tile.columns, WARPGROUP)
     Biases, read = registers(vector("float32"), rounds), per_channel(dtype, 1)[0]
 
-    def fetch_residual(errand: Any) -> None:
-        residual, present, g, outgoing, arrived, pixel, column = errand
-        if present:
+    def fetch_residual(e: _Errand) -> None:
+        if e.present:
             await_stores()
-            expect(arrived, 2 * panels * SQUARE)
-            at = corner_of(residual, g, pixel)
+            expect(e.arrived, 2 * panels * SQUARE)
+            at = corner_of(e.residual, e.g, e.pixel)
             for panel in unroll(panels):
-                load_pixels(outgoing + panel * SQUARE, arrived, residual, at, column + panel * PANEL, (0, 0))
+                load_pixels(e.outgoing + panel * SQUARE, e.arrived, e.residual, at, e.column + panel * PANEL, (0, 0))
 
     ring = pipeline(dtype, tile, False, filters_transposed, fetch_residual)
     produce = window_producer(ring, tile, filters_transposed)
@@ -84,7 +106,7 @@ def convolve(dtype: str, tile: Tile, filters_transposed: bool, formula: str) -> 
 
     def finish(outgoing: Pointer, totals: Registers, biases: Pointer, has_residual: bool, epilogue: Epilogue) -> None:
         for block in unroll(blocks):
-            mine = biases + block * BLOCK + thread_index() % 4 * 2
+            mine = biases + block * BLOCK + first_column()
             near, far = load(Pair, mine), load(Pair, mine + 8)
             value = totals[block] + join(near, near, far, far)
             if has_residual:
@@ -103,7 +125,7 @@ def convolve(dtype: str, tile: Tile, filters_transposed: bool, formula: str) -> 
     def kernel(
         x: Pixels,
         weight: Pointer,
-        taps: tuple[int, int, int],
+        taps: Taps,
         y: Pixels,
         residual: Pixels,
         g: Sliding,
@@ -113,14 +135,11 @@ def convolve(dtype: str, tile: Tile, filters_transposed: bool, formula: str) -> 
         epilogue: Epilogue,
         plain: bool,
     ) -> None:
-        """Tap (r, s) is `taps[0] + r * taps[1] + s * taps[2]` in `weight`. A `plain` result has no epilogue."""
+        """A `plain` result has no epilogue."""
         group, thread = thread_index() // WARPGROUP, thread_index() % WARPGROUP
-        outgoing = shared(dtype) + ring.size + group * panels * SQUARE
-        extras = shared(dtype) + ring.size + groups * panels * SQUARE
-        biases, arrived = (
-            recast("float32", extras) + group * tile.columns,
-            recast("int64", extras + 2 * groups * tile.columns) + group,
-        )
+        outgoing = shared(dtype) + layout.outgoing + group * panels * SQUARE
+        biases = recast("float32", shared(dtype) + layout.biases) + group * tile.columns
+        arrived = recast("int64", shared(dtype) + layout.arrived) + group
         if thread_index() == WARP:  # In group 0, beside the warp that opens the ring.
             for other in unroll(groups):
                 init_barrier(arrived + other, 1)
@@ -137,7 +156,7 @@ def convolve(dtype: str, tile: Tile, filters_transposed: bool, formula: str) -> 
             pixel, column, totals = down * tile.rows + group * PANEL, aside * tile.columns, zeros(Totals)
             for k in unroll(rounds):
                 bias[k] = read(epilogue.bias, min(column + k * WARPGROUP + thread, filters - 1), 0.0)
-            errand = residual, has_residual, g, outgoing, arrived, pixel, column
+            errand = _Errand(residual, has_residual, g, outgoing, arrived, pixel, column)
             turn = ring.drain(totals, turn, g.size[0] * g.size[1] * g.panels, errand)
 
             for k in unroll(rounds):
@@ -191,12 +210,12 @@ def correlate(dtype: str, tile: Tile) -> Callable[..., None]:
                 load_pixels(stage + (groups + panel) * SQUARE, full, x, window, features[panel, 0], offsets)
             turn = ring.advance(turn)
 
-    def kernel(dy: Pixels, x: Pixels, parts: Pointer, g: Sliding, grid: Any, sizes: Any, span: int) -> None:
-        (across, down), (filters, channels, pixels), taps = grid, sizes, g.size[0] * g.size[1]
-        rest, column = divmod(block_index(), across)
-        part, row = divmod(rest, down)
-        start = part * span
-        end = start + min(span, pixels - start)
+    def kernel(dy: Pixels, x: Pixels, parts: Pointer, g: Sliding, c: Correlation) -> None:
+        taps = g.size[0] * g.size[1]
+        rest, column = divmod(block_index(), c.across)
+        part, row = divmod(rest, c.down)
+        start = part * c.span
+        end = start + min(c.span, c.pixels - start)
         ring.open()
         if thread_index() >= groups * WARPGROUP:
             if thread_index() == groups * WARPGROUP:
@@ -205,14 +224,14 @@ def correlate(dtype: str, tile: Tile) -> Callable[..., None]:
 
         totals = zeros(Totals)
         ring.drain(totals, Turn(0, 0), (end - start + PANEL - 1) // PANEL, None)
-        top = row * tile.rows + thread_index() // WARP * BLOCK + thread_index() % WARP // 4
+        top = row * tile.rows + first_row(thread_index())
         for panel in unroll(panels):
             feature = column * panels + panel
-            tap, left = feature // g.panels, feature % g.panels * PANEL + thread_index() % 4 * 2
+            tap, left = feature // g.panels, feature % g.panels * PANEL + first_column()
             for half in unroll(2):
                 k = top + half * 8
-                line = parts + (((long(part) * filters + k) * taps + tap) * channels + left)
-                room = channels - left if (k < filters) & (tap < taps) else 0
+                line = parts + (((long(part) * c.filters + k) * taps + tap) * c.channels + left)
+                room = c.channels - left if (k < c.filters) & (tap < taps) else 0
                 for run in unroll(PANEL // 8):
                     values, lane = totals[panel * 4 + run // 2], run % 2 * 4 + half * 2
                     store(line + run * 8, join(values[lane], values[lane + 1]), run * 8 < room)

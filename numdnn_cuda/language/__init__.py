@@ -8,9 +8,10 @@ in vectors, which a thread holds in registers; a scalar or a one-lane vector str
 from typing import Any
 
 from ..compiler.rewrite import unroll
+from ..geometry.sweep import WARP
 from .elementary import arithmetic, exp, log
 from .memory import ahead, load, recast, shared, store
-from .threads import WARP, barrier, block_count, block_index, shuffle, thread_index
+from .threads import barrier, block_count, block_index, shuffle, thread_index
 from .vectors import (
     INT32,
     INT64,

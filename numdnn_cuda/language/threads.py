@@ -8,8 +8,6 @@ from numba.core import types
 from ..compiler.emitter import Emitter, primitive
 from ..compiler.types import I32, Value, bits_of
 
-WARP = 32
-
 
 @primitive
 def thread_index(b: Emitter) -> Value:

@@ -34,7 +34,7 @@ class Conv(Problem):
     window: Window
     activation: Activation = IDENTITY
     accumulate: bool = False
-    precision: str = "default"  # Or "strict" (no Winograd), or "tf32".
+    precision: str = "default"  # Or "tf32", or "strict": a NaN reaches only the results that have it as a term.
 
     @property
     def flops(self) -> int:

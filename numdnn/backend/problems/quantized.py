@@ -92,5 +92,5 @@ class QuantizedConv(Conv):
 
 def _check_numbers(dtype: str, scale: float, *zero_points: int) -> None:
     low, high = RANGES[dtype]
-    require(SCALES[0] <= scale <= SCALES[1], f"the scale {scale} must be positive, and within the range of float32")
+    require(SCALES[0] <= scale <= SCALES[1], f"the scale {scale} must be positive, from 2**-126 to 2**126")
     require(low <= min(zero_points) <= max(zero_points) <= high, f"a zero point must be from {low} to {high}")
