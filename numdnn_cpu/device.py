@@ -12,20 +12,19 @@ from numdnn import OutOfMemoryError
 from numdnn.backend import Device, Step
 
 from . import processor, program, system, variants
+from .geometry import CACHE_LINE
 from .loader import Code
-from .pool import ThreadPool
 from .variants import Variant
-
-_CACHE_LINE = 64
+from .workers import ThreadPool
 
 
 class _Block:
     __slots__ = ("_bytes", "address")
 
     def __init__(self, nbytes: int) -> None:
-        self._bytes = np.empty(nbytes + _CACHE_LINE, np.uint8)  # NumPy asks for huge pages, but aligns to only 16.
+        self._bytes = np.empty(nbytes + CACHE_LINE, np.uint8)  # NumPy asks for huge pages, but aligns to only 16.
         start = self._bytes.ctypes.data
-        self.address = start + -start % _CACHE_LINE
+        self.address = start + -start % CACHE_LINE
 
 
 class CpuDevice(Device):

@@ -12,8 +12,8 @@ import struct
 import threading
 
 from . import loader, system
-from .pool import CALLER, TEAM_SIZE, THREAD_NUMBER, WORKER, ThreadPool, codes
 from .variants import Target
+from .workers import CALLER, TEAM_SIZE, THREAD_NUMBER, WORKER, ThreadPool, codes
 
 _LIBRARY = "libgomp.so.1"
 _SOFT_PAUSE = 1

@@ -17,7 +17,7 @@ from numdnn.backend import Step
 
 if TYPE_CHECKING:
     from .openmp import Team
-    from .pool import ThreadPool
+    from .workers import ThreadPool
 
 HEADER = 6
 ENTRY, ITEMS, ROUNDS, THREADS, POINTERS, LENGTH = range(HEADER)

@@ -9,7 +9,7 @@ from fnmatch import fnmatchcase
 from numdnn import UnsupportedError
 from numdnn.backend import Backend, Candidate, Device, Plan, Planner, Problem
 
-from . import loader, pool, variants
+from . import loader, variants, workers
 from .device import ForeignDevice
 
 
@@ -18,7 +18,7 @@ def compiling_device(variant: variants.Variant) -> Device:
     compiled: set[loader.Code] = set()
 
     def need(code: loader.Code) -> None:
-        for missing in {code, *pool.codes(variant.target)} - compiled:
+        for missing in {code, *workers.codes(variant.target)} - compiled:
             loader.image(missing)
             compiled.add(missing)
 
@@ -38,7 +38,7 @@ class Standalone:
 
     def compile(self, problems: Iterable[Problem], variant: str, algorithm: str = "*") -> None:
         """Put the kernels for `problems` into the cache. Any variant compiles on any host."""
-        for code in (*self._needs(problems, variant, algorithm), *pool.codes(variants.named(variant).target)):
+        for code in (*self._needs(problems, variant, algorithm), *workers.codes(variants.named(variant).target)):
             loader.image(code)
 
     def assembly(self, problem: Problem, variant: str, algorithm: str = "*") -> list[tuple[str, str]]:

@@ -10,7 +10,7 @@ from numdnn.backend.problems.arithmetic import Sum
 from numdnn.backend.problems.conv import Conv, ConvBackwardWeight
 from numdnn.backend.problems.elementwise import Transform, Zero
 
-from ..geometry import ZERO_ELEMENTS, Cut
+from ..geometry import CACHE_LINE, ZERO_ELEMENTS, Cut
 from ..geometry.contraction import Filters, Gemm, WeightGradient
 from ..launch import Absent, Private, Work, launch, threads_of, variant_of
 from ..variants import Shape, Variant
@@ -33,7 +33,6 @@ _PIXELS_PER_THREAD = 64  # With fewer, a thread uses weights faster than memory 
 # In pixels for each column of a tile, since wider panels read `x` fewer times and so need less of it in the cache.
 _LONG_BLOCK, _FEW_PIXELS = 7, 32
 _SHALLOW = 48  # Steps of a tile.
-_CACHE_LINE = 64
 
 _PACKED_PIXELS = 128  # A packed panel of so many pixels stays in the level 1 cache.
 _GRADIENT_OUTPUTS = 384  # Enough to pay for packing a panel.
@@ -54,7 +53,7 @@ def tile_for(variant: Variant, columns: int, dtype: str) -> Shape:
 
 def prefetch_step(shape: Shape, tiles: int, itemsize: int) -> int:
     """The elements to fetch per step, so that the next weights arrive while `tiles` tiles use these."""
-    return min(ceil_div(shape.columns, tiles), _CACHE_LINE // itemsize)
+    return min(ceil_div(shape.columns, tiles), CACHE_LINE // itemsize)
 
 
 def _summed_in(operand: Tensor) -> str:

@@ -68,7 +68,7 @@ def _planes(p: MaxPool | AvgPool, window: Window, plan: Planner) -> None:
     work = Work(math.prod(p.y.shape[:3]) * blocks.rows.blocks * blocks.columns.blocks, p.bytes_moved)
     scratch = Private(blocks.size, dtype), Private(blocks.columns.block + blocks.rows.block, dtype)
     g, indices = PlanarPool(blocks, *axes, p.x.shape[1]), p.tensors.get("indices") or Absent("uint8")
-    launch(plan, "pooling.planar_forward", (shape, dtype, averages), work, g, [p.x, p.y, indices, *scratch])
+    launch(plan, "pool.planar_forward", (shape, dtype, averages), work, g, [p.x, p.y, indices, *scratch])
 
 
 def _counts_padding(p: Pooling) -> bool:
@@ -107,7 +107,7 @@ def _scatter(p: MaxPoolBackward, plan: Planner) -> None:
     taps = tap_offsets(window.size, steps) if window and not in_plane else ()
     g = Scatter(*_axes(p.dx, p.dy, p.window, False), taps=(*taps, *[_NOWHERE] * (256 - len(taps))))
     options = (variant_of(plan).shape(1, 2, p.dx.dtype), p.dx.dtype, in_plane)
-    launch(plan, "pooling.scatter", options, Work(math.prod(p.dx.shape[:2]), p.bytes_moved), g, [p.dy, p.indices, p.dx])
+    launch(plan, "pool.scatter", options, Work(math.prod(p.dx.shape[:2]), p.bytes_moved), g, [p.dy, p.indices, p.dx])
 
 
 def _pool(problem: Pooling, plan: Planner) -> None:
@@ -128,9 +128,9 @@ def _pool(problem: Pooling, plan: Planner) -> None:
         items = written.shape[0] * math.prod(written.shape[2:4]) * pixels.blocks * channels.blocks
         work, positions = Work(items, p.bytes_moved), indices or Absent("int64")
         if isinstance(p, MaxPool):
-            launch(plan, "pooling.max_forward", (shape, dtype, index_dtype), work, g, [x, y, positions])
+            launch(plan, "pool.max_forward", (shape, dtype, index_dtype), work, g, [x, y, positions])
         elif isinstance(p, AvgPool):
-            launch(plan, "pooling.average_forward", (shape, dtype), work, g, [x, y])
+            launch(plan, "pool.average_forward", (shape, dtype), work, g, [x, y])
         else:
             sums = Private(pixels.block * channels.block, dtype)
-            launch(plan, "pooling.backward", (shape, dtype, index_dtype), work, g, [y, positions, x, sums])
+            launch(plan, "pool.backward", (shape, dtype, index_dtype), work, g, [y, positions, x, sums])

@@ -5,6 +5,7 @@
 
 from typing import NamedTuple
 
+CACHE_LINE = 64  # Bytes.
 PADDING = -(2**63)  # In a table of offsets: a pixel outside the input.
 ZERO_ELEMENTS = 512  # How many zeros stand for such a pixel.
 FETCH_AHEAD = 1024  # Elements of a stream: about what memory delivers in the time that it takes to answer.

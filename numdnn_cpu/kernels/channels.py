@@ -114,6 +114,19 @@ def reducer(T: Tile, planar: bool, terms: Callable[..., tuple[Values, Values]]) 
     return reduce_plane if planar else reduce_columns
 
 
+def moment_reducer(shape: Shape, planar: bool) -> Callable[..., None]:
+    """Sums of `x - pivot` and of its square, in float64. The pivot, a channel's first value, stops cancellation."""
+    T = Tile(*shape, "float64")
+
+    @inline
+    def terms(at: int, channel: int, count: int, g: Any, x: Pointer) -> tuple[Values, Values]:
+        pivot = splat(T, x + channel * g.layout.columns.size) if planar else load(T, x + channel, count)
+        deviation = read(T, x, at, count, g.layout) - pivot
+        return deviation, deviation * deviation
+
+    return reducer(T, planar, terms)
+
+
 def partial_sums(shape: Shape, dtype: str, planar: bool) -> Kernel:
     T = Tile(*shape, dtype)
     reduce_block = reducer(T, planar, inline(lambda at, channel, count, g, x: (read(T, x, at, count, g), full(T, 0.0))))

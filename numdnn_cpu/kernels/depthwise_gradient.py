@@ -1,4 +1,7 @@
-"""The weight gradient of a channels-last depthwise convolution. Vectors run along the channels."""
+"""The weight gradient of a channels-last depthwise convolution. Vectors run along the channels.
+
+It does few products for each element that it reads, so the loads bound it.
+"""
 
 from collections.abc import Callable
 

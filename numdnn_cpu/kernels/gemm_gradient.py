@@ -24,7 +24,8 @@ def backward_weight(shape: Shape, dtype: str) -> Kernel:
 
     An item is a split of the pixels with a block of panels and of output channels. It packs
     one block of pixels of one panel at a time, and adds the products to its own part of `parts`,
-    which is `(split, group, output, tap, input)`.
+    which is `(split, group, output, tap, input)`. The FMA units bound it, unless there are too few
+    output channels to repay the packing.
     """
     T, ROW, rows, columns = Tile(*shape, dtype), Tile(1, *shape[1:], dtype), shape.rows, shape.columns
     multiply = multiplier(T)

@@ -12,7 +12,7 @@ from ..geometry.norm import TABLE_ROWS, Groups, Images
 from ..simd import Pointer, Tile, Values, inline, load, splat
 from ..variants import Shape
 from . import Kernel
-from .channels import mapper, read, reducer, write
+from .channels import mapper, moment_reducer, read, reducer, write
 from .epilogue import activation_formula
 from .layer_norm import inverse_root
 
@@ -37,16 +37,7 @@ def _entry_reader(T: Tile, planar: bool) -> Callable[..., Values]:
 
 
 def moments(shape: Shape, planar: bool) -> Kernel:
-    """Sums of `x - pivot` and of its square, in float64. The pivot, a channel's first value, stops cancellation."""
-    T = Tile(*shape, "float64")
-
-    @inline
-    def terms(at: int, channel: int, count: int, g: Images, x: Pointer) -> tuple[Values, Values]:
-        pivot = splat(T, x + channel * g.layout.columns.size) if planar else load(T, x + channel, count)
-        deviation = read(T, x, at, count, g.layout) - pivot
-        return deviation, deviation * deviation
-
-    reduce_block = reducer(T, planar, terms)
+    reduce_block = moment_reducer(shape, planar)
 
     def kernel(item: int, g: Images, x: Pointer, parts: Pointer) -> None:
         block, data, _, part = _locate(item, g)

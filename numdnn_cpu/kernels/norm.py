@@ -1,4 +1,7 @@
-"""Batch normalisation and its gradients: sums per channel, a little arithmetic on those, and a map."""
+"""Batch normalisation and its gradients: sums per channel, a little arithmetic on those, and a map.
+
+Memory bounds the sums and the map.
+"""
 
 import functools
 from collections.abc import Callable
@@ -6,10 +9,10 @@ from typing import Any
 
 from ..geometry.norm import Norm, Statistics
 from ..geometry.reduction import Totals
-from ..simd import Pointer, Tile, Values, inline, load, local, maximum, splat, sqrt, store
+from ..simd import Pointer, Tile, Values, inline, load, local, maximum, sqrt, store
 from ..variants import Shape
 from . import Kernel
-from .channels import add_parts, channel_reader, mapper, read, reducer, write
+from .channels import add_parts, channel_reader, mapper, moment_reducer, read, reducer, write
 from .epilogue import activation_formula
 from .indexing import block_of
 
@@ -17,16 +20,7 @@ Affine = tuple[Pointer, Pointer, Pointer, Pointer]  # Mean, rstd, weight and bia
 
 
 def moments(shape: Shape, planar: bool) -> Kernel:
-    """Sums of `x - pivot` and of its square, in float64. The pivot, a channel's first value, stops cancellation."""
-    T = Tile(*shape, "float64")
-
-    @inline
-    def terms(at: int, channel: int, count: int, g: Norm, x: Pointer) -> tuple[Values, Values]:
-        pivot = splat(T, x + channel * g.layout.columns.size) if planar else load(T, x + channel, count)
-        deviation = read(T, x, at, count, g.layout) - pivot
-        return deviation, deviation * deviation
-
-    reduce_block = reducer(T, planar, terms)
+    reduce_block = moment_reducer(shape, planar)
 
     def kernel(item: int, g: Norm, x: Pointer, parts: Pointer) -> None:
         reduce_block(item, g.layout, parts, g, x)

@@ -17,7 +17,7 @@ from numba.core import cgutils
 
 from numdnn.backend import ITEMSIZES
 
-from ..geometry import PADDING, ZERO_ELEMENTS
+from ..geometry import CACHE_LINE, PADDING, ZERO_ELEMENTS
 from .conversions import convert
 from .types import (
     ELEMENTS,
@@ -39,8 +39,6 @@ from .types import (
 )
 
 Values = list[ir.Value]
-
-_CACHE_LINE = 64
 
 
 def _advance(pointer: Any, offset: Any) -> Definition:
@@ -303,7 +301,7 @@ def _prefetcher(writes: bool) -> Callable[..., Any]:
     def prefetch(pointer: PointerType, tile: Tile | None = None) -> Definition:
         """Start to bring each row's first element, or all of a tile, into cache. Any address is safe."""
         level_2, data = I32(2), I32(1)
-        lines = range(0, tile.columns if tile else 1, _CACHE_LINE // ITEMSIZES[pointer.element])
+        lines = range(0, tile.columns if tile else 1, CACHE_LINE // ITEMSIZES[pointer.element])
 
         def emit(b: Builder, rows: Values, _: Any = None) -> None:
             for address in (b.bitcast(b.gep(row, [I64(line)]), I8.as_pointer()) for row in rows for line in lines):

@@ -10,7 +10,7 @@ from numdnn._bench.common import common_problems
 from numdnn._cli import main
 
 RELU = "activate x=float32[8]:[1] y=float32[8]:[1] activation=relu"
-POOL = ["cpu-pool.caller", "cpu-pool.member", "cpu-pool.worker"]  # They come with any CPU kernel.
+POOL = ["cpu-workers.caller", "cpu-workers.member", "cpu-workers.worker"]  # They come with any CPU kernel.
 
 # A backend with a target of its own, whose "machine code" is the name of the algorithm.
 CHIP = """

@@ -53,7 +53,7 @@ def test_any_host_links_a_variant_into_the_cache(name, tmp_path, monkeypatch):
     monkeypatch.setenv("NUMDNN_CACHE_DIR", str(tmp_path))
     numdnn.backends()["cpu"].function("compile")([SILU], name)
     kernels = {path.name.rpartition("-")[0] for path in (tmp_path / "code").iterdir()}
-    assert kernels == {"cpu-elementwise.activate", "cpu-pool.caller", "cpu-pool.worker", "cpu-pool.member"}
+    assert kernels == {"cpu-elementwise.activate", "cpu-workers.caller", "cpu-workers.worker", "cpu-workers.member"}
 
 
 def test_an_unknown_variant_is_refused():

@@ -147,11 +147,11 @@ def test_a_team_that_comes_with_too_few_threads_does_all_the_work(with_openmp):
 
 def test_a_nested_call_leaves_the_absent_workers_ready(with_openmp):
     source = """
-        from numdnn_cpu import openmp as borrowing, pool
+        from numdnn_cpu import openmp as borrowing, workers
         body = ctypes.CFUNCTYPE(None, ctypes.c_void_p)(lambda _: openmp.omp_get_thread_num() or print(job()))
         openmp.GOMP_parallel(body, None, 0, 0)
         (team,) = borrowing._teams.values()
-        print(pool.DISMISSED in team._pool._words[pool.RECORD * 2 + pool.STATE :: pool.RECORD])
+        print(workers.DISMISSED in team._pool._words[workers.RECORD * 2 + workers.STATE :: workers.RECORD])
     """
     assert with_openmp(source).split() == ["True", "False"]
 

@@ -1,4 +1,4 @@
-"""The thread pool's memory and threads. What they do is compiled, from `kernels/pool.py`."""
+"""The thread pool's memory and threads. What they do is compiled, from `kernels/workers.py`."""
 
 from __future__ import annotations
 
@@ -29,7 +29,7 @@ _pools: weakref.WeakSet[ThreadPool] = weakref.WeakSet()
 
 def codes(target: Target) -> list[loader.Code]:
     """The caller's function, the workers', and the one that makes the members of an OpenMP team into those."""
-    return [loader.Code(f"pool.{role}", (), target) for role in ("caller", "worker", "member")]
+    return [loader.Code(f"workers.{role}", (), target) for role in ("caller", "worker", "member")]
 
 
 class ThreadPool:
