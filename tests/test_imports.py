@@ -13,23 +13,50 @@ import numdnn
 ROOT = Path(__file__).parents[1]
 
 # From the bottom up. A module imports only from its own layer and those below it.
-LAYERS = [
-    "_errors _log _config",
-    "backend",
-    "_runtime.state _runtime.discovery _runtime.registry",
-    "_arrays",
-    "_reference",
-    "_runtime",
-    "_ops",
-    "_integration __init__",
-    "testing torch jax paddle",
-    "_bench",
-    "_cli __main__",
-]
+LAYERS = {
+    "numdnn": [
+        "_errors _log _config",
+        "backend",
+        "_runtime.state _runtime.discovery _runtime.registry",
+        "_arrays",
+        "_reference",
+        "_runtime",
+        "_ops",
+        "_integration __init__",
+        "testing torch jax paddle",
+        "_bench",
+        "_cli __main__",
+    ],
+    "numdnn_cpu": [
+        "system processor variants encoding geometry",
+        "simd",
+        "loader workers openmp program",
+        "kernels",
+        "device launch standalone",
+        "algorithms",
+        "__init__",
+    ],
+    "numdnn_cuda": [
+        "target driver context assembler tensor_map arguments kernel",
+        "geometry",
+        "compiler",
+        "language",
+        "kernels compiler.codegen",
+        "launch gpu device offline",
+        "algorithms",
+        "__init__",
+    ],
+}
 # Imports that a function makes when it is called, of a module that builds on its own.
 DEFERRED = {
-    ("_arrays.array", "_runtime.transfer"),  # `to_numpy(device="cpu")` copies.
-    ("_runtime.registry", "_reference"),  # The built-in backend.
+    "numdnn": {
+        ("_arrays.array", "_arrays.adapters"),  # An Array converts itself to any library's.
+        ("_arrays.array", "_runtime.transfer"),  # `to_numpy(device="cpu")` copies.
+        ("_runtime.registry", "_reference"),  # The built-in backend.
+        ("_runtime.choosing", "_runtime.tuning"),  # Timing a candidate means choosing for the problems it includes.
+    },
+    "numdnn_cpu": set(),
+    "numdnn_cuda": {("kernel", "compiler.codegen")},  # Only a cache miss loads Numba.
 }
 
 # What each part may not import.
@@ -42,22 +69,22 @@ RULES = {
 }
 
 
-def imports(path, walk=ast.walk):
-    """The full name of all that a file imports, apart from what a backend imports relatively."""
+def nodes_that_run(node):
+    if not (isinstance(node, ast.If) and ast.unparse(node.test) == "TYPE_CHECKING"):
+        yield node
+        for child in ast.iter_child_nodes(node):
+            yield from nodes_that_run(child)
+
+
+def imports(path, relative=True, walk=ast.walk):
+    """The full name of all that a file imports, as it loads or later."""
     package = path.relative_to(ROOT).parts[:-1]
     for node in walk(ast.parse(path.read_text("utf-8"))):
         if isinstance(node, ast.Import):
             yield from (alias.name for alias in node.names)
-        elif isinstance(node, ast.ImportFrom) and (not node.level or package[0] == "numdnn"):
+        elif isinstance(node, ast.ImportFrom) and (relative or not node.level):
             base = package[: len(package) - node.level + 1] if node.level else ()
             yield from (".".join(filter(None, (*base, node.module, alias.name))) for alias in node.names)
-
-
-def name_of(path):
-    return ".".join(path.relative_to(ROOT / "numdnn").with_suffix("").parts).removesuffix(".__init__")
-
-
-MODULES = {name_of(path): path for path in (ROOT / "numdnn").rglob("*.py")}
 
 
 def longest(name, known):
@@ -65,24 +92,37 @@ def longest(name, known):
     return max((other for other in known if f"{name}.".startswith(f"{other}.")), key=len, default=None)
 
 
-def core_imports(module, walk=ast.walk):
-    names = (name.partition(".") for name in imports(MODULES[module], walk))
-    return {longest(rest, MODULES) or "__init__" for top, _, rest in names if top == "numdnn"}
+def graph_of(package, walk=ast.walk):
+    """Each module, and the package's others that it imports."""
+    paths = {
+        ".".join(path.relative_to(ROOT / package).with_suffix("").parts).removesuffix(".__init__"): path
+        for path in (ROOT / package).rglob("*.py")
+    }
+    names = {module: [name.partition(".") for name in imports(path, walk=walk)] for module, path in paths.items()}
+    return {
+        module: {longest(rest, paths) or "__init__" for top, _, rest in names[module] if top == package} - {module}
+        for module in paths
+    }
 
 
-def test_imports_go_down_the_layers():
-    heights = {name: height for height, layer in enumerate(LAYERS) for name in layer.split()}
-    height = {module: heights[longest(module, heights)] for module in MODULES}
-    upward = {(module, other) for module in MODULES for other in core_imports(module) if height[other] > height[module]}
-    assert upward == DEFERRED
+@pytest.mark.parametrize("package", LAYERS)
+def test_imports_go_down_the_layers(package):
+    heights = {name: height for height, layer in enumerate(LAYERS[package]) for name in layer.split()}
+    graph = graph_of(package)
+    height = {module: heights[longest(module, heights)] for module in graph}
+    upward = {(module, other) for module in graph for other in graph[module] if height[other] > height[module]}
+    assert upward <= DEFERRED[package]
 
 
-def test_no_modules_import_each_other_as_they_load():
-    graph = {module: core_imports(module, ast.iter_child_nodes) - {module} for module in MODULES}
-    assert set(graphlib.TopologicalSorter(graph).static_order()) == set(MODULES)
+@pytest.mark.parametrize("package", LAYERS)
+def test_no_other_imports_make_a_cycle(package):
+    graph = graph_of(package, nodes_that_run)
+    for module, other in DEFERRED[package]:
+        graph[module].remove(other)
+    assert set(graphlib.TopologicalSorter(graph).static_order()) == set(graph)
 
 
-@pytest.mark.parametrize("package", ["numdnn", "numdnn_cpu", "numdnn_cuda"])
+@pytest.mark.parametrize("package", LAYERS)
 def test_nothing_is_stored_as_a_pickle(package):
     """Loading one runs code. Numba's own cache is made of them."""
     for path in (ROOT / package).rglob("*.py"):
@@ -92,7 +132,9 @@ def test_nothing_is_stored_as_a_pickle(package):
 
 @pytest.mark.parametrize("part", RULES)
 def test_parts_keep_apart(part):
-    found = [(str(path.relative_to(ROOT)), name) for path in (ROOT / part).rglob("*.py") for name in imports(path)]
+    """A backend imports its own modules relatively, since the core's wheel carries it under another name."""
+    paths, in_core = (ROOT / part).rglob("*.py"), part.partition("/")[0] == "numdnn"
+    found = [(str(path.relative_to(ROOT)), name) for path in paths for name in imports(path, relative=in_core)]
     assert found and not [(path, name) for path, name in found if re.match(RULES[part], name)]
 
 

@@ -7,26 +7,21 @@ import functools
 import hashlib
 import os
 import re
-import signal
 import stat
-import sys
-import threading
-import time
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from .. import _config
 from .._errors import ArgumentError
 from .._log import log
+from ._compiling import announce, interrupt_deferred, timed
 
 _DIGEST_BYTES = hashlib.sha256().digest_size
-_NOTICE_AFTER_SECONDS = 1.0
 _OWN_FILE = re.compile(r".+-[0-9a-f]{32}\.bin(\.\w+\.part)?")  # NUMDNN_CACHE_DIR may hold other things too.
 _TRIMS_PER_FILL = 16  # Listing the cache takes long, so a trim makes this part of it free.
 
-_seconds_compiling = 0.0
 _bytes_until_trim = 0
 _export: Path | None = None
 
@@ -66,9 +61,9 @@ def machine_code(name: str, key: str, build: Callable[[], bytes], shipped: Seque
         if (code := _read(layer / file, key)) is not None:
             return code
     if _export is None:
-        _announce()
-    with _interrupt_deferred():
-        code = _compile(name, build)
+        announce(folder.parent)
+    with interrupt_deferred():
+        code = timed(name, build)
         if _export is not None:
             _write(_export / file, _seal(key, code) + code, 0o644)
         else:
@@ -169,45 +164,3 @@ def _write(path: Path, contents: bytes, mode: int) -> None:
     except BaseException:
         Path(temporary).unlink(missing_ok=True)
         raise
-
-
-@functools.cache
-def _notify() -> None:
-    if sys.stderr is not None and sys.stderr.isatty():
-        print(f"numdnn: compiling kernels for first use; they will be kept in {cache_directory()}", file=sys.stderr)
-
-
-def _announce() -> None:
-    if _seconds_compiling >= _NOTICE_AFTER_SECONDS:
-        _notify()
-
-
-@contextlib.contextmanager
-def _interrupt_deferred() -> Iterator[None]:
-    """Hold one Ctrl-C back until the block ends. A compiler that is stopped while it is imported stays broken."""
-    handler, held = signal.getsignal(signal.SIGINT), []
-    if not callable(handler) or threading.current_thread() is not threading.main_thread():
-        yield
-        return
-
-    def hold(*details: Any) -> None:
-        signal.signal(signal.SIGINT, handler)  # A second one is not held.
-        held.append(details)
-
-    signal.signal(signal.SIGINT, hold)
-    try:
-        yield
-    finally:
-        signal.signal(signal.SIGINT, handler)
-        for details in held:
-            handler(*details)
-
-
-def _compile(name: str, build: Callable[[], bytes]) -> bytes:
-    global _seconds_compiling
-    start = time.perf_counter()
-    code = build()
-    seconds = time.perf_counter() - start
-    _seconds_compiling += seconds
-    log(f"compiled {name} in {seconds:.2f} s")
-    return code
