@@ -34,7 +34,8 @@ def run(arguments: argparse.Namespace) -> int:
         found: dict[str, Any] = {"problems": _time_problems(logged_problems(arguments))}
         text = "\n\n".join(map(_show_problem, found["problems"]))
     else:
-        text = _show_network(found := _time_network(arguments))
+        with blaming("run the network"):
+            text = _show_network(found := _time_network(arguments))
     print(json.dumps(found, indent=2) if arguments.json else text)
     return 0
 

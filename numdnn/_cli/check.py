@@ -18,6 +18,7 @@ from .._runtime.choosing import matches
 from ..backend import FLOATS
 from .jobs import check_jobs, share
 from .output import Progress, table
+from .workload import blaming
 
 if TYPE_CHECKING:
     from ..testing import Case, Outcome
@@ -118,7 +119,8 @@ def _check(request: _Request, device: str, index: int) -> tuple[str, list[Outcom
 
     first = request.first or (request.shapes is not None and request.algorithm is None)
     case = _cases(request)[index]
-    return device, testing.run(case, device, backend=request.backend, candidates=request.algorithm, first=first)
+    with blaming(f"check {case.name}"):
+        return device, testing.run(case, device, backend=request.backend, candidates=request.algorithm, first=first)
 
 
 def _summary(results: list[tuple[str, Outcome]]) -> str:

@@ -50,7 +50,7 @@ def logged_problems(arguments: argparse.Namespace) -> list[tuple[Problem, Device
 
 @contextlib.contextmanager
 def blaming(deed: str) -> Iterator[None]:
-    """A line may have been edited, and a backend may then raise anything."""
+    """A line may have been edited, or a size be beyond memory, and a backend or NumPy may then raise anything."""
     try:
         yield
     except (Error, OSError):

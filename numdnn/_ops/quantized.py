@@ -131,7 +131,7 @@ def _split(value: Any) -> tuple[Any, Any]:
 
 def _scale(name: str, value: Any) -> float:
     if not SCALES[0] <= real(name, value) <= SCALES[1]:
-        raise ArgumentError(f"{name}={value!r} must be positive, and within the range of float32")
+        raise ArgumentError(f"{name}={value!r} must be positive, from 2**-126 to 2**126")
     return float(value)
 
 

@@ -1,5 +1,7 @@
 """Every argument of every command, given a value that it cannot take."""
 
+import json
+
 import pytest
 
 from numdnn._cli import _parser, main
@@ -39,6 +41,17 @@ def test_a_wrong_value_fails_with_a_message(words, command):
     for value in WRONG[:1] if option == ["--output"] else WRONG:  # The others would name a file.
         status, printed = command(name, *needed, *option, value) if option else command(name, value, *needed)
         assert status in (1, 2) and (value in printed or any(word in printed for word in (*option, "FAILED"))), printed
+
+
+@pytest.mark.parametrize("size", [10**11, 10**14, 10**30])
+@pytest.mark.parametrize("words", ["bench --batch", "bench --side", "tune --batch", "tune --side", "check --shapes"])
+def test_a_size_beyond_any_memory_fails_with_a_message(words, size, command, tmp_path):
+    name, option = words.split()
+    layer = {"n": size, "c": 64, "k": 64, "groups": 1, "in": [256, 256]}
+    layer |= {"kernel": [1, 1], "stride": [1, 1], "pad": [0, 0], "dilation": [1, 1]}
+    (tmp_path / "shapes").write_text(json.dumps([layer]))
+    status, printed = command(name, "--device", "cpu", option, "shapes" if name == "check" else str(size))
+    assert status == 1 and printed.startswith(f"numdnn {name}: ")
 
 
 @pytest.mark.parametrize("words", [["bench"], ["tune"], ["compile", "--target", "neon"]], ids=lambda words: words[0])
