@@ -15,6 +15,7 @@ EVERYTHING = set(variants.VARIANTS["sapphirerapids"].target.features) | {"avxvnn
 
 # The channels and widths leave a part of a vector over on every variant. float16 needs conversions of its own.
 DENSE = "conv/2x5x8x9,to7,k3,float16,last,stride=2,padding=1,bias=wide,residual"
+BYTES = "quantized/1x64x4x4*extreme"  # Some instructions would saturate.
 OTHERS = [
     "conv/2x24x9x7,to40,k3,float32,first,padding=1,bias,activation=relu",
     "depthwise/2x40x13x11,to40,k3,float32,first,groups=40,stride=2,*",
@@ -91,7 +92,7 @@ def test_another_architecture_is_refused():
 def test_each_variant_passes_some_cases(name, python):
     architecture, _, features = processor.host()
     native = variants.VARIANTS[name] in variants.supported(architecture, features)
-    patterns = [DENSE, *OTHERS] if name in DISTINCT_TILES else [DENSE]
+    patterns = [DENSE, BYTES, *(OTHERS if name in DISTINCT_TILES else ())]
     source = f"""
         import numdnn
         from numdnn import testing
