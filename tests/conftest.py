@@ -41,6 +41,7 @@ def pytest_addoption(parser):
     parser.addoption("--large", action="store_true", help="also run the tests that need 12 GB of memory")
     parser.addoption("--cases", type=int, help="generate this many cases, of every dtype, in tests/properties")
     parser.addoption("--seed", type=int, default=0, help="of the generated cases")
+    parser.addoption("--once", action="store_true", help="on a GPU, call each of the case table's candidates once")
     parser.addoption("--soak", type=int, default=0, help="run the soak test for this many seconds")
 
 

@@ -145,9 +145,13 @@ def _check(call: Call, oracle: Oracle, device: Device, fenced: bool) -> list[str
         tensor = call.arguments.get(name) or call.results[name]
         if complaint := oracle[tensor].complaint(decode(stored, tensor.dtype)):
             complaints.append(f"{name}: {complaint}")
-    if complaints:
-        return complaints
-    second, complaints = _observe(call, oracle, call.place(device.name, placed, fences[1]), device)
+    return complaints or _repeat(call, oracle, call.place(device.name, placed, fences[1]), device, first)
+
+
+def _repeat(
+    call: Call, oracle: Oracle, placed: Mapping[str, Placed], device: Device, first: Mapping[str, np.ndarray]
+) -> list[str]:
+    second, complaints = _observe(call, oracle, placed, device)
     for name, stored in second.items():
         bits = f"u{stored.itemsize}"
         if len(places := np.argwhere(np.atleast_1d(stored.view(bits) != first[name].view(bits)))):

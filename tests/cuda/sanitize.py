@@ -25,7 +25,8 @@ HUGE = "tests/cuda/test_gpu.py::test_more_than_2_to_the_31_elements"  # Only mem
 
 def passes(program, tool, tier, selection):
     # A finding may ruin the context, and so fail every later test.
-    tests = ["-x", "-m", "gpu", "tests/cuda/test_gpu.py", *([] if tool == "memcheck" else ["--deselect", HUGE])]
+    tests = ["-x", "-m", "gpu", "--once", "tests/cuda/test_gpu.py"]
+    tests += [] if tool == "memcheck" else ["--deselect", HUGE]
     command = [program, "--tool", tool, *FLAGS, sys.executable, "-m", "pytest", *tests, *selection]
     environment = os.environ | {"NUMDNN_CUDA_ARCH": CEILINGS[tier]}
     return subprocess.run(command, cwd=Path(__file__).parents[2], env=environment).returncode == 0

@@ -1,6 +1,7 @@
 """On a real GPU: the case table with every candidate, streams, graphs, threads and huge arrays."""
 
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -12,7 +13,10 @@ pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("gpu")]
 
 
 @pytest.mark.parametrize("case", testing.cases(), ids=lambda case: case.name)
-def test_every_candidate(case):
+def test_every_candidate(case, pytestconfig, monkeypatch):
+    if pytestconfig.getoption("once"):  # The other calls launch the same kernels, so they show a sanitizer nothing.
+        case = replace(case, exact=False)
+        monkeypatch.setattr("numdnn.testing._runner._repeat", lambda *arguments: [])
     testing.verify(case, "cuda", backend="cuda")
 
 
