@@ -10,7 +10,7 @@ from numdnn._bench.common import common_problems
 from numdnn._cli import main
 
 RELU = "activate x=float32[8]:[1] y=float32[8]:[1] activation=relu"
-POOL = ["cpu-workers.caller", "cpu-workers.member", "cpu-workers.worker"]  # They come with any CPU kernel.
+WORKERS = ["cpu-workers.caller", "cpu-workers.member", "cpu-workers.worker"]  # They come with any CPU kernel.
 
 # A backend with a target of its own, whose "machine code" is the name of the algorithm.
 CHIP = """
@@ -46,7 +46,7 @@ def test_a_log_of_a_program_gives_all_that_it_needs(command, python, tmp_path):
     variant = numdnn.backends()["cpu"].describe()["supported variants"].split(", ")[-1]
     status, out, _ = command("log", "--target", variant, "--output", "out", "--json")
     assert status == 0 and json.loads(out)["compiled"] == len(kernels(tmp_path / "out"))
-    assert kernels(tmp_path / "out") == [*POOL, "cpu-softmax.forward"]
+    assert kernels(tmp_path / "out") == ["cpu-softmax.forward", *WORKERS]
     assert all(file.stat().st_mode & stat.S_IROTH for file in (tmp_path / "out").rglob("*"))
     settings = {"NUMDNN_CACHE_DIR": tmp_path / "out", "NUMDNN_CPU_VARIANT": variant, "NUMDNN_NUM_THREADS": 4}
     assert python(f"import sys; sys.modules['numba'] = None; {program}", **settings) == "[0.5 0.5]"
@@ -55,7 +55,7 @@ def test_a_log_of_a_program_gives_all_that_it_needs(command, python, tmp_path):
 def test_foreign_targets_compile_in_parallel(command, tmp_path):
     (tmp_path / "log").write_text(RELU)
     assert command("log", "--target", "neon", "--target", "sm_80", "--jobs", "2")[0] == 0
-    assert [name.partition("-")[0] for name in kernels(tmp_path / "cache")] == ["cpu"] * (len(POOL) + 1) + ["cuda"]
+    assert [name.partition("-")[0] for name in kernels(tmp_path / "cache")] == ["cpu"] * (len(WORKERS) + 1) + ["cuda"]
 
 
 @pytest.mark.parametrize(

@@ -20,6 +20,7 @@ TOOLS = ("memcheck", "racecheck", "synccheck")
 CEILINGS = {"portable": "sm_75", "mma": "sm_80", "wgmma": "sm_90"}  # Each leaves its tier as the newest.
 # Some tests provoke the driver's errors, and some start processes.
 FLAGS = ("--error-exitcode", "1", "--report-api-errors", "no", "--target-processes", "all")
+FLAGS += ("--show-backtrace", "device")  # For the host's, the tools enter Python, and the test of threads hangs.
 HUGE = "tests/cuda/test_gpu.py::test_more_than_2_to_the_31_elements"  # Only memcheck has more to find there.
 
 
