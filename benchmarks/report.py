@@ -54,7 +54,8 @@ _METHOD = """\
   spinning. A time is the median call, with warm caches.
 - The CPUs are two cores of shared virtual machines: a Zen 3 (`haswell`), a Zen 4 and an Ice Lake (both `icelake`).
   Other tenants move the ratios. From run to run on the Zen 3, inference ranged from 0.92 to 1.14 for
-  MobileNet V1 and from 1.08 to 1.29 for ResNet-50. On the Zen 4 it ranged from 1.19 to 1.31 and from 1.34 to 1.45,
+  MobileNet V1 and from 1.08 to 1.29 for ResNet-50, and MobileNet V1's training at batch 1 from 1.21 to 1.42.
+  On the Zen 4, inference ranged from 1.19 to 1.31 for MobileNet V1 and from 1.34 to 1.45 for ResNet-50,
   and MobileNet V1's training from 1.38 to 1.45 at batch 1 and from 1.52 to 1.59 at batch 40.
   On the Ice Lake, inference ranged from 1.13 to 1.22 for MobileNet V1 and from 1.21 to 1.29 for ResNet-50.
   Training there ranged from 1.32 to 1.45 for ResNet-50, and for MobileNet V1 from 1.63 to 1.65 at batch 1
