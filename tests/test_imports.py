@@ -116,8 +116,9 @@ def test_imports_go_down_the_layers(package):
 
 @pytest.mark.parametrize("package", LAYERS)
 def test_no_other_imports_make_a_cycle(package):
-    graph = graph_of(package, nodes_that_run)
+    graph, at_load = graph_of(package, nodes_that_run), graph_of(package, ast.iter_child_nodes)
     for module, other in DEFERRED[package]:
+        assert other not in at_load[module]
         graph[module].remove(other)
     assert set(graphlib.TopologicalSorter(graph).static_order()) == set(graph)
 
