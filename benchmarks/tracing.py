@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import itertools
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
@@ -68,6 +69,7 @@ def kernel_summary(call: Callable[[], object], device: str) -> list[dict[str, An
 
 def peak_bytes(call: Callable[[], object], device: str) -> int:
     """The most that a call holds from PyTorch's allocator at once, which is where numdnn's workspaces come from."""
+    gc.collect()  # Earlier garbage that was freed during the call would lower the peak.
     if device != "cpu":
         torch.cuda.empty_cache()  # A cached block that is a little too large would count in full.
         torch.cuda.reset_peak_memory_stats()
