@@ -6,6 +6,7 @@ import pytest
 
 import numdnn
 from numdnn import testing
+from numdnn.testing._cases.recurrent import recurrent
 
 CASE = "conv/2x24x9x7,to40,k3,float32,last,padding=1,bias,activation=relu"
 
@@ -119,6 +120,11 @@ def test_winograd_has_a_wider_tolerance_and_need_not_be_exact(faulty):
 def test_candidates_can_be_filtered(options, names, faulty):
     outcomes = faulty("pass", "second/8", **options)
     assert [outcome.choices[0][1] for outcome in outcomes if outcome.status == "passed"] == names
+
+
+def test_rounding_may_lift_a_sum_over_the_corner_of_a_relu_cell():
+    outcomes = testing.run(recurrent("relu", 5, 40, 8, 48, "bfloat16"), backend="reference")
+    assert {outcome.status for outcome in outcomes} == {"passed"}
 
 
 def test_verify_fails_on_unclaimed_cases_and_when_nothing_ran(plugin):

@@ -30,6 +30,16 @@ def _spread(function: Callable[..., Arrays], point: Arrays, errors: Arrays) -> A
     return list(np.asarray(total))
 
 
+def _cell_errors(cell: str, point: Arrays, errors: Arrays) -> Arrays:
+    """The errors of one step's results, before the margin."""
+    if cell != "relu":
+        return _spread(partial(definitions.step, cell), point, errors)
+    # A sum below zero may cross the corner by its whole error, where a part of that error would change nothing.
+    total, error = point[2] + point[3], errors[2] + errors[3]
+    h_error = np.clip(total / _MARGIN + error, 0, error)
+    return [h_error, errors[1], h_error]
+
+
 def _product_error(values: np.ndarray, errors: np.ndarray, matrix: np.ndarray, dtype: str, unit: float) -> np.ndarray:
     """That of `values @ matrix`, where the values are first rounded to `dtype`."""
     errors = errors + FORMATS[dtype].spacing(values) / 2
@@ -48,8 +58,8 @@ def recur(problem: Recur, terms: Terms) -> Values:
         v_error = _product_error(h, h_error, values["weight"].T, dtype, terms.unit) + bias_error
         point = [h, c, *np.split(values["inputs"][t], gates, 1), *np.split(v, gates, 1)]
         doubts = [h_error, c_error, *np.split(u_error[t] / _MARGIN, gates, 1), *np.split(v_error, gates, 1)]
-        results = step(*point)
-        errors = [error + unit * (1 + abs(z)) for error, z in zip(_spread(step, point, doubts), results, strict=True)]
+        results, carried = step(*point), _cell_errors(problem.cell, point, doubts)
+        errors = [error + unit * (1 + abs(z)) for error, z in zip(carried, results, strict=True)]
         y[t], previous[t], memory[t] = errors[0], h_error, np.hstack(errors[2:])
         errors[0] += FORMATS[dtype].spacing(results[0]) / 2
         h, c, h_error, c_error = np.where(active[t], [*results[:2], *errors[:2]], [h, c, h_error, c_error])
