@@ -11,7 +11,7 @@ from numdnn.backend.problems.conv import Conv, ConvBackwardWeight
 from numdnn.backend.problems.elementwise import Transform, Zero
 
 from ..geometry import CACHE_LINE, ZERO_ELEMENTS, Cut
-from ..geometry.contraction import Filters, Gemm, WeightGradient
+from ..geometry.contraction import CHAIN, Filters, Gemm, WeightGradient
 from ..launch import Absent, Private, Work, launch, threads_of, variant_of
 from ..variants import Shape, Variant
 from .blocking import ceil_div, channels_adjacent, cut, cut_into, round_up, tap_offsets
@@ -177,7 +177,8 @@ def _blocked(conv: Conv, shape: Shape, cache_bytes: int, threads: int, may_pack:
     inputs, pixels = conv.x.shape[1] // groups, conv.y.size // conv.y.shape[1]
     group_panels, itemsize = ceil_div(outputs, shape.columns), max(conv.x.itemsize, 4)
     limit = min(_BLOCK_TILES * shape.rows, _TABLE_ENTRIES // taps, cache_bytes // 2 // (inputs * conv.x.itemsize))
-    block, slab_inputs = cut(pixels, limit, shape.rows), cut(inputs, ZERO_ELEMENTS)
+    slab_depth = ZERO_ELEMENTS if conv.x.dtype == "int32" else min(CHAIN, ZERO_ELEMENTS)  # Integers do not drift.
+    block, slab_inputs = cut(pixels, limit, shape.rows), cut(inputs, slab_depth)
     # Threads keep to their own pixels, as in the layers around, unless reading all the weights would then bound them.
     panels_outermost, wanted = pixels < min(outputs, threads * _PIXELS_PER_THREAD), threads * _ITEMS_PER_THREAD
     if may_pack and pixels <= min(outputs, _BLOCK_TILES * shape.rows, _TABLE_ENTRIES // taps):
@@ -201,7 +202,7 @@ def _blocked(conv: Conv, shape: Shape, cache_bytes: int, threads: int, may_pack:
         pitch=round_up(block.block, shape.rows),
         panels=cut_into(groups * group_panels, ceil_div(wanted, block.blocks) if threads > 1 else 1),
         panels_outermost=panels_outermost,
-        slab_taps=cut(taps, ZERO_ELEMENTS // inputs),
+        slab_taps=cut(taps, slab_depth // inputs),
         slab_inputs=slab_inputs,
         list_pitch=1 + round_up(slab_inputs.block, shape.lanes),
         prefetch_step=prefetch_step(shape, max(block.block // shape.rows, 1), itemsize),

@@ -5,6 +5,9 @@ from typing import NamedTuple
 from . import Cut
 from .sliding import Epilogue, Sliding
 
+# The most products that are added one after another. Equal ones all round the same way, by up to an eighth of eps each.
+CHAIN = 192
+
 
 class Filters(NamedTuple):
     """The strides of weights that are read where they lie."""

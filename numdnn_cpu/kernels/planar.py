@@ -3,7 +3,7 @@
 import functools
 from collections.abc import Callable
 
-from ..geometry.contraction import PlanarGemm
+from ..geometry.contraction import CHAIN, PlanarGemm
 from ..geometry.sliding import Axis
 from ..geometry.window import PlanarDepthwise, Staging
 from ..simd import (
@@ -96,7 +96,7 @@ def gemm(shape: Shape, dtype: str, activation: str) -> Kernel:
         item: int, g: PlanarGemm, x: Pointer, weights: Pointer, bias: Pointer, residual: Pointer, y: Pointer,
         panel: Pointer,
     ) -> None:  # fmt: skip
-        window, e = g.window, g.epilogue
+        window, e, depth = g.window, g.epilogue, g.window.taps * g.inputs
         rest, first_output, end_output = peel(item, g.outputs)
         rest, begin, end = peel(rest, g.pixels)
         n, group = divmod(rest, g.groups)
@@ -110,7 +110,9 @@ def gemm(shape: Shape, dtype: str, activation: str) -> Kernel:
             prefetch_to_write(targets + _TILES_AHEAD * columns, T)
             sums = splat(T, strided(T, bias + channel, 1, left)) if bias else full(T, 0.0)
             ahead = weights + (group * g.weight_group + (m + rows) * g.weight_output)
-            sums = multiply(sums, filters, left, 1, panel, window.taps * g.inputs, (ahead, rows))
+            for k in range(0, depth, CHAIN):
+                steps, upcoming = min(depth - k, CHAIN), (ahead + k * rows, rows)
+                sums += multiply(full(T, 0.0), filters + k, left, 1, panel + k * columns, steps, upcoming)
             residuals = strided(T, residual + channel * e.residual.channel, e.residual.channel, left)
             finish(sums, targets, residuals, end - begin, e)
 

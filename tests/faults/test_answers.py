@@ -165,6 +165,20 @@ def test_a_long_sum_does_not_drift(gives, name):
 
 
 @ORDERS
+@pytest.mark.parametrize("each_device", ["cpu"])
+@pytest.mark.parametrize("channels", [85, 455])
+@pytest.mark.parametrize("value", [0.1, 0.7, 1.9])
+def test_a_deep_product_of_equal_terms_does_not_drift(gives, value, channels, order):
+    """A GPU adds all the terms in one chain, and promises no such thing."""
+    x, weight = order(np.full((1, channels, 17), value, "float32")), ones(8, channels, 9)
+    expected, rtol, input_gradient = 9 * channels * float(x[0, 0, 0]), 32 * 2**-23, gradient("conv", "x", padding=8)
+    with numdnn.options(precision="strict"):
+        gives(expected, numdnn.conv, x, weight, rtol=rtol)
+        gives(expected, numdnn.linear, x[..., :9].reshape(1, -1), weight.reshape(8, -1), rtol=rtol)
+        gives(expected, input_gradient, x, order(ones(1, 8, 9)), weight.swapaxes(0, 1), rtol=rtol)
+
+
+@ORDERS
 @pytest.mark.parametrize("op", ["interpolate", "adaptive_avg_pool", "adaptive_max_pool"])
 def test_the_gradient_of_a_pixel_that_many_outputs_read_does_not_drift(gives, op, order):
     options = {"size" if op == "interpolate" else "output_size": (4, 4096)}
