@@ -169,7 +169,7 @@ def test_a_long_sum_does_not_drift(gives, name):
 @pytest.mark.parametrize("channels", [85, 455])
 @pytest.mark.parametrize("value", [0.1, 0.7, 1.9])
 def test_a_deep_product_of_equal_terms_does_not_drift(gives, value, channels, order):
-    """A GPU adds all the terms in one chain, and promises no such thing."""
+    """Only the CPU backend promises to add in short runs."""
     x, weight = order(np.full((1, channels, 17), value, "float32")), ones(8, channels, 9)
     expected, rtol, input_gradient = 9 * channels * float(x[0, 0, 0]), 32 * 2**-23, gradient("conv", "x", padding=8)
     with numdnn.options(precision="strict"):
