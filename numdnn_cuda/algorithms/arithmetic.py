@@ -8,11 +8,11 @@ from numdnn.backend import Candidate, Planner, Problem, Proposals
 from numdnn.backend.problems.arithmetic import Sum
 
 from ..arguments import Long
-from ..geometry.sweep import WARP, ceil_div
+from ..geometry.sweep import DEPTH, WARP, ceil_div
 from ..gpu import Gpu, launch
 from ..kernel import Kernel
 from . import elementwise
-from .reduction import DEPTH, THREADS, Reduction, sum_channels, sum_in_parts
+from .reduction import THREADS, Reduction, sum_channels, sum_in_parts
 
 _SHORT_ROW = 2048  # A longer one keeps a whole block busy.
 _SHORT_COLUMN = 32  # One thread sums it.

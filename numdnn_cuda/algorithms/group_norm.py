@@ -20,10 +20,10 @@ from numdnn.backend.problems.group_norm import GroupNorm, GroupNormBackward
 from ..arguments import Divisor, check_counts, optional, real
 from ..geometry.epilogue import PerChannel
 from ..geometry.group_norm import Affine, Images, Parts
-from ..geometry.sweep import WARP, Sweep, ceil_div, width_for
+from ..geometry.sweep import DEPTH, WARP, Sweep, ceil_div, width_for
 from ..gpu import Gpu, gpu_of, launch
 from ..kernel import Kernel
-from .reduction import DEPTH, THREADS, Reduction, add_parts
+from .reduction import THREADS, Reduction, add_parts
 from .vectors import packs_tightly, wide_bytes
 
 _BLOCKS = 16  # For each multiprocessor: several waves, so that the last one matters little.

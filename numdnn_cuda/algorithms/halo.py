@@ -11,7 +11,8 @@ from numdnn.backend.problems.conv import Conv, ConvBackwardInput, ConvBackwardWe
 
 from ..arguments import Divisor, Long, check_counts
 from ..geometry.epilogue import Epilogue
-from ..geometry.halo import HALO, RUN, RUNS, SIZE, SLAB, Filters, Forward, Gradient, Images, Mosaic, Variant
+from ..geometry.fragments import RUN
+from ..geometry.halo import HALO, RUNS, SIZE, SLAB, Filters, Forward, Gradient, Images, Mosaic, Variant
 from ..geometry.sweep import WARP, ceil_div
 from ..gpu import Gpu, gpu_of, launch
 from ..kernel import Kernel

@@ -20,10 +20,10 @@ from numdnn.backend.problems.norm import BatchNorm, BatchNormBackward, ChannelSu
 from ..arguments import Long, Null, optional, real
 from ..geometry.epilogue import Epilogue, PerChannel
 from ..geometry.norm import Gradients, Slopes, Statistics
-from ..geometry.sweep import Items, ceil_div
+from ..geometry.sweep import DEPTH, Items, ceil_div
 from ..gpu import Gpu, gpu_of, launch
 from ..kernel import Kernel
-from .reduction import DEPTH, THREADS, Reduction, add_parts, by_channel, sum_channels
+from .reduction import THREADS, Reduction, add_parts, by_channel, sum_channels
 
 _WHOLE_THREADS = {True: 256, False: 512}  # By whether vectors run along the channels.
 _WHOLE_WIDTH = 2  # Vectors: one 32-byte sector of each row.

@@ -7,13 +7,12 @@ from typing import Any, NamedTuple
 from numdnn.backend import Planner, Tensor, accumulator_dtype
 
 from ..arguments import Divisor, Long, check_counts, real
-from ..geometry.sweep import Items, Sweep, ceil_div, width_for
+from ..geometry.sweep import DEPTH, Items, Sweep, ceil_div, width_for
 from ..gpu import gpu_of, launch
 from ..kernel import Kernel
 from .vectors import full_lanes, wide_bytes
 
 THREADS = 256
-DEPTH = 4  # Vectors that a thread loads at once, so the fewest that it is worth giving one.
 RESIDENT = 4
 
 

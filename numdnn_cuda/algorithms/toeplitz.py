@@ -9,8 +9,9 @@ from numdnn.backend import CHANNELS_FIRST, Candidate, Order, Planner, Proposals,
 from numdnn.backend.problems.conv import Conv, ConvBackwardWeight
 
 from ..arguments import Divisor, Long, check_counts
+from ..geometry.fragments import BLOCK, RUN
 from ..geometry.sweep import WARP, ceil_div
-from ..geometry.toeplitz import BLOCK, RUN, STRIPES, Forward, Gradient, Taps, Tiles, steps_for
+from ..geometry.toeplitz import STRIPES, Forward, Gradient, Taps, Tiles, steps_for
 from ..geometry.window import Plane
 from ..gpu import Gpu, gpu_of, launch
 from ..kernel import Kernel

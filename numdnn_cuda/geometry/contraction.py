@@ -10,7 +10,6 @@ from ..arguments import Divisor, Long, narrow
 
 MAX_COORDINATE = 2**30
 FEW_CHANNELS = 4  # In a group, below which a matrix product is mostly padding.
-BLOCK = 16  # Rows and columns of a warp's accumulator.
 RESULT_PADDING = 8  # Elements after each row of a finished tile in shared memory, against bank conflicts.
 PORTABLE_DEPTH = 16  # Elements of the contracted index in one step of the portable tier.
 STAGE_BYTES = 128  # Bytes of it in one stage on tensor cores.

@@ -7,11 +7,10 @@ from typing import NamedTuple
 from numdnn.backend import Tensor
 
 from ..arguments import Divisor, Long, narrow
+from .fragments import BLOCK, RUN
 
 SIZE = 3  # Of the filter.
 HALO, TAPS = SIZE - 1, SIZE * SIZE
-BLOCK = 16  # Each side of a warp's product.
-RUN = 8  # Halves in 16 bytes.
 SLAB = 64  # A block's channels, which are one cache line of each pixel.
 RUNS = SLAB // RUN
 STAGES = 6  # Rows in shared memory. All but one are on their way.

@@ -5,11 +5,10 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from ..arguments import Divisor, Long
+from .fragments import BLOCK, RUN
 from .sweep import WARP, ceil_div
 from .window import Plane
 
-BLOCK = 16  # Columns in one step of a product.
-RUN = 8  # Halves in 16 bytes, which is a row of one of ldmatrix's matrices.
 STRIPES = 8  # In a tile. A fragment has one row of each.
 SUM_PADDING = 4  # Floats that put an accumulator's columns in different banks.
 

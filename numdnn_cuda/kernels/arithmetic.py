@@ -6,8 +6,8 @@ from collections.abc import Callable
 
 from numdnn.backend import accumulator_dtype
 
+from ..geometry.sweep import DEPTH
 from ..language import Pointer, block_index, lane_sum, load, long, registers, store, thread_index, unroll, vector, zeros
-from .reduction import DEPTH
 from .teams import team_reducer
 
 

@@ -15,6 +15,7 @@ from numdnn.backend import accumulator_dtype
 
 from ..geometry.epilogue import PerChannel
 from ..geometry.group_norm import Affine, Images, Parts
+from ..geometry.sweep import DEPTH
 from ..language import (
     Pointer,
     Vector,
@@ -40,8 +41,6 @@ from ..language import (
 from .epilogue import activation, per_channel
 from .sweep import reducer, share_in
 from .teams import team_reducer
-
-DEPTH = 4  # Vectors of each array that a thread has under way.
 
 
 class _Place(NamedTuple):

@@ -14,21 +14,8 @@ from __future__ import annotations
 from collections.abc import Callable
 
 from ..geometry.epilogue import Epilogue
-from ..geometry.halo import (
-    BLOCK,
-    HALO,
-    RUN,
-    RUNS,
-    SIZE,
-    SLAB,
-    STAGES,
-    TAPS,
-    Filters,
-    Forward,
-    Gradient,
-    Mosaic,
-    Variant,
-)
+from ..geometry.fragments import BLOCK, RUN
+from ..geometry.halo import HALO, RUNS, SIZE, SLAB, STAGES, TAPS, Filters, Forward, Gradient, Mosaic, Variant
 from ..language import (
     WARP,
     Pointer,

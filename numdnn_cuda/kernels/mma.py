@@ -10,8 +10,9 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from ..geometry.contraction import BLOCK, RESULT_PADDING, STAGE_BYTES, Grid, Matrix, Operand, Tile
+from ..geometry.contraction import RESULT_PADDING, STAGE_BYTES, Grid, Matrix, Operand, Tile
 from ..geometry.epilogue import Epilogue
+from ..geometry.fragments import BLOCK
 from ..geometry.quantized import Requantization, sum_dtype
 from ..language import (
     WARP,

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from ..geometry.halo import BLOCK, HALO, RUN, RUNS, SLAB, STAGES, Images, Mosaic
+from ..geometry.fragments import BLOCK, RUN
+from ..geometry.halo import HALO, RUNS, SLAB, STAGES, Images, Mosaic
 from ..language import WARP, Pointer, block_index, long, thread_index, where, within
 from ..language.memory import advanced, copy_async
 

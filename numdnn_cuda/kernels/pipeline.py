@@ -12,7 +12,8 @@ from typing import NamedTuple
 from numdnn.backend import ITEMSIZES
 
 from ..arguments import Divisor
-from ..geometry.contraction import BLOCK, Pixels, Sliding, Tile
+from ..geometry.contraction import Pixels, Sliding, Tile
+from ..geometry.fragments import BLOCK
 from ..language import WARP, Pointer, Registers, barrier, block_count, block_index, recast, shared, thread_index, unroll
 from ..language.hopper import (
     WARPGROUP,

@@ -9,7 +9,8 @@ from __future__ import annotations
 from collections.abc import Callable
 
 from ..arguments import Divisor
-from ..geometry.contraction import BLOCK, Outputs, Pixels, Sliding, Tile
+from ..geometry.contraction import Outputs, Pixels, Sliding, Tile
+from ..geometry.fragments import BLOCK
 from ..geometry.pipeline import ByteLayout
 from ..geometry.quantized import Requantization, Scaling
 from ..geometry.sweep import ceil_div

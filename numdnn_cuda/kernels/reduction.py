@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 from numdnn.backend import accumulator_dtype
 
-from ..geometry.sweep import Items
+from ..geometry.sweep import DEPTH, Items
 from ..language import (
     Pointer,
     Vector,
@@ -30,8 +30,6 @@ from ..language import (
     zeros,
 )
 from .sweep import Share, add, reducer, share_of
-
-DEPTH = 4  # Vectors of each array that a thread has under way.
 
 
 class Skeleton(NamedTuple):

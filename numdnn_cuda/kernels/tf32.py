@@ -10,8 +10,9 @@ from __future__ import annotations
 from collections.abc import Callable
 
 from ..arguments import Divisor
-from ..geometry.contraction import BLOCK, STAGE_BYTES, Matrix, Pixels, Sliding, Tile
+from ..geometry.contraction import STAGE_BYTES, Matrix, Pixels, Sliding, Tile
 from ..geometry.epilogue import Epilogue
+from ..geometry.fragments import BLOCK
 from ..language import (
     Pointer,
     Registers,

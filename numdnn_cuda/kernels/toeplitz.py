@@ -14,8 +14,9 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from ..geometry.epilogue import Epilogue
+from ..geometry.fragments import BLOCK, RUN
 from ..geometry.sweep import ceil_div
-from ..geometry.toeplitz import BLOCK, RUN, STRIPES, Forward, Gradient, Layout, Tiles
+from ..geometry.toeplitz import STRIPES, Forward, Gradient, Layout, Tiles
 from ..geometry.window import Plane
 from ..language import (
     WARP,

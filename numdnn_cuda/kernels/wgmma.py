@@ -10,8 +10,9 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from ..arguments import Divisor
-from ..geometry.contraction import BLOCK, Correlation, Pixels, Sliding, Tile
+from ..geometry.contraction import Correlation, Pixels, Sliding, Tile
 from ..geometry.epilogue import Epilogue
+from ..geometry.fragments import BLOCK
 from ..geometry.pipeline import HalfLayout
 from ..geometry.sweep import ceil_div
 from ..language import (

@@ -6,7 +6,8 @@ import pytest
 import numdnn
 from numdnn._runtime.choosing import proposals
 from numdnn_cuda.algorithms import toeplitz
-from numdnn_cuda.geometry.toeplitz import BLOCK, RUN, STRIPES, Forward, Gradient, steps_for
+from numdnn_cuda.geometry.fragments import BLOCK, RUN
+from numdnn_cuda.geometry.toeplitz import STRIPES, Forward, Gradient, steps_for
 from numdnn_cuda.offline import OfflineGpu
 from numdnn_cuda.target import Target
 
