@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import re
 import warnings
+from collections.abc import Mapping
 from typing import NamedTuple
 
 from .. import _config
@@ -76,7 +77,9 @@ def _load(found: discovery.Found, earlier: list[Entry]) -> Entry:
         backend = discovery.load(found)()
         if not isinstance(backend, Backend):
             raise TypeError(f"{found.target} is not a numdnn.backend.Backend")
-        set(backend.kinds), dict(backend.understands), -backend.priority  # A bad declaration fails here, not in an op.
+        set(backend.kinds), -backend.priority  # A bad declaration fails here, not in an op.
+        if not isinstance(backend.understands, Mapping):
+            raise TypeError(f"understands is {backend.understands!r}, and must map ops to their fields")
     except (Exception, SystemExit) as error:  # One broken plug-in must not stop the others.
         return Entry(found, None, f"failed to load: {type(error).__name__}: {error}")
     return Entry(found, backend)

@@ -8,6 +8,7 @@ from .activations import IDENTITY, Activation, Formula, formula
 from .cache import machine_code, source_digest
 from .contract import ENTRY_POINT_GROUP, Backend, Candidate, Device, Memory, Proposals, Refusal
 from .elementary import Arithmetic, Elementary
+from .families import Families
 from .plan import Launch, Plan, Step
 from .planner import Planner
 from .problem import Problem
@@ -26,7 +27,7 @@ from .window import Window
 
 __all__ = [
     "CHANNELS_FIRST", "CHANNELS_LAST", "ENTRY_POINT_GROUP", "FLOATS", "IDENTITY", "ITEMSIZES",
-    "Activation", "Arithmetic", "Backend", "Candidate", "Device", "Elementary", "Formula", "Launch",
+    "Activation", "Arithmetic", "Backend", "Candidate", "Device", "Elementary", "Families", "Formula", "Launch",
     "Memory", "Order", "Plan", "Planner", "Problem", "Proposals", "Refusal", "Step", "Tensor", "Window",
     "accumulator_dtype", "coalesce", "formula", "machine_code", "source_digest", "sum_dtype",
 ]  # fmt: skip

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import importlib
 import math
 import pkgutil
@@ -37,7 +38,7 @@ class Problem:
     @property
     def family(self) -> str:
         """The name of the module that defines this problem. Backends name their modules alike."""
-        return type(self).__module__.rpartition(".")[2]
+        return family_of(type(self))
 
     @property
     def tensors(self) -> dict[str, Tensor]:
@@ -114,6 +115,11 @@ class Problem:
             require(not dense or tensor.is_dense(), f"{name}={tensor} must be dense")
 
 
+def family_of(kind: type[Problem]) -> str:
+    return kind.__module__.rpartition(".")[2]
+
+
+@functools.cache
 def problem_kinds() -> dict[str, type[Problem]]:
     """Every kind of problem, by its `op`."""
     package = importlib.import_module(".problems", __package__)

@@ -15,6 +15,8 @@ from ..launch import Private, Work, launch
 from .blocking import ITEM_ELEMENTS, cut
 from .reduction import channel_tile, sum_channels
 
+UNDERSTANDS = {"add": "a b y alpha", "multiply": "a b y", "sum": "x y"}
+
 _SUMMED_COLUMNS = 1024  # Their totals stay in the first cache.
 
 

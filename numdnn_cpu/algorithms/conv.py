@@ -17,6 +17,12 @@ from ..variants import Shape, Variant
 from . import depthwise, gemm, planar, winograd
 from .blocking import channels_adjacent, round_up
 
+UNDERSTANDS = {
+    "conv": "x weight bias residual y window activation accumulate precision",
+    "conv_backward_input": "dy weight bias dx window accumulate precision",
+    "conv_backward_weight": "dy x dweight window accumulate precision",
+}
+
 _NARROW_GROUP = 8  # Channels. Fewer leave most of a GEMM tile empty.
 _SPARSE_OUTPUTS = 256  # With fewer, looking for zeros in the input costs too much of what it may save.
 _SMALL_PLANE = 256  # Pixels. Staging so few costs more than two transpositions do.

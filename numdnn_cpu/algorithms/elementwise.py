@@ -14,6 +14,13 @@ from ..launch import Work, launch, variant_of
 from ..variants import Shape
 from .blocking import ITEM_ELEMENTS, all_in, cut
 
+UNDERSTANDS = {
+    "transform": "x y scale accumulate",
+    "zero": "y",
+    "activate": "x y activation",
+    "activate_backward": "dy x dx activation",
+}
+
 _VECTORS = 2
 _COLOURS = 3
 _TRANSPOSED_COLUMNS = 64  # A block of that many rows of `x` is read as that many streams.

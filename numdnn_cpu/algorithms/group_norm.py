@@ -25,6 +25,11 @@ from ..launch import Absent, Operand, Work, launch
 from .blocking import all_in, channel_vector
 from .reduction import add_up, channel_layout, channel_tile, items_of
 
+UNDERSTANDS = {
+    "group_norm": "x weight bias y mean rstd eps activation",
+    "group_norm_backward": "dy x mean rstd weight bias dx dweight dbias activation",
+}
+
 _ACTIVATION_FLOPS = 64  # For each element: an exponential takes as long as so many in a matrix product.
 
 

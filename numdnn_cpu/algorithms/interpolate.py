@@ -14,6 +14,8 @@ from ..launch import Private, Work, launch
 from .blocking import ITEM_ELEMENTS, all_in, cut
 from .reduction import channel_tile
 
+UNDERSTANDS = {"interpolate": "x y linear align_corners", "interpolate_backward": "dy dx linear align_corners"}
+
 
 def propose(problem: Problem, device: CpuDevice) -> Proposals:
     if isinstance(problem, Interpolate | InterpolateBackward):

@@ -14,6 +14,11 @@ from ..launch import Absent, Work, launch, variant_of
 from .blocking import ITEM_ELEMENTS, channel_vector, cut
 from .reduction import add_up
 
+UNDERSTANDS = {
+    "layer_norm": "x weight bias y mean rstd eps",
+    "layer_norm_backward": "dy x mean rstd weight dx dweight dbias",
+}
+
 _VECTORS = 2
 _PARTS = 32  # Of the parameters' gradients, if that leaves each a reasonable number of rows:
 _FEWEST_ROWS, _MOST_ROWS = 16, 256  # With fewer the parts are a fair share of the data, and with more they drift.

@@ -15,6 +15,12 @@ from ..launch import Absent, Work, launch
 from .blocking import all_in, channel_vector
 from .reduction import channel_layout, channel_tile, items_of, parts_for, sum_channels, totals_of
 
+UNDERSTANDS = {
+    "batch_norm": "x weight bias residual running_mean running_var y mean rstd training momentum eps activation",
+    "batch_norm_backward": "dy x y mean rstd weight bias dx dweight dbias dresidual training activation",
+    "channel_sum": "x y",
+}
+
 
 def propose(problem: Problem, device: CpuDevice) -> Proposals:
     if isinstance(problem, BatchNorm):

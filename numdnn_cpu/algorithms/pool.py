@@ -16,6 +16,13 @@ from ..launch import Absent, Private, Work, launch, variant_of
 from .blocking import ITEM_ELEMENTS, channels_adjacent, cut, strides_of, tap_offsets
 from .planar import staging
 
+UNDERSTANDS = {
+    "max_pool": "x y indices window",
+    "max_pool_backward": "dy indices dx window",
+    "avg_pool": "x y window count_include_pad",
+    "avg_pool_backward": "dy dx window count_include_pad",
+}
+
 Pooling = MaxPool | MaxPoolBackward | AvgPool | AvgPoolBackward
 
 _ITEM_CHANNELS = 512

@@ -19,6 +19,12 @@ from ..variants import Shape, Variant
 from . import depthwise, gemm
 from .blocking import ITEM_ELEMENTS, ceil_div, cut
 
+UNDERSTANDS = {
+    "quantize": "x scales zero_points y scale zero_point",
+    "dequantize": "x scales zero_points y scale zero_point",
+    "quantized_conv": "x weight bias y window activation scales scale x_zero_point y_scale y_zero_point",
+}
+
 _VECTORS = 2
 _FILTERS_LAST: Order = (0, 1, 3, 4, 5, 2)
 _EXACT_TERMS = 2**24 // (255 * 128)  # The longest sum of products of bytes that float32 always holds.

@@ -16,6 +16,12 @@ from ..variants import Shape, Variant
 from .blocking import ITEM_ELEMENTS, ceil_div, cut, round_up
 from .gemm import fill_panels, panels_like
 
+UNDERSTANDS = {
+    "recur": "cell reverse inputs weight bias lengths h0 c0 y h c memory previous precision",
+    "recur_backward": "cell reverse dy dh dc weight lengths memory previous c0 dinputs dhidden dh0 dc0 precision",
+    "clear_padding": "y lengths",
+}
+
 _LONE_VECTORS = 4  # For one sequence. Its weights arrive at a vector per cycle, and a sum takes four to come back.
 _BLOCK_TILES = 8  # Of sequences, which then share one trip of a panel from the outer caches.
 _BAND = 32  # Rows of the weight that are packed together.

@@ -12,6 +12,8 @@ from ..geometry import Cut, reduction
 from ..launch import Work, launch, variant_of
 from .blocking import ITEM_ELEMENTS, ceil_div, cut
 
+UNDERSTANDS = {"softmax": "x y log", "softmax_backward": "dy y dx log"}
+
 _VECTORS = 2
 _EXP_FLOPS = 64  # An exponential takes as long as so many in a matrix product.
 

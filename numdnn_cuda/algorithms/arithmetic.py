@@ -14,6 +14,8 @@ from ..kernel import Kernel
 from . import elementwise
 from .reduction import THREADS, Reduction, sum_channels, sum_in_parts
 
+UNDERSTANDS = {"add": "a b y alpha", "multiply": "a b y", "sum": "x y"}
+
 _SHORT_ROW = 2048  # A longer one keeps a whole block busy.
 _SHORT_COLUMN = 32  # One thread sums it.
 _LONG_COLUMN = 1 << 16  # A longer one is worth launches of its own, which sum it in parts.

@@ -15,6 +15,12 @@ from ..gpu import Gpu, gpu_of
 from . import bundle, depthwise, fold, gemm, halo, strip, tf32, toeplitz, wgmma
 from .roles import FILTERS_LAST, AnyPass, Roles, build_named
 
+UNDERSTANDS = {
+    "conv": "x weight bias residual y window activation accumulate precision",
+    "conv_backward_input": "dy weight bias dx window accumulate precision",
+    "conv_backward_weight": "dy x dweight window accumulate precision",
+}
+
 
 def propose(problem: Problem, gpu: Gpu) -> Proposals:
     assert isinstance(problem, AnyPass)

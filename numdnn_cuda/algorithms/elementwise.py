@@ -18,6 +18,13 @@ from ..gpu import Gpu, launch
 from ..kernel import Kernel
 from .vectors import as_bits, full_lanes, lanes_along
 
+UNDERSTANDS = {
+    "transform": "x y scale accumulate",
+    "zero": "y",
+    "activate": "x y activation",
+    "activate_backward": "dy x dx activation",
+}
+
 _MAX_ELEMENTS = 2**30  # In one launch, which counts in 32 bits.
 _WORTH_A_TAIL = 1 << 16  # Elements from which an odd length is better served by vectors and a second launch.
 _WORTH_TURNING = 16  # The shortest side of a transposition.

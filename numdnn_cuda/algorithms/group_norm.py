@@ -26,6 +26,11 @@ from ..kernel import Kernel
 from .reduction import THREADS, Reduction, add_parts
 from .vectors import packs_tightly, wide_bytes
 
+UNDERSTANDS = {
+    "group_norm": "x weight bias y mean rstd eps activation",
+    "group_norm_backward": "dy x mean rstd weight bias dx dweight dbias activation",
+}
+
 _BLOCKS = 16  # For each multiprocessor: several waves, so that the last one matters little.
 _MOST_ROUNDS = 4  # Of a warp on one part of a plane.
 _LIGHT = ("clamp", "leaky_relu", "silu")  # Activations that need few registers of their own.

@@ -18,6 +18,8 @@ from ..gpu import Gpu, launch
 from ..kernel import Kernel
 from .reduction import THREADS, Reduction
 
+UNDERSTANDS = {"interpolate": "x y linear align_corners", "interpolate_backward": "dy dx linear align_corners"}
+
 _REPEATS, _SCALAR_REPEATS = 4, 8  # Loads that a thread has under way.
 
 

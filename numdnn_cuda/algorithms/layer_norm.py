@@ -17,6 +17,11 @@ from .group_norm import Layout
 from .reduction import Reduction, add_parts
 from .vectors import packs_tightly, wide_bytes
 
+UNDERSTANDS = {
+    "layer_norm": "x weight bias y mean rstd eps",
+    "layer_norm_backward": "dy x mean rstd weight dx dweight dbias",
+}
+
 _TEAMS = (8, 16, 32, 64, 128, 256, 512, LARGEST_TEAM)
 _BLOCK = 128  # Threads, where a team is no more than a warp. A larger team is a block.
 _PIECE_TEAM = 128

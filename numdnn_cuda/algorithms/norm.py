@@ -25,6 +25,12 @@ from ..gpu import Gpu, gpu_of, launch
 from ..kernel import Kernel
 from .reduction import THREADS, Reduction, add_parts, by_channel, sum_channels
 
+UNDERSTANDS = {
+    "batch_norm": "x weight bias residual running_mean running_var y mean rstd training momentum eps activation",
+    "batch_norm_backward": "dy x y mean rstd weight bias dx dweight dbias dresidual training activation",
+    "channel_sum": "x y",
+}
+
 _WHOLE_THREADS = {True: 256, False: 512}  # By whether vectors run along the channels.
 _WHOLE_WIDTH = 2  # Vectors: one 32-byte sector of each row.
 _RESIDENT = {BatchNorm: 2, BatchNormBackward: 2}

@@ -27,6 +27,13 @@ from .reduction import sum_channels, sum_in_parts
 from .vectors import lanes_along
 from .window import THREADS, fit, has_unit_pixels, patches_of, square_of, volume_of
 
+UNDERSTANDS = {
+    "max_pool": "x y indices window",
+    "max_pool_backward": "dy indices dx window",
+    "avg_pool": "x y window count_include_pad",
+    "avg_pool_backward": "dy dx window count_include_pad",
+}
+
 Pool = MaxPool | AvgPool | MaxPoolBackward | AvgPoolBackward
 
 _KERNELS = {

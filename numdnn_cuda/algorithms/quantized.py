@@ -21,6 +21,12 @@ from .roles import FILTERS_LAST, build_named
 from .vectors import WIDEST
 from .window import THREADS, patches_of, square_of
 
+UNDERSTANDS = {
+    "quantize": "x scales zero_points y scale zero_point",
+    "dequantize": "x scales zero_points y scale zero_point",
+    "quantized_conv": "x weight bias y window activation scales scale x_zero_point y_scale y_zero_point",
+}
+
 _LANES = 4  # Channels in a word.
 # (rows, columns, resident blocks), best first, by filter size and stride.
 _PATCHES = {

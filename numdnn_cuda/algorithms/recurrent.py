@@ -16,6 +16,12 @@ from ..gpu import Gpu, gpu_of, launch
 from ..kernel import Kernel
 from .vectors import WIDEST, wide_bytes
 
+UNDERSTANDS = {
+    "recur": "cell reverse inputs weight bias lengths h0 c0 y h c memory previous precision",
+    "recur_backward": "cell reverse dy dh dc weight lengths memory previous c0 dinputs dhidden dh0 dc0 precision",
+    "clear_padding": "y lengths",
+}
+
 
 def propose(problem: Problem, gpu: Gpu) -> Proposals:
     if isinstance(problem, ClearPadding):

@@ -14,6 +14,8 @@ from ..kernel import Kernel
 from .reduction import THREADS, Reduction
 from .vectors import packs_tightly, wide_bytes
 
+UNDERSTANDS = {"softmax": "x y log", "softmax_backward": "dy y dx log"}
+
 # (threads that share a row, vectors that each holds), by the length that they cover.
 _TEAMS = ((8, 2), (32, 2), (32, 4), (128, 4), (256, 4), (512, 4), (1024, 4))
 _LONG_ROW_THREADS = 512

@@ -1,0 +1,49 @@
+"""A backend with a module for each family declares its ops in those modules."""
+
+import sys
+from dataclasses import fields
+
+import pytest
+
+import numdnn
+from numdnn.backend import Families, Problem
+from numdnn.backend.problem import problem_kinds
+
+
+@pytest.fixture
+def families(tmp_path, monkeypatch):
+    (package := tmp_path / "toy_algorithms").mkdir()
+    (package / "softmax.py").write_text('UNDERSTANDS = {"softmax": "x y"}')
+    (package / "arithmetic.py").write_text('UNDERSTANDS = {"sum": "x y"}')
+    monkeypatch.syspath_prepend(tmp_path)
+    yield Families(package.name)
+    for name in [name for name in sys.modules if name.startswith(package.name)]:
+        del sys.modules[name]
+
+
+def test_only_what_the_modules_list_is_understood(families):
+    assert dict(families) == {"softmax": "x y", "sum": "x y"} and len(families) == 2
+    assert [families.get(op) for op in ("softmax_backward", "conv", "nonsense")] == [None] * 3
+
+
+def test_a_module_is_imported_when_its_op_is_asked_for(families):
+    assert families["sum"] == "x y" and "toy_algorithms.softmax" not in sys.modules
+    problem = Problem.parse("softmax x=float32[1,1,1]:[1,1,1] y=float32[1,1,1]:[1,1,1]")
+    assert families.module(problem) is sys.modules["toy_algorithms.softmax"]
+
+
+def test_a_module_that_cannot_be_imported_is_not_passed_over(families, tmp_path):
+    (tmp_path / "toy_algorithms" / "conv.py").write_text("import no_such_package")
+    with pytest.raises(ModuleNotFoundError, match="no_such_package"):
+        families.get("conv")
+
+
+def test_loading_the_backends_imports_no_algorithm(python):
+    assert ".algorithms" not in python("import sys, numdnn; assert 'cpu' in numdnn.backends(); print(*sys.modules)")
+
+
+@pytest.mark.parametrize("name", ["cpu", "cuda"])
+def test_numdnns_backends_list_every_op_and_only_fields_that_exist(name):
+    declared = numdnn.backends()[name].understands
+    for op, kind in problem_kinds().items():
+        assert set(declared[op].split()) <= {field.name for field in fields(kind)}, op
