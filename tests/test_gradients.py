@@ -6,6 +6,8 @@ import pytest
 import numdnn
 from numdnn.backend.activations import KINDS
 
+from .plain import has_gradient, ops_beyond, plain_case
+
 STEP = 1e-6
 IMAGE = {"x": (2, 3, 5, 4)}
 NORM = IMAGE | {"weight": (3,), "bias": (3,)}
@@ -22,7 +24,6 @@ CALLS = [
     ("adaptive_max_pool", IMAGE, {"output_size": 3}),
     ("adaptive_avg_pool", IMAGE, {"output_size": 3}),
     ("softmax", IMAGE, {"axis": 1}),
-    ("log_softmax", IMAGE, {}),
     ("transform", IMAGE, {"order": "channels_last", "scale": 0.5}),
     ("batch_norm", NORM, TRAINING | {"activation": "relu"}),
     ("batch_norm", NORM | {"residual": IMAGE["x"]}, TRAINING | {"activation": "silu"}),
@@ -36,6 +37,11 @@ CALLS = [
     ("interpolate", IMAGE, {"size": (3, 9), "mode": "linear"}),
     ("interpolate", IMAGE, {"size": (7, 3)}),
     *(("activation", {"x": (60,)}, {"kind": kind}) for kind in KINDS),
+]
+ELSEWHERE = ("lstm", "gru", "rnn", "concat")  # In ops/test_recurrent.py and ops/test_tensor_ops.py.
+CALLS += [
+    (case.op, {name: entry.shape for name, entry in case.inputs.items()}, case.attributes)
+    for case in (plain_case(op) for op in ops_beyond([*ELSEWHERE, *(op for op, _, _ in CALLS)]) if has_gradient(op))
 ]
 
 
@@ -62,6 +68,5 @@ def test_gradient(op, shapes, options, normal):
 
 
 def test_every_backward_function_is_checked():
-    checked = {op for op, _, _ in CALLS} | {"lstm", "gru", "rnn"}  # Those three in ops/test_recurrent.py.
-    checked |= {"concat"}  # In ops/test_tensor_ops.py.
+    checked = {*ELSEWHERE, *(op for op, _, _ in CALLS)}
     assert {f"{op}_backward" for op in checked} == {name for name in numdnn.__all__ if name.endswith("_backward")}

@@ -5,6 +5,8 @@ import numpy as np
 import numdnn
 from numdnn._runtime.nesting import leaves_of
 
+from ..plain import has_gradient, ops_beyond, plain_case
+
 
 def _new(x, *shape, dtype=None):
     """A parameter for `x`, the same each time."""
@@ -42,6 +44,12 @@ def _statistics(x):
     return _vector(x), numdnn.asarray(np.full(x.shape[1], 2, x.dtype), x.device)
 
 
+def _plain(op):
+    """The op's plain case, with the images as each of its arrays."""
+    case = plain_case(op)
+    return lambda x, **options: getattr(numdnn, op)(**dict.fromkeys(case.inputs, x), **case.attributes, **options)
+
+
 _SCALES = {"x_scale": 0.25, "weight_scale": 0.5, "y_scale": 0.25, "x_zero_point": 1}
 
 FLOAT_OPS = {
@@ -60,7 +68,6 @@ FLOAT_OPS = {
     "group_norm": lambda x, **o: numdnn.group_norm(x, 2, _vector(x), _vector(x), **o),
     "layer_norm": lambda x, **o: numdnn.layer_norm(x, x.shape[1], _vector(x), _vector(x), axis=1, **o),
     "rms_norm": lambda x, **o: numdnn.rms_norm(x, x.shape[1], _vector(x), axis=1, **o),
-    "softmax": lambda x, **o: numdnn.softmax(x, 2, **o),
     "log_softmax": lambda x, **o: numdnn.log_softmax(x, 1, **o),
     "activation": lambda x, **o: numdnn.activation(x, "relu", **o),
     "transform": lambda x, **o: numdnn.transform(x, order="channels_first", scale=0.5, **o),
@@ -81,6 +88,8 @@ BYTE_OPS = {
     ),
 }
 OPS = FLOAT_OPS | BYTE_OPS | {"quantize": lambda x, **o: numdnn.quantize(x, 0.25, 1, **o)}
+OPS |= {op: _plain(op) for op in ops_beyond(OPS)}
+FLOAT_OPS |= {op: use for op, use in OPS.items() if has_gradient(op)}
 
 _OF_ROWS = ("linear", "lstm", "gru", "rnn")
 # These have a weight for each pair of channels.

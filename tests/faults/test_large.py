@@ -75,7 +75,8 @@ def check_backward(name, last, count, device):
 
 def test_the_catalogue_has_every_op():
     differentiable = {name.removesuffix("_backward") for name in numdnn.__all__ if name.endswith("_backward")}
-    assert {name.partition(",")[0] for name in OPS} == differentiable | {n for n in numdnn.__all__ if "quantize" in n}
+    assert {name.partition(",")[0] for name in FLOAT_OPS} == differentiable
+    assert {name for name in numdnn.__all__ if "quantize" in name} <= set(OPS)
 
 
 @pytest.mark.parametrize("name", OPS)

@@ -1,6 +1,6 @@
 """Every argument of every public function, given what it cannot take and what it barely can.
 
-A new function needs one row in CALLS, and its backward function none. test_errors.py checks the words of messages.
+An op that CALLS does not name gets its plain case. test_errors.py checks the words of messages.
 """
 
 import copy
@@ -17,11 +17,17 @@ from numdnn._runtime.nesting import form_of, leaves_of, rebuild
 from numdnn.backend import Problem, Tensor
 from numdnn.backend.tensor import dense_strides
 
+from ..plain import ops_beyond, plain_case
+
 pytestmark = pytest.mark.usefixtures("reference")
 
 
 def ramp(*shape, dtype="float32"):
     return (np.arange(math.prod(shape)) % 5 + 1).reshape(shape).astype(dtype)
+
+
+def arguments_of(case):
+    return {name: ramp(*entry.shape, dtype=entry.dtype) for name, entry in case.inputs.items()} | case.attributes
 
 
 def recurrent(gates, state):
@@ -60,7 +66,6 @@ CALLS = {
     "interpolate": {"x": X, "size": (3, 5)},
     "layer_norm": {"x": X, "normalized_shape": (2,), **AFFINE, "axis": 1},
     "linear": {"x": X, "weight": ramp(4, 4), "bias": ramp(4), "residual": -X},
-    "log_softmax": {"x": X},
     "lstm": recurrent(4, (ramp(1, 2, 2), ramp(1, 2, 2))),
     "max_pool": {"x": X, "kernel_size": (3, 3), **SLIDE},
     "multiply": {"a": X, "b": ramp(4)},
@@ -70,12 +75,12 @@ CALLS = {
     "quantized_linear": {"weight": ramp(2, 4, dtype="int8"), **SCALED},
     "rms_norm": {"x": X, "normalized_shape": 4, "weight": ramp(4)},
     "rnn": recurrent(1, ramp(1, 2, 2)),
-    "softmax": {"x": X},
     "sum": {"x": X, "axis": (0, 2)},
     "synchronize": {},
     "transform": {"x": X, "order": "channels_last"},
     "zeros": {"shape": 3},
 }
+CALLS |= {op: arguments_of(plain_case(op)) for op in ops_beyond(CALLS)}
 
 FUNCTIONS = [name for name in numdnn.__all__ if inspect.isfunction(getattr(numdnn, name))]
 POSITIVE = {"stride", "dilation", "groups", "num_groups", "kernel_size", "output_size", "size", "threads"}

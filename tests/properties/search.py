@@ -15,8 +15,9 @@ from numdnn._runtime import registry, state
 from numdnn.testing._memory import fenced
 from numdnn_cpu.device import CpuDevice
 
+from ..plain import ops_beyond
 from . import layers, maps
-from .drawing import Draw
+from .drawing import FINITE, Draw
 
 FAMILIES = {
     family.__name__: family
@@ -27,6 +28,19 @@ FAMILIES = {
         *(maps.softmax, maps.activation, maps.transform, maps.binary, maps.total, maps.concat),
     )
 }
+
+
+def varied_row(op, draw):
+    """For an op with no generator of its own: one of its rows in the case table, with other layouts and values."""
+    case = draw.pick(*(case for case in testing.cases() if case.op == op and case.tiny and not case.in_place))
+    return draw.varied(case, dict.fromkeys((*case.inputs, "dy"), FINITE))
+
+
+def _ops_of(family, draws=40):
+    return {family(Draw(random.Random(seed).randbytes(Draw.BYTES), False)).op for seed in range(draws)}
+
+
+FAMILIES |= {op: functools.partial(varied_row, op) for op in ops_beyond(set().union(*map(_ops_of, FAMILIES.values())))}
 
 _LONGEST_NAME = 500  # That a crash's traceback shows, of a file or a function.
 _ALIGNMENT = 64  # Of a device's allocations.

@@ -4,13 +4,14 @@ import os
 import signal
 import subprocess
 import sys
+from functools import partial
 
 import pytest
 
 import numdnn
 from numdnn import testing
 
-from .search import FAMILIES, cases, search
+from .search import FAMILIES, cases, search, varied_row, verify
 
 # A backend that gives right answers, and reads one byte that is not its own.
 PEEKING = """
@@ -49,6 +50,12 @@ def test_a_failure_shrinks_to_a_plain_case():
 def test_the_seed_alone_decides_the_cases():
     first, again, other = (search(cases("conv", True), lambda case: None, 30, seed) for seed in (0, 0, 1))
     assert first == again and len(first & other) < 5
+
+
+def test_an_op_without_a_generator_gets_variations_of_its_rows(monkeypatch):
+    monkeypatch.setitem(FAMILIES, "rows", partial(varied_row, "log_softmax"))
+    names = search(cases("rows", False), partial(verify, device="cpu"), 20, seed=0)
+    assert len(names) > 10 and all(name.startswith("softmax/log_softmax,") for name in names)
 
 
 def test_every_op_is_generated():

@@ -1,5 +1,7 @@
 """The reference, through the public interface, against float64 PyTorch on the case table's geometries."""
 
+import inspect
+
 import numpy as np
 import pytest
 
@@ -26,6 +28,18 @@ class Torch:
 
     def __init__(self, torch):
         self.functional = torch.nn.functional
+
+    def __getattr__(self, op):
+        """Without a method here, an op is PyTorch's function of its name, where `axis` is called `dim`."""
+
+        def function(**arguments):
+            bound = inspect.signature(getattr(numdnn, op)).bind(**arguments)
+            first = arguments.pop(next(iter(bound.arguments)))
+            if axis := bound.signature.parameters.get("axis"):
+                arguments["dim"] = arguments.pop("axis", axis.default)
+            return getattr(self.functional, op)(first, **arguments)
+
+        return function
 
     def _spatial(self, name, x):
         return getattr(self.functional, f"{name}{x.ndim - 2}d")
@@ -107,12 +121,6 @@ class Torch:
 
     def adaptive_avg_pool(self, x, output_size):
         return self._spatial("adaptive_avg_pool", x)(x, output_size)
-
-    def softmax(self, x, axis=-1):
-        return x.softmax(axis)
-
-    def log_softmax(self, x, axis=-1):
-        return x.log_softmax(axis)
 
     def transform(self, x, scale=1.0, order=None):
         return x * scale
