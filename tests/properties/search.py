@@ -36,11 +36,12 @@ def varied_row(op, draw):
     return draw.varied(case, dict.fromkeys((*case.inputs, "dy"), FINITE))
 
 
-def _ops_of(family, draws=40):
-    return {family(Draw(random.Random(seed).randbytes(Draw.BYTES), False)).op for seed in range(draws)}
-
-
-FAMILIES |= {op: functools.partial(varied_row, op) for op in ops_beyond(set().union(*map(_ops_of, FAMILIES.values())))}
+_GENERATED = """
+    conv conv_transpose linear quantized_conv quantized_linear quantize dequantize lstm gru rnn max_pool avg_pool
+    adaptive_max_pool adaptive_avg_pool interpolate batch_norm group_norm layer_norm rms_norm softmax log_softmax
+    activation transform add multiply sum concat
+"""  # The ops that those generators draw.
+FAMILIES |= {op: functools.partial(varied_row, op) for op in ops_beyond(_GENERATED.split()) if op not in FAMILIES}
 
 _LONGEST_NAME = 500  # That a crash's traceback shows, of a file or a function.
 _ALIGNMENT = 64  # Of a device's allocations.
