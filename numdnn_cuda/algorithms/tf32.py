@@ -8,7 +8,7 @@ from numdnn.backend import CHANNELS_FIRST, CHANNELS_LAST, Candidate, Order, Plan
 from numdnn.backend.problems.conv import Conv, ConvBackwardWeight
 
 from ..arguments import Divisor
-from ..geometry.contraction import STAGE_BYTES
+from ..geometry.contraction import TF32_DEPTH
 from ..geometry.sweep import ceil_div
 from ..gpu import Gpu, gpu_of, launch
 from ..kernel import Kernel
@@ -18,7 +18,6 @@ from .roles import FILTERS_LAST, Roles
 from .wgmma import FORWARD, Tiling, filters_of, forward_time, is_mappable, pixels_of, refuse_window, sliding_of
 
 _RUN = 4  # The copy engine wants strides in multiples of 16 bytes.
-_DEPTH = STAGE_BYTES // 4
 _TILINGS = [tiling for tiling in FORWARD if tiling.rows * tiling.columns <= 128 * 128]  # Larger ones would spill.
 
 
@@ -34,7 +33,7 @@ def propose(problem: Conv | ConvBackwardWeight, gpu: Gpu) -> Proposals:
     elif reason := refuse_window(roles):
         yield Refusal("gemm/wgmma", reason)
     else:
-        for tiling in sorted(_TILINGS, key=lambda tiling: forward_time(problem, gpu, tiling, _DEPTH)):
+        for tiling in sorted(_TILINGS, key=lambda tiling: forward_time(problem, gpu, tiling, TF32_DEPTH)):
             yield Candidate(str(tiling), partial(_convolve, problem, tiling))
 
 
@@ -52,10 +51,10 @@ def _convolve(problem: Conv, tiling: Tiling, plan: Planner) -> None:
             plan,
             Kernel("tf32.convolve", options, tiling.tile.threads, tiling.resident, tiling.ring_bytes),
             min(tiles, tiling.resident * gpu_of(plan).multiprocessors),
-            pixels_of(p.x, tiling.rows, roles, _DEPTH),
-            *filters_of(p.weight, 2, tiling.columns, _DEPTH),
+            pixels_of(p.x, tiling.rows, roles, TF32_DEPTH),
+            *filters_of(p.weight, 2, tiling.columns, TF32_DEPTH),
             matrices.outputs(p.y, 1),
-            sliding_of(roles, _DEPTH),
+            sliding_of(roles, TF32_DEPTH),
             tiles,
             Divisor.of(across),
             epilogue,

@@ -13,6 +13,7 @@ FEW_CHANNELS = 4  # In a group, below which a matrix product is mostly padding.
 RESULT_PADDING = 8  # Elements after each row of a finished tile in shared memory, against bank conflicts.
 PORTABLE_DEPTH = 16  # Elements of the contracted index in one step of the portable tier.
 STAGE_BYTES = 128  # Bytes of it in one stage on tensor cores.
+TF32_DEPTH = STAGE_BYTES // 4  # Elements of it in such a stage of float32.
 
 
 class Tile(NamedTuple):

@@ -10,7 +10,7 @@ from __future__ import annotations
 from collections.abc import Callable
 
 from ..arguments import Divisor
-from ..geometry.contraction import STAGE_BYTES, Matrix, Pixels, Sliding, Tile
+from ..geometry.contraction import TF32_DEPTH, Matrix, Pixels, Sliding, Tile
 from ..geometry.epilogue import Epilogue
 from ..geometry.fragments import BLOCK
 from ..language import (
@@ -36,7 +36,6 @@ from .contraction import place_of
 from .epilogue import activation
 from .pipeline import Taps, Turn, first_column, first_row, no_errand, pipeline, window_producer
 
-DEPTH = STAGE_BYTES // 4
 _ONE = vector("float32")
 
 
@@ -52,8 +51,8 @@ def _read(row: Pointer, step: int, column: int, room: int) -> tuple[Vector, Vect
 def convolve(tile: Tile, paired: bool, formula: str) -> Callable[..., None]:
     """Rows are output pixels and columns are filters. If `paired`, the result's channels are adjacent."""
     groups, blocks, activate = tile.rows // PANEL, tile.columns // BLOCK, activation(formula, "float32").value
-    Totals, ring = registers(ACCUMULATOR, blocks), pipeline("float32", tile, False, False, no_errand, DEPTH)
-    produce = window_producer(ring, tile, False, DEPTH)
+    Totals, ring = registers(ACCUMULATOR, blocks), pipeline("float32", tile, False, False, no_errand, TF32_DEPTH)
+    produce = window_producer(ring, tile, False, TF32_DEPTH)
 
     def write(row: Pointer, step: int, column: int, room: int, first: Vector, second: Vector) -> None:
         if paired:
