@@ -18,9 +18,9 @@ def has_gradient(op):
 
 
 def plain_case(op):
-    """The op's first small float32 case."""
+    """The op's first small float32 case that has no empty input."""
     for case in testing.cases():
-        largest = max(math.prod(entry.shape) for entry in case.inputs.values())
-        if case.op == op and case.dtype == "float32" and largest in SIZES:
+        sizes = [math.prod(entry.shape) for entry in case.inputs.values()]
+        if case.op == op and case.dtype == "float32" and min(sizes) and max(sizes) in SIZES:
             return case
     raise LookupError(f"{op} needs a float32 case whose largest input has {SIZES[0]} to {SIZES[-1]} elements")

@@ -7,6 +7,7 @@ import importlib.util
 from collections.abc import Iterator, Mapping
 from types import ModuleType
 
+from .._errors import ArgumentError
 from .problem import Problem, family_of, problem_kinds
 
 
@@ -17,6 +18,9 @@ class Families(Mapping[str, str]):
     """
 
     def __init__(self, package: str) -> None:
+        found = None if package.startswith(".") else importlib.util.find_spec(package)
+        if found is None or found.submodule_search_locations is None:
+            raise ArgumentError(f"package={package!r} must be the full name of a package that can be imported")
         self._package = package
 
     def module(self, problem: Problem) -> ModuleType:
@@ -27,8 +31,11 @@ class Families(Mapping[str, str]):
         name = f"{self._package}.{family_of(problem_kinds()[op])}"
         if importlib.util.find_spec(name) is None:
             raise KeyError(op)
-        fields: str = importlib.import_module(name).UNDERSTANDS[op]
-        return fields
+        try:
+            declared: Mapping[str, str] = getattr(importlib.import_module(name), "UNDERSTANDS", {})
+        except KeyError as error:  # `get` would take it to mean that the backend lacks the op.
+            raise ImportError(f"importing {name} raised KeyError: {error}") from error
+        return declared[op]
 
     def __iter__(self) -> Iterator[str]:
         return (op for op in problem_kinds() if op in self)

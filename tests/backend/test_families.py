@@ -15,6 +15,7 @@ def families(tmp_path, monkeypatch):
     (package := tmp_path / "toy_algorithms").mkdir()
     (package / "softmax.py").write_text('UNDERSTANDS = {"softmax": "x y"}')
     (package / "arithmetic.py").write_text('UNDERSTANDS = {"sum": "x y"}')
+    (package / "pool.py").write_text("")  # A helper that happens to have a family's name.
     monkeypatch.syspath_prepend(tmp_path)
     yield Families(package.name)
     for name in [name for name in sys.modules if name.startswith(package.name)]:
@@ -23,7 +24,7 @@ def families(tmp_path, monkeypatch):
 
 def test_only_what_the_modules_list_is_understood(families):
     assert dict(families) == {"softmax": "x y", "sum": "x y"} and len(families) == 2
-    assert [families.get(op) for op in ("softmax_backward", "conv", "nonsense")] == [None] * 3
+    assert [families.get(op) for op in ("softmax_backward", "conv", "max_pool", "nonsense")] == [None] * 4
 
 
 def test_a_module_is_imported_when_its_op_is_asked_for(families):
@@ -32,9 +33,10 @@ def test_a_module_is_imported_when_its_op_is_asked_for(families):
     assert families.module(problem) is sys.modules["toy_algorithms.softmax"]
 
 
-def test_a_module_that_cannot_be_imported_is_not_passed_over(families, tmp_path):
-    (tmp_path / "toy_algorithms" / "conv.py").write_text("import no_such_package")
-    with pytest.raises(ModuleNotFoundError, match="no_such_package"):
+@pytest.mark.parametrize("source", ["import no_such_thing", "{}['no_such_thing']"])
+def test_a_module_that_cannot_be_imported_is_not_passed_over(source, families, tmp_path):
+    (tmp_path / "toy_algorithms" / "conv.py").write_text(source)
+    with pytest.raises(ImportError, match="no_such_thing"):
         families.get("conv")
 
 
