@@ -52,7 +52,8 @@ _METHOD = """\
   limit takes the tensor cores' int8 rate as twice that measured in float16.
 - On the CPU, the runners have equal threads and take turns, with pauses so that idle threads stop
   spinning. A time is the median call, with warm caches.
-- The CPUs are two cores of shared virtual machines: a Zen 3 (`haswell`), a Zen 4 and an Ice Lake (both `icelake`).
+- The CPUs are two cores of shared virtual machines: a Zen 3 (family 25 model 1), a Zen 4 (family 25 model 17),
+  a Zen 5 (family 26), a Skylake (model 85) and an Ice Lake (model 106). The Skylake was measured once.
   Other tenants move the ratios. From run to run on the Zen 3, inference ranged from 0.92 to 1.14 for
   MobileNet V1 and from 1.08 to 1.29 for ResNet-50, and MobileNet V1's training at batch 1 from 1.21 to 1.42.
   On the Zen 4, inference ranged from 1.19 to 1.31 for MobileNet V1 and from 1.34 to 1.45 for ResNet-50,
@@ -60,6 +61,12 @@ _METHOD = """\
   On the Ice Lake, inference ranged from 1.13 to 1.22 for MobileNet V1 and from 1.21 to 1.29 for ResNet-50.
   Training there ranged from 1.32 to 1.45 for ResNet-50, and for MobileNet V1 from 1.63 to 1.65 at batch 1
   and from 1.51 to 1.56 at batch 40.
+  On the Zen 5, inference ranged from 1.18 to 1.27 for MobileNet V1 and from 1.28 to 1.38 for ResNet-50.
+  Training there ranged from 1.25 to 1.43 for ResNet-50, and for MobileNet V1 from 1.45 to 1.53 at batch 1
+  and from 1.53 to 2.18 at batch 40.
+- Ten images can take more than ten times as long as one. On the Zen 5 they took 9.8 to 12.5 times as long,
+  and 11.3 times in the median of nine runs. Most of the excess is in the first layers, whose input and output
+  fit in the 32 MiB cache for one image and do not for ten.
 - A training step is the forward pass, a cross-entropy loss and all gradients, with no optimizer.
   bfloat16 is autocast over float32 parameters, unless the command has `--no-autocast`. float32 on a GPU
   allows TF32 in convolutions on both sides, as PyTorch does by default. A peak is the most that a step
