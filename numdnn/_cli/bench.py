@@ -2,8 +2,9 @@
 
 With no arguments it runs MobileNet V1, with random weights, on the best device. A layer's limit
 is the time that its bytes take at the machine's copy bandwidth, or its FLOPs at the machine's
-peak, whichever is longer; both are measured in the run. Caches are warm, so a layer that fits in
-them can beat its limit. A ratio is PyTorch's time over numdnn's.
+peak, whichever is longer; both are measured in the run. A layer can beat its limit if it fits in
+the caches, which are warm, or if its algorithm saves multiplications. A ratio is PyTorch's time
+over numdnn's.
 
 Given a line that NUMDNN_LOG=1 printed, in quotes, or a file of them, it times every
 algorithm for each problem as tuning does, and records nothing.
@@ -83,6 +84,7 @@ def _show_network(found: dict[str, Any]) -> str:
         f"verified: the logits are within {found['relative_error']:.1e} of the float64 reference\n"
         f"limits: copy {bandwidth / 1e9:.0f} GB/s, matrix product {peak / 1e9:,.0f} GFLOP/s\n\n"
         f"{table(rows)}\n\n"
+        "A layer can pass 100% of its limit if it fits in a cache, or if its algorithm saves multiplications.\n"
         f"{whole * 1e3:,.2f} ms a batch, or {found['batch'] / whole:,.0f} images a second"
     )
 

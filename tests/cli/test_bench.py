@@ -39,6 +39,7 @@ def test_table_has_pytorch_beside_it(capsys, monkeypatch):
     lines = capsys.readouterr().out.splitlines()
     assert lines[1].startswith("verified")
     assert lines[4].endswith("PyTorch µs  ratio")
+    assert "can pass 100% of its limit" in lines[-2]
     ours, _, peer, ratio = next(line for line in lines if line.startswith("whole network")).split()[-4:]
     assert float(ratio) == pytest.approx(float(peer) / float(ours), abs=0.02)
 
