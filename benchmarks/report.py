@@ -65,8 +65,8 @@ _METHOD = """\
   Training there ranged from 1.25 to 1.43 for ResNet-50, and for MobileNet V1 from 1.45 to 1.53 at batch 1
   and from 1.53 to 2.18 at batch 40.
 - Ten images can take more than ten times as long as one. On the Zen 5 they took 9.8 to 12.5 times as long,
-  and 11.3 times in the median of nine runs. Most of the excess is in the first layers, whose input and output
-  fit in the 32 MiB cache for one image and do not for ten.
+  and 11.3 times in the median of nine runs. The first layers grew most in a profile: for ten images, the
+  input and output of each are 21 to 46 MiB together, and the last cache holds 32.
 - A training step is the forward pass, a cross-entropy loss and all gradients, with no optimizer.
   bfloat16 is autocast over float32 parameters, unless the command has `--no-autocast`. float32 on a GPU
   allows TF32 in convolutions on both sides, as PyTorch does by default. A peak is the most that a step
