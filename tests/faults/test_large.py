@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 import numdnn
+from numdnn import testing
 from numdnn._arrays.array import wrap
 from numdnn._runtime import registry
 from numdnn._runtime.choosing import Offers
@@ -76,7 +77,8 @@ def check_backward(name, last, count, device):
 def test_the_catalogue_has_every_op():
     differentiable = {name.removesuffix("_backward") for name in numdnn.__all__ if name.endswith("_backward")}
     assert {name.partition(",")[0] for name in FLOAT_OPS} == differentiable
-    assert {name for name in numdnn.__all__ if "quantize" in name} <= set(OPS)
+    quantized, tabled = {name for name in numdnn.__all__ if "quantize" in name}, {case.op for case in testing.cases()}
+    assert {name.partition(",")[0] for name in OPS} == differentiable | quantized | tabled
 
 
 @pytest.mark.parametrize("name", OPS)

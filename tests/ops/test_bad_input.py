@@ -75,6 +75,7 @@ CALLS = {
     "quantized_linear": {"weight": ramp(2, 4, dtype="int8"), **SCALED},
     "rms_norm": {"x": X, "normalized_shape": 4, "weight": ramp(4)},
     "rnn": recurrent(1, ramp(1, 2, 2)),
+    "softmax": {"x": X},
     "sum": {"x": X, "axis": (0, 2)},
     "synchronize": {},
     "transform": {"x": X, "order": "channels_last"},
