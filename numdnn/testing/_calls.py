@@ -17,13 +17,12 @@ from .._reference.numbers import FORMATS
 from .._runtime.nesting import leaves_of
 from .._runtime.saved import Saved
 from ..backend import Problem, Tensor
-from ._case import Case, Fill, normal, whole
+from ._case import Case, Fill, normal
 from ._memory import Operand, Placed, arrange
 from ._oracle import Oracle
+from ._trials import ORDINARY, Trial
 
 Arrays = Mapping[str, Any]
-
-_SMALL_INTEGERS = whole(-2, 2)
 
 
 class Call:
@@ -62,39 +61,38 @@ def _stand_in(operand: Operand) -> numdnn.Array:
 
 
 class Operands:
-    """Makes the operands of a case, the same in every run. With `integers`, each holds small integers."""
+    """Makes the operands of a case, the same in every run."""
 
-    def __init__(self, case: Case, integers: bool = False) -> None:
-        self._case, self._integers = case, integers
+    def __init__(self, case: Case, trial: Trial = ORDINARY) -> None:
+        self._case, self._trial = case, trial
         self._random = np.random.default_rng(zlib.crc32(case.name.encode()))
 
     def inputs(self) -> dict[str, Operand]:
         return {
-            name: self._filled(replace(arrange(shape, dtype, layout), constant=is_constant), fill)
+            name: self._filled(name, replace(arrange(shape, dtype, layout), constant=is_constant), fill)
             for name, (shape, dtype, layout, fill, is_constant) in self._case.inputs.items()
         }
 
     def outs(self, results: Mapping[str, Tensor]) -> dict[str, Operand]:
         tensors = {name: arrange(t.shape, t.dtype, self._case.out, t.order) for name, t in results.items()}
         return {
-            name: self._filled(t, normal()) if self._case.accumulate and t.dtype in FORMATS else Operand(t)
+            name: self._filled(name, t, normal()) if self._case.accumulate and t.dtype in FORMATS else Operand(t)
             for name, t in tensors.items()
         }
 
     def gradient_of(self, y: Tensor) -> Operand:
-        return self._filled(arrange(y.shape, y.dtype, self._case.dy, y.order), self._case.dy_fill)
+        return self._filled("dy", arrange(y.shape, y.dtype, self._case.dy, y.order), self._case.dy_fill)
 
-    def _filled(self, tensor: Tensor, fill: Fill) -> Operand:
-        values = (_SMALL_INTEGERS if self._integers else fill)(self._random, tensor.shape)
+    def _filled(self, name: str, tensor: Tensor, fill: Fill) -> Operand:
+        values = self._trial.fill(name, tensor.dtype, fill)(self._random, tensor.shape)
         return Operand.holding(tensor, np.asarray(values))
 
 
-def calls_of(case: Case, integers: bool) -> Iterator[Call]:
-    """With `integers`, every operand holds small integers."""
+def calls_of(case: Case, trial: Trial = ORDINARY) -> Iterator[Call]:
     if case.calls is not None:
         yield from case.calls(case)
         return
-    make = Operands(case, integers)
+    make = Operands(case, trial)
     inputs = make.inputs()
     results = Call("", _Forward(case), inputs).results
     operands = inputs | ({} if case.in_place else make.outs(results))

@@ -17,6 +17,7 @@ from ..backend import Problem, Tensor
 from ..backend.planner import Scratch
 from ._bounds import Terms, bounds_of
 from ._memory import strided
+from ._trials import left_open
 
 DIRECT = 32  # Sums in any order, elementary functions, and tensor cores that truncate as they add.
 WINOGRAD = 1024  # Its transforms multiply by up to 8 and divide by up to 24 on each axis, and then cancel.
@@ -45,7 +46,7 @@ class Expected(NamedTuple):
         with np.errstate(all="ignore"):
             error = abs(actual - self.values)
             same = (actual == self.values) | (np.isnan(actual) & np.isnan(self.values))
-            wrong = ~(same | (error <= self.tolerance))
+            wrong = ~(same | (error <= self.tolerance) | (self.tolerance == np.inf))
             if not wrong.any():
                 return None
             excess = np.where(wrong, np.nan_to_num(error / self.tolerance, nan=np.inf), 0)
@@ -99,6 +100,8 @@ class Oracle:
             shadow = self[tensors[name]]
             shadow.values[...], shadow.tolerance[...] = _stored(result, error, dtype)
             self.written.add(tensors[name].buffer)
+        for name, mask in left_open(problem, values).items():
+            self[tensors[name]].tolerance[mask] = np.inf
 
 
 def _stored(values: np.ndarray, error: np.ndarray, dtype: str) -> Expected:

@@ -18,6 +18,7 @@ from ._calls import Call, calls_of
 from ._case import Case
 from ._memory import Placed, download
 from ._oracle import Oracle, error_factor
+from ._trials import INTEGERS, ORDINARY, Trial, further_trials
 
 Filter = str | Callable[[str], bool] | None
 
@@ -50,9 +51,10 @@ def run(
         registry.backend_named(backend)  # A wrong name is the caller's mistake, and is raised.
     outcomes = []
     with options(precision=case.precision):
-        variants = [calls_of(case, integers) for integers in ((False, True) if case.exact else (False,))]
-        for calls in zip(*variants, strict=True):
-            call = calls[0]
+        ordinary = list(calls_of(case))
+        trials = further_trials(case, (problem for call in ordinary for problem in call.problems))
+        for call, *others in zip(ordinary, *(calls_of(case, trial) for trial in trials), strict=True):
+            calls = {ORDINARY: call} | dict(zip(trials, others, strict=True))
             try:
                 offered = [_names(problem, place, backend) for problem in call.problems]
                 spare = [names or _names(p, place, None) for p, names in zip(call.problems, offered, strict=True)]
@@ -108,17 +110,20 @@ def _unsupported(case: Case, call: Call, offered: list[list[str]], device: Devic
     return Outcome(case.name, call.title, tuple((str(p), "nothing") for p in unclaimed), "unsupported", detail)
 
 
-def _attempt(case: Case, calls: Sequence[Call], names: Sequence[str], device: Device, backend: str | None) -> Outcome:
-    """`calls` are one call with ordinary values, and perhaps again with small integers."""
-    pinned = tuple(zip(calls[0].problems, names, strict=True))
-    outcome = Outcome(case.name, calls[0].title, tuple((str(problem), name) for problem, name in pinned), "passed")
+def _attempt(
+    case: Case, calls: Mapping[Trial, Call], names: Sequence[str], device: Device, backend: str | None
+) -> Outcome:
+    """`calls` are one call, with the values of each of the case's trials."""
+    pinned = tuple(zip(calls[ORDINARY].problems, names, strict=True))
+    choices = tuple((str(problem), name) for problem, name in pinned)
+    outcome = Outcome(case.name, calls[ORDINARY].title, choices, "passed")
     try:
         with changed(backend=backend, pinned=pinned, algorithm=None, tune=False):
             used = [(problem, _algorithms(problem, name, device)) for problem, name in pinned]
-            for integers, call in enumerate(calls):
-                oracle = call.oracle(tuple(error_factor(*step, bool(integers)) for step in used))
-                if complaints := _check(call, oracle, device, case.fenced):
-                    lead = ["with small integers:"] if integers else []
+            for trial, call in calls.items():
+                oracle = call.oracle(tuple(error_factor(*step, trial is INTEGERS) for step in used))
+                if complaints := _check(call, oracle, device, case.fenced, trial in (ORDINARY, INTEGERS)):
+                    lead = [f"{trial.title}:"] if trial.title else []
                     return outcome._replace(status="failed", detail="\n".join(lead + complaints))
     except UnsupportedError as error:
         return outcome._replace(status="unsupported", detail=str(error))
@@ -136,8 +141,8 @@ def _explained(error: Exception) -> str:
     return "".join(traceback.format_exception(error, limit=-4))
 
 
-def _check(call: Call, oracle: Oracle, device: Device, fenced: bool) -> list[str]:
-    """Call twice, in different memory. The first must be right, and the second must give the same bits."""
+def _check(call: Call, oracle: Oracle, device: Device, fenced: bool, twice: bool) -> list[str]:
+    """The call must be right, and a second one, in other memory, must give the same bits."""
     fences = ("after", "before") if fenced and device.name == "cpu" else (None, None)
     placed = call.place(device.name, {}, fences[0])
     first, complaints = _observe(call, oracle, placed, device)
@@ -145,7 +150,9 @@ def _check(call: Call, oracle: Oracle, device: Device, fenced: bool) -> list[str
         tensor = call.arguments.get(name) or call.results[name]
         if complaint := oracle[tensor].complaint(decode(stored, tensor.dtype)):
             complaints.append(f"{name}: {complaint}")
-    return complaints or _repeat(call, oracle, call.place(device.name, placed, fences[1]), device, first)
+    if complaints or not twice:
+        return complaints
+    return _repeat(call, oracle, call.place(device.name, placed, fences[1]), device, first)
 
 
 def _repeat(

@@ -28,7 +28,7 @@ def row(width):
 
 @pytest.fixture(scope="module")
 def problems():
-    calls = (call for case in testing.cases() if case.tiny for call in calls_of(case, False))
+    calls = (call for case in testing.cases() if case.tiny for call in calls_of(case))
     return list(dict.fromkeys(problem for call in calls for problem in call.problems))
 
 

@@ -23,7 +23,7 @@ def problems_of_the_table():
     lines = {}
     for case in testing.cases():
         with numdnn.options(precision=case.precision):
-            lines |= {str(problem): None for call in calls_of(case, False) for problem in call.problems}
+            lines |= {str(problem): None for call in calls_of(case) for problem in call.problems}
     return [Problem.parse(line) for line in lines]
 
 

@@ -118,7 +118,7 @@ def test_a_network_is_tuned_once_and_everything_is_given_back(graphs, capsys):
 def test_every_kind_of_problem_can_be_rehearsed(graphs):
     device = registry.device_named("cuda:0")
     cases = {case.op: case for case in reversed(list(testing.cases())) if case.tiny}.values()
-    problems = {p.op: p for case in cases for call in calls_of(case, False) for p in call.problems}
+    problems = {p.op: p for case in cases for call in calls_of(case) for p in call.problems}
     assert len(problems) > 25
     for problem in problems.values():
         rehearsal = Rehearsal(problem, device, Options())

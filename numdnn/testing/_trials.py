@@ -1,0 +1,73 @@
+"""The values with which a case is run: its own, and those that show up a shortcut.
+
+Nothing outside an output's receptive field may move it by more than the rounding of the values inside, and it is
+NaN or infinite exactly where the definition is. An algorithm that mixes neighbours, or multiplies by zeros of its
+own, passes on ordinary values and fails on the last two trials here.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterable, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from .._reference import solve
+from .._reference.numbers import FORMATS, Values
+from ..backend import Problem
+from ..backend.problems.conv import ConvBackwardWeight
+from ._case import Case, Fill, whole
+
+_DATA = ("x", "dy")  # The operands that get the awkward values.
+_HUGE = 1e20  # Far above the rounding of ordinary values, and far below float32's largest.
+_HEADROOM = 64  # For a weight or a scale to multiply a huge float16 by.
+
+
+class Trial(NamedTuple):
+    title: str
+    fill: Callable[[str, str, Fill], Fill]  # From an operand's name, its dtype and its own fill.
+
+
+def _scatter(random: np.random.Generator, array: np.ndarray, values: Sequence[float]) -> np.ndarray:
+    count = min(len(values), array.size)
+    array.flat[random.choice(array.size, count, replace=False)] = values[:count]
+    return array
+
+
+def _non_finite(name: str, dtype: str, fill: Fill) -> Fill:
+    if name not in _DATA or dtype not in FORMATS:
+        return fill
+    return lambda random, shape: _scatter(random, np.array(fill(random, shape)), [math.inf, math.nan, -math.inf])
+
+
+def _uneven(name: str, dtype: str, fill: Fill) -> Fill:
+    def with_patch(random: np.random.Generator, shape: tuple[int, ...]) -> np.ndarray:
+        """In the first image, every channel is zero over two thirds of each side."""
+        array, starts = np.array(fill(random, shape)), [random.integers(size // 3 + 1) for size in shape[2:]]
+        sides = (slice(start, start + size - size // 3) for start, size in zip(starts, shape[2:], strict=True))
+        array[(slice(1), slice(None), *sides)[: len(shape)]] = 0
+        return _scatter(random, array, [min(_HUGE, FORMATS[dtype].largest / _HEADROOM)])
+
+    return with_patch if name in _DATA and dtype in FORMATS else fill
+
+
+ORDINARY = Trial("", lambda name, dtype, fill: fill)
+INTEGERS = Trial("with small integers", lambda name, dtype, fill: whole(-2, 2))
+NON_FINITE = Trial("with NaN and infinities", _non_finite)
+UNEVEN = Trial("with a huge value and a patch of zeros", _uneven)
+
+
+def further_trials(case: Case, problems: Iterable[Problem]) -> list[Trial]:
+    """Those after the ordinary one, for a case whose calls have these problems."""
+    is_local = any(hasattr(problem, "window") for problem in problems)
+    return [INTEGERS] * case.exact + [NON_FINITE, UNEVEN] * is_local
+
+
+def left_open(problem: Problem, values: Values) -> Values:
+    """Masks of the results that have padding times a NaN or an infinity as a term, which may be left out or not."""
+    if not isinstance(problem, ConvBackwardWeight) or np.isfinite(values["dy"]).all():
+        return {}
+    wild = ~np.isfinite(values["dy"])
+    inside = solve(problem, {"dy": wild * 1.0, "x": np.ones_like(values["x"])})["dweight"]
+    return {"dweight": inside < wild.sum((0, 2, 3, 4)).reshape(*inside.shape[:2], 1, 1, 1, 1)}
