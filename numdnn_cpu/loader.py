@@ -8,7 +8,7 @@ from collections.abc import Hashable
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
-from numdnn.backend import machine_code, source_digest
+from numdnn.backend import kernel_key, machine_code
 
 from . import system
 from .variants import Target
@@ -29,13 +29,16 @@ class Code(NamedTuple):
     geometry: type | None = None  # None for a plain function of integers.
     dtypes: tuple[str, ...] = ()  # Of the kernel's pointers.
 
+    @property
+    def module(self) -> str:
+        return f"{__package__}.kernels.{self.factory.rpartition('.')[0]}"
+
 
 def compile_code(code: Code) -> Compiled:
     """This imports Numba."""
     from .simd.compiler import compile_function, compile_kernel
 
-    module, _, name = code.factory.partition(".")
-    function = getattr(importlib.import_module(f".kernels.{module}", __package__), name)(*code.options)
+    function = getattr(importlib.import_module(code.module), code.factory.rpartition(".")[2])(*code.options)
     if code.geometry is None:
         return compile_function(function, code.target)
     return compile_kernel(function, code.target, code.geometry, code.dtypes)
@@ -49,8 +52,8 @@ def image(code: Code) -> bytes:
 
         return link(compile_code(code).object_file())
 
-    key = (source_digest(_PACKAGE), code._replace(geometry=None))  # The factory implies its geometry.
-    return machine_code(f"cpu-{code.factory}", repr(key), build, [SHIPPED])
+    key = kernel_key([code.module], code)  # `Code` brings in this module, and so the compiler.
+    return machine_code(f"cpu-{code.factory}", key, build, [SHIPPED])
 
 
 @functools.cache

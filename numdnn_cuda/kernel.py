@@ -7,7 +7,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from numdnn.backend import machine_code, source_digest
+from numdnn.backend import kernel_key, machine_code
 
 from .arguments import Signature
 from .target import Target
@@ -28,9 +28,12 @@ class Kernel(NamedTuple):
         """Its name in a profile."""
         return "numdnn_" + self.factory.replace(".", "_")
 
+    @property
+    def module(self) -> str:
+        return f"{__package__}.kernels.{self.factory.rpartition('.')[0]}"
+
     def function(self) -> Callable[..., None]:
-        module, _, name = self.factory.partition(".")
-        return getattr(importlib.import_module(f".kernels.{module}", __package__), name)(*self.options)
+        return getattr(importlib.import_module(self.module), self.factory.rpartition(".")[2])(*self.options)
 
     def cubin(
         self, signature: Signature, target: Target, assemble: Callable[[str, Target], bytes], driver_version: int = 0
@@ -42,5 +45,6 @@ class Kernel(NamedTuple):
 
             return assemble(to_ptx(self, signature, target), target)
 
-        key = repr((source_digest(_PACKAGE), self, signature, target, driver_version))
+        # `self` brings in this module, and so the compiler.
+        key = kernel_key([self.module, f"{__package__}.assembler"], self, signature, target, driver_version)
         return machine_code(f"cuda-{self.factory}", key, build, [_PACKAGE / "code"])

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import functools
 import hashlib
 import os
 import re
@@ -17,6 +16,7 @@ from .. import _config
 from .._errors import ArgumentError
 from .._log import log
 from ._compiling import announce, interrupt_deferred, timed
+from ._sources import edited
 
 _DIGEST_BYTES = hashlib.sha256().digest_size
 _OWN_FILE = re.compile(r".+-[0-9a-f]{32}\.bin(\.\w+\.part)?")  # NUMDNN_CACHE_DIR may hold other things too.
@@ -30,15 +30,6 @@ class Stored(NamedTuple):
     last_used: float
     nbytes: int
     path: Path
-
-
-@functools.cache
-def source_digest(package: Path) -> str:
-    """A digest of every Python file under `package` and of the formulas in the contract."""
-    contract, digest = Path(__file__).parent, hashlib.sha256()
-    for path in [*sorted(package.rglob("*.py")), contract / "activations.py", contract / "elementary.py"]:
-        digest.update(hashlib.sha256(path.read_bytes()).digest())
-    return digest.hexdigest()
 
 
 def cache_directory() -> Path:
@@ -64,7 +55,9 @@ def machine_code(name: str, key: str, build: Callable[[], bytes], shipped: Seque
         announce(folder.parent)
     with interrupt_deferred():
         code = timed(name, build)
-        if _export is not None:
+        if edited():
+            log(f"not keeping {name}: a source file has changed while this program ran")
+        elif _export is not None:
             _write(_export / file, _seal(key, code) + code, 0o644)
         else:
             _keep(folder / file, _seal(key, code) + code)
