@@ -8,34 +8,43 @@ from collections.abc import Iterator, Mapping
 from types import ModuleType
 
 from .._errors import ArgumentError
-from .problem import Problem, family_of, problem_kinds
+from .problem import Problem, family_of, fields_of, kind_of, problem_kinds
 
 
 class Families(Mapping[str, str]):
     """The `understands` of a backend whose `package` has a module named after each family that it serves.
 
     Each module lists its own ops and their fields in `UNDERSTANDS`, and is imported when one is first asked for.
+    With a `revision` there are no lists: a module that has `propose` serves every problem and field that its family
+    had in that revision of the contract, and none that came later.
     """
 
-    def __init__(self, package: str) -> None:
+    def __init__(self, package: str, revision: int | None = None) -> None:
         found = None if package.startswith(".") else importlib.util.find_spec(package)
         if found is None or found.submodule_search_locations is None:
             raise ArgumentError(f"package={package!r} must be the full name of a package that can be imported")
-        self._package = package
+        if revision is not None and (type(revision) is not int or revision < 1):
+            raise ArgumentError(f"revision={revision!r} must be an integer from 1")
+        self._package, self._revision = package, revision
 
     def module(self, problem: Problem) -> ModuleType:
         """The module of the problem's family."""
         return importlib.import_module(f"{self._package}.{problem.family}")
 
     def __getitem__(self, op: str) -> str:
-        name = f"{self._package}.{family_of(problem_kinds()[op])}"
+        kind = kind_of(op)
+        name = f"{self._package}.{family_of(kind)}"
         if importlib.util.find_spec(name) is None:
             raise KeyError(op)
         try:
-            declared: Mapping[str, str] = getattr(importlib.import_module(name), "UNDERSTANDS", {})
+            module = importlib.import_module(name)
         except KeyError as error:  # `get` would take it to mean that the backend lacks the op.
             raise ImportError(f"importing {name} raised KeyError: {error}") from error
-        return declared[op]
+        if self._revision is None:
+            return getattr(module, "UNDERSTANDS", {})[op]
+        if hasattr(module, "propose") and (known := fields_of(kind, self._revision)):
+            return known
+        raise KeyError(op)
 
     def __iter__(self) -> Iterator[str]:
         return (op for op in problem_kinds() if op in self)

@@ -25,11 +25,13 @@ _KINDS: dict[str, type[Problem]] = {}
 class Problem:
     """Frozen, hashable, printable and parseable. Its tensors are never empty.
 
-    A field added in a later release has a default that means "as before".
+    A field added in a later release has a default that means "as before", and names the contract's next revision:
+    `field(default=0, metadata={"since": 2})`. A problem added to a released family sets `since` likewise.
     """
 
     op: ClassVar[str]
     outputs: ClassVar[tuple[str, ...]]  # The tensors that it writes.
+    since: ClassVar[int] = 1
 
     def __init_subclass__(cls) -> None:
         if "op" in vars(cls):
@@ -117,6 +119,16 @@ class Problem:
 
 def family_of(kind: type[Problem]) -> str:
     return kind.__module__.rpartition(".")[2]
+
+
+def fields_of(kind: type[Problem], revision: float = math.inf) -> str:
+    """The fields that a problem has in a revision of the contract, as `Backend.understands` lists them."""
+    return " ".join(entry.name for entry in fields(kind) if max(kind.since, entry.metadata.get("since", 1)) <= revision)
+
+
+def kind_of(op: str) -> type[Problem]:
+    """As `problem_kinds()[op]`, but it imports nothing for a problem that has been seen."""
+    return _KINDS.get(op) or problem_kinds()[op]
 
 
 @functools.cache

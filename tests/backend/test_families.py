@@ -1,13 +1,14 @@
 """A backend with a module for each family declares its ops in those modules."""
 
 import sys
-from dataclasses import fields
+from dataclasses import dataclass, field, fields
 
 import pytest
 
 import numdnn
 from numdnn.backend import Families, Problem
 from numdnn.backend.problem import problem_kinds
+from numdnn.backend.problems.softmax import Softmax, SoftmaxBackward
 
 
 @pytest.fixture
@@ -25,6 +26,22 @@ def families(tmp_path, monkeypatch):
 def test_only_what_the_modules_list_is_understood(families):
     assert dict(families) == {"softmax": "x y", "sum": "x y"} and len(families) == 2
     assert [families.get(op) for op in ("softmax_backward", "conv", "max_pool", "nonsense")] == [None] * 4
+
+
+def test_a_revision_hides_the_fields_and_problems_that_came_later(families, tmp_path, monkeypatch):
+    @dataclass(frozen=True, kw_only=True)
+    class Tempered(Softmax):
+        __module__ = Softmax.__module__
+        temperature: float = field(default=1.0, metadata={"since": 2})
+
+    monkeypatch.setitem(problem_kinds(), "softmax", Tempered)
+    monkeypatch.setattr(SoftmaxBackward, "since", 3)
+    (tmp_path / "toy_algorithms" / "softmax.py").write_text("def propose(problem, device): ...")
+    assert [dict(Families("toy_algorithms", revision)) for revision in (1, 2, 3)] == [
+        {"softmax": "x y log"},
+        {"softmax": "x y log temperature"},
+        {"softmax": "x y log temperature", "softmax_backward": "dy y dx log"},
+    ]
 
 
 def test_a_module_is_imported_when_its_op_is_asked_for(families):

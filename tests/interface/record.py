@@ -14,6 +14,7 @@ from pathlib import Path
 import numdnn
 from numdnn import _cli, _config, testing
 from numdnn.backend import ENTRY_POINT_GROUP, Problem, problems
+from numdnn.backend.problem import family_of, fields_of, problem_kinds
 
 HERE = Path(__file__).parent
 FRAMEWORKS = {"torch": ["numdnn.torch", "numdnn.torch.functional"], "jax": ["numdnn.jax"], "paddle": ["numdnn.paddle"]}
@@ -80,10 +81,21 @@ def _commands():
                     yield from (f"command numdnn {name} {flag} {choice}" for choice in action.choices or ())
 
 
+def _revisions():
+    """A backend that names a revision is given all that it holds, so nothing may be added to one."""
+    for family in {family_of(kind) for kind in problem_kinds().values()}:
+        kinds = sorted((op, kind) for op, kind in problem_kinds().items() if family_of(kind) == family)
+        dates = {field.metadata.get("since", kind.since) for _, kind in kinds for field in dataclasses.fields(kind)}
+        for revision in dates:
+            known = (f"{op}: {names}" for op, kind in kinds if (names := fields_of(kind, revision)))
+            yield f"revision {revision} of {family} has exactly {'; '.join(known)}"
+
+
 def _core():
     families = (f"{problems.__name__}.{found.name}" for found in pkgutil.iter_modules(problems.__path__))
     for name in ("numdnn", "numdnn.testing", "numdnn.backend", *families):
         yield from _module(name) if "._" not in name else ()
+    yield from _revisions()
     yield from _commands()
     for source in HERE.parents[1].glob("numdnn*/**/*.py"):
         yield from (f"variable {name}" for name in re.findall(r'"(NUMDNN_\w+)"', source.read_text("utf-8")))
