@@ -20,6 +20,7 @@ from .._runtime.description import Description
 from .._runtime.transfer import COPY
 from ..backend import Device
 from ..backend.tensor import Shape
+from ._sharding import placed_like
 
 Layouts = tuple[Layout | None, ...]
 
@@ -93,12 +94,14 @@ class CustomCall:
         self.layouts: dict[Hashable, Layout] = {**self._outputs}
         self.layouts.update(self._inputs.items())
         carriers = [_carrier(layout) for layout in self._outputs.values()]
-        self._launch = buffer_callback(self._run, carriers, vmap_method="sequential")
+        launch = buffer_callback(self._run, carriers, vmap_method="sequential")
+        # One step, or outside `jit` a `shard_map` would take the first device's results for those of all.
+        self._launch = jax.jit(lambda *arrays: placed_like(launch(*arrays), arrays))
 
     def __call__(self, *inputs: Any) -> dict[Hashable, Any]:
         """The arrays by buffer: the inputs, with new values for those that the op updates, and the new ones."""
         arrays: dict[Hashable, Any] = dict(zip(self._call.op.inputs, inputs, strict=True))
-        with jax.named_scope(f"numdnn.{self._call.op.name}"):
+        with jax.named_scope(f"numdnn.{self._call.op.name}"), jax.disable_jit(False):
             arrays.update(zip(self._outputs, self._launch(*[arrays[name] for name in self._inputs]), strict=True))
         return arrays
 

@@ -16,6 +16,7 @@ from .._integration import Invocation, Layout
 from ..backend.tensor import dense_strides
 from ._autodiff import Site, apply
 from ._callback import custom_call
+from ._sharding import split, splits_like, splits_of, typed_like, varying_alike
 
 _SAMPLED = ("x", "residual")  # The inputs that have the batch axis.
 _ANY_LEADING_AXES = ("activation", "linear", "softmax", "log_softmax")
@@ -45,7 +46,9 @@ def _bind(call: Invocation, inputs: Sequence[Any]) -> Sequence[Any]:
         for name, x in zip(call.op.inputs, inputs, strict=True)
     )
     custom_call(call, layouts, False)  # It validates.
-    return _OP.bind(*[x for x in inputs if x is not None], site=Site(call, layouts))
+    present = [x for x in inputs if x is not None]
+    results = _OP.bind(*varying_alike([split(x) for x in present], present), site=Site(call, layouts))
+    return [split(y, splits_like(y, inputs[0]) if y.ndim == inputs[0].ndim else ()) for y in results]
 
 
 def _spread(site: Site, operands: Sequence[Any]) -> list[Any]:
@@ -62,7 +65,7 @@ def _shapes(*operands: Any, site: Site) -> list[Any]:
     forward = custom_call(site.call, site.layouts, False)
     layouts = [forward.layouts[buffer] for buffer in (*forward.description.results, *forward.description.written)]
     index = jax.dtypes.canonicalize_dtype(np.int64)
-    return [jax.core.ShapedArray(shape, index if dtype == "int64" else np.dtype(dtype)) for shape, _, dtype in layouts]
+    return [typed_like(operands[0], shape, index if dtype == "int64" else dtype) for shape, _, dtype in layouts]
 
 
 def _jvp(primals: Sequence[Any], tangents: Sequence[Any], *, site: Site) -> Any:
@@ -78,12 +81,18 @@ def _jvp(primals: Sequence[Any], tangents: Sequence[Any], *, site: Site) -> Any:
 
 
 def _batch(operands: Sequence[Any], axes: Sequence[int | None], *, site: Site) -> Any:
+    splits = next(splits_of(x)[axis] for x, axis in zip(operands, axes, strict=True) if axis is not None)
+    results = [split(y, [splits]) for y in _mapped([split(x) for x in operands], axes, site)]
+    return results, [0] * len(results)
+
+
+def _mapped(operands: Sequence[Any], axes: Sequence[int | None], site: Site) -> list[Any]:
+    """The results, with the mapped axis first."""
     call, name = site.call, site.call.op.name
     mapped = [key for key, axis in zip(call.op.inputs, _spread(site, axes), strict=True) if axis is not None]
     merges = name in _ONE_BATCH_AXIS or (name == "batch_norm" and not call.attributes[0])
     if not set(mapped) <= set(_SAMPLED) or not (merges or name in _ANY_LEADING_AXES):
-        results = jax.vmap(lambda *given: _evaluate(*given, site=site), tuple(axes))(*operands)  # A loop.
-        return results, [0] * len(results)
+        return jax.vmap(lambda *given: _evaluate(*given, site=site), tuple(axes))(*operands)  # A loop.
 
     count = next(x.shape[axis] for x, axis in zip(operands, axes, strict=True) if axis is not None)
     inputs = _spread(site, operands)
@@ -93,8 +102,8 @@ def _batch(operands: Sequence[Any], axes: Sequence[int | None], *, site: Site) -
             inputs[at] = jax.lax.collapse(x, 0, 2) if merges else x
     if name.endswith("softmax") and call.attributes[0] >= 0:
         call = call._replace(attributes=(call.attributes[0] + 1, *call.attributes[1:]))
-    results = [y.reshape(count, *one.shape) for y, one in zip(_bind(call, inputs), _shapes(site=site), strict=True)]
-    return results, [0] * len(results)
+    shapes = _shapes(jax.typeof(operands[0]), site=site)
+    return [y.reshape(count, *one.shape) for y, one in zip(_bind(call, inputs), shapes, strict=True)]
 
 
 _OP.def_impl(_evaluate)
