@@ -194,6 +194,12 @@ class CudaDevice(Gpu):
         with self._context:
             self._driver.call("cuEventDestroy_v2", c_void_p(event))
 
+    def stream_identity(self, stream: int) -> int:
+        identity = ctypes.c_uint64()
+        with self._context:
+            self._driver.call("cuStreamGetId", c_void_p(stream), byref(identity))
+        return identity.value
+
     def owner_of(self, address: int) -> str:
         return f"cuda:{self._ordinal_holding(address)}"
 

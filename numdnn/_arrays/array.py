@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -18,6 +18,14 @@ from .library import Allocator, Borrowed, Facts, Library, describe
 from .views import Viewable
 
 Packs = dict[str, Memory]
+
+
+class Versioned(NamedTuple):
+    """The owner of a view of an array whose library counts writes."""
+
+    library: Any
+    array: Any
+    held: object
 
 
 class Array(Viewable):
@@ -155,6 +163,22 @@ class Own(Library):
     def inspect(self, array: Array, name: str) -> Facts:
         tensor = describe(name, array._address, array.shape, array.strides, array.dtype, array._packs is not None)
         return Facts(tensor, array._device, array._writable)
+
+    def written(self, array: Any) -> None:
+        if type(owner := getattr(array, "_owner", None)) is Versioned:
+            owner.library.written(owner.array)
+
+    def version(self, array: Any) -> object:
+        """That of the array which it views, if that has one."""
+        owner = getattr(array, "_owner", None)
+        return owner.library.version(owner.array) if type(owner) is Versioned else None
+
+    def snapshot(self, array: Any) -> Any:
+        if type(getattr(array, "_owner", None)) is not Versioned:
+            return array
+        from .._runtime.transfer import COPY, run_unforced
+
+        return run_unforced(COPY, array)
 
     def allocator(self, shape: Shape, strides: Shape, dtype: str, device: Device) -> Allocator:
         tensor, nbytes = Tensor(shape, strides, dtype), max(math.prod(shape) * ITEMSIZES[dtype], 1)

@@ -13,6 +13,7 @@ from ..backend.tensor import alignment_of, dense_strides
 from .library import Facts
 
 DEFAULT_STREAM = 1  # CUDA's legacy default stream, as both DLPack and the CUDA array interface write it.
+PER_THREAD_STREAM = 2  # It names another stream in each thread.
 
 _CPU, _CUDA, _CUDA_HOST, _CUDA_MANAGED = 1, 2, 3, 13
 _READ_ONLY, _IS_COPY = 1, 2

@@ -26,6 +26,8 @@ class Library(ABC):
 
     row_major = False  # Whether its arrays have no other memory order.
     finish: Callable[[Any], Any] | None = None  # Turns what was allocated into a result, once its kernels are queued.
+    # Reads what changes when an array is written. It gives None for an array that keeps no count.
+    version: Callable[[Any], object] | None = None
     named_stream = 0  # A stream besides `stream` on which its arrays are in use.
 
     @abstractmethod
@@ -53,6 +55,10 @@ class Library(ABC):
 
     def written(self, array: Any) -> None:  # noqa: B027 (most libraries do not track writes)
         """Tell the library that a kernel has changed `array`."""
+
+    def snapshot(self, array: Any) -> Any:
+        """What to save for a gradient in place of an array without a `version`."""
+        return array
 
     def view_of(self, array: Any) -> Any:
         """One of the library's arrays over the memory of an Array."""

@@ -91,6 +91,9 @@ class Paddle(Library):
     def written(self, array: Any) -> None:
         array._bump_inplace_version()  # So that autograd notices a saved tensor going stale.
 
+    def version(self, array: Any) -> object:
+        return array.inplace_version, array.data_ptr()
+
     def view_of(self, array: Array) -> Any:
         check_writable(array, "Paddle")
         place = _place(array.device)

@@ -13,8 +13,10 @@ from .._runtime.registry import device_named
 from ..backend import Device
 from ..backend.tensor import Shape
 from .array import Array
+from .dlpack import PER_THREAD_STREAM
 from .export import check_writable, lent
 from .library import Allocator, Borrowed, Facts, Library, describe, dtype_name
+from .lifetime import StreamMemory
 
 # The compiler's own quick functions. They are private, so each use has another way.
 GUARDS = getattr(getattr(torch._C, "_dynamo", None), "guards", None)
@@ -57,6 +59,18 @@ class PyTorch(Library):
 
         return allocate
 
+    def workspace(self, nbytes: int, device: Device) -> Allocator:
+        """PyTorch's allocator knows a stream by its handle, so it would pass one thread's scratch to another."""
+        cached, current = super().workspace(nbytes, device), self.stream(device)
+
+        def allocate() -> tuple[Any, int]:
+            if current() != PER_THREAD_STREAM:
+                return cached()
+            memory = StreamMemory(nbytes, device, PER_THREAD_STREAM)
+            return memory, memory.address
+
+        return cached if device.name == "cpu" else allocate
+
     def stream(self, device: Device) -> Callable[[], int]:
         if device.name == "cpu":
             return int
@@ -64,6 +78,13 @@ class PyTorch(Library):
 
     def written(self, array: torch.Tensor) -> None:
         torch.autograd.graph.increment_version(array)  # So that autograd notices a saved tensor going stale.
+
+    def version(self, array: torch.Tensor) -> object:
+        """Views share the count. Assigning to `data` leaves it, and moves the address."""
+        return None if array.is_inference() else (array._version, array.data_ptr())
+
+    def snapshot(self, array: torch.Tensor) -> torch.Tensor:
+        return array.clone()
 
     def view_of(self, array: Array) -> torch.Tensor:
         check_writable(array, "PyTorch")

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from .._errors import ArgumentError, ArgumentTypeError
 from .._runtime.calling import execute
 from .._runtime.description import Description, Op, Pullback
-from .._runtime.saved import Saved
+from .._runtime.saved import Saved, unchanged
 from ..backend import IDENTITY, Activation, Order, Tensor
 from ..backend.problems.elementwise import Activate
 from ..backend.tensor import Shape
@@ -62,7 +62,7 @@ def pullback_of(name: str, saved: Any) -> Pullback:
 
 def backward(name: str, dy: Any, saved: Saved, needs: Any, out: Any, accumulate: bool) -> Any:
     op, attributes = pullback_of(name, saved)
-    return execute(op, (dy, *saved._arrays), (needs, *attributes), out, accumulate)
+    return execute(op, (dy, *unchanged(saved)), (needs, *attributes), out, accumulate)
 
 
 def wanted(needs: Any, **forms: Form | None) -> list[Form | None]:

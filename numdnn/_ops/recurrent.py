@@ -14,7 +14,7 @@ from .._errors import ArgumentError, ArgumentTypeError
 from .._runtime.calling import execute
 from .._runtime.description import Description, Op, flag
 from .._runtime.options import current
-from .._runtime.saved import Saved
+from .._runtime.saved import Saved, unchanged
 from ..backend import Tensor
 from ..backend.problems.recurrent import GATES
 from . import stack as stacks
@@ -152,7 +152,7 @@ def _backward(name: str, dy: Any, saved: Saved, needs: Any, out: Any, accumulate
     if all(array is None for array in given):
         raise ArgumentTypeError(f"{title}: dy must hold at least one array")
     outs = None if out is None else _flat(title, "out", out, ("x", _weight_names(sizes), _STATE[name]))
-    return execute(op, (*saved._arrays, *(*given, None)[:3]), (needs, sizes, stack), outs, accumulate)
+    return execute(op, (*unchanged(saved), *(*given, None)[:3]), (needs, sizes, stack), outs, accumulate)
 
 
 def _is_entry(entry: Any) -> bool:

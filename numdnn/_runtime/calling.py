@@ -19,6 +19,7 @@ from .choosing import make_plan, pack
 from .description import Description, Op, argument_names, describe
 from .options import current
 from .saved import Saved
+from .spares import Spares
 
 _PLAIN = frozenset({int, float, bool, str, type(None)})
 _ABSENT = -1  # The place, among a call's arrays, of a result that is None.
@@ -141,7 +142,7 @@ class Call:
         self._hazards = call.hazards(facts)
         self._allocators = [lead.allocator(fresh.shape, fresh.strides, fresh.dtype, device) for fresh in call.fresh]
         self._workspace = lead.workspace(self._plan.workspace, device) if self._plan.workspace else None
-        self._spare: dict[int, list[tuple[Any, int]]] | None = {} if op.keeps_workspace else None
+        self._spares = Spares(device) if op.keeps_workspace and self._workspace else None
         self._written = [(libraries[buffers.index(name)], buffers.index(name)) for name in call.written]
         # A constant is complete when it is made, and its release waits for every stream.
         others = {lib for lib, entry in zip(libraries, facts, strict=True) if entry and not entry.tensor.constant}
@@ -150,6 +151,12 @@ class Call:
         self._finish, self._fresh = lead.finish, slice(len(facts), None)
         self._results, self._saved = _picker(call.results, buffers), _picker(call.saved, buffers)
         self._gather, self._pullback = op.gather, call.pullback
+        # The saved arrays that the caller can reach, in libraries that count writes.
+        owners = dict.fromkeys(call.results, lead) | dict(zip(buffers, libraries, strict=False))
+        saved = [(place, owners.get(buffer)) for place, buffer in enumerate(call.saved) if buffer is not None]
+        self._watched: list[tuple[int, Any]] = [
+            (place, library) for place, library in saved if library and library.version
+        ]
 
     def run(self, objects: list[Any], arrays: list[Any], addresses: list[int]) -> Any:
         """`objects` are the arguments as given, and `arrays` as borrowed. All three lists are extended."""
@@ -163,7 +170,7 @@ class Call:
                 addresses.append(address)
             for packing in self._plan.packings:
                 addresses.append(self._packed(packing, arrays, addresses, stream))
-            spare = None if self._spare is None else self._spares(stream)
+            spare = None if self._spares is None else self._spares.of(stream)
             if self._workspace is not None:
                 workspace = (spare and _take(spare)) or self._workspace()
                 addresses.append(workspace[1])
@@ -183,12 +190,13 @@ class Call:
         result = self._results(objects)[0] if self._gather is None else self._gather(*self._results(objects))
         if self._pullback is None:
             return result
-        return result, Saved(self._pullback, self._saved(objects))
-
-    def _spares(self, stream: int) -> list[tuple[Any, int]] | None:
-        """A list with a kept workspace, if one is free, and to which it goes back. A graph needs its own."""
-        assert self._spare is not None
-        return None if self._device.is_capturing(stream) else self._spare.setdefault(stream, [])
+        saved, stamps = self._saved(objects), []
+        for place, library in self._watched:
+            if (version := library.version(saved[place])) is not None:
+                stamps.append((place, library.version, version))
+            elif (copy := library.snapshot(saved[place])) is not saved[place]:
+                saved = (*saved[:place], copy, *saved[place + 1 :])
+        return result, Saved(self._pullback, saved, stamps)
 
     def _packed(self, packing: Packing, arrays: list[Any], addresses: list[int], stream: int) -> int:
         packs = packs_of(arrays[packing.constant])

@@ -31,17 +31,20 @@ def pair(written: int, other: int, tensors: tuple[Tensor, Tensor], may_be_same: 
     return Pair(written, other, low - other_high, high - other_low, tensors, may_be_same and first == second)
 
 
+def share(first: Tensor, address: int, second: Tensor, other_address: int) -> bool:
+    views = raw_view(first, address), raw_view(second, other_address)
+    try:
+        return np.shares_memory(*views, max_work=_MAX_WORK)  # type: ignore[arg-type]
+    except np.exceptions.TooHardError:
+        return True
+
+
 def check(pairs: Sequence[Pair], addresses: Sequence[int]) -> None:
     for written, other, low, high, tensors, may_be_same in pairs:
         distance = addresses[other] - addresses[written]
         if not low < distance < high or (may_be_same and not distance):
             continue
         target, source = tensors
-        views = raw_view(target, addresses[written]), raw_view(source, addresses[other])
-        try:
-            shared = np.shares_memory(*views, max_work=_MAX_WORK)  # type: ignore[arg-type]
-        except np.exceptions.TooHardError:
-            shared = True
-        if shared:
+        if share(target, addresses[written], source, addresses[other]):
             hint = "; it may be exactly that array, but no other part of it" if may_be_same else ""
             raise ArgumentError(f"{target.buffer} overlaps {source.buffer}{hint}")

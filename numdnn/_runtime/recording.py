@@ -72,6 +72,7 @@ class Recorder:
         self.facts: list[Facts] = []
         self.addresses: dict[Hashable, int] = {}
         self.written: set[Hashable] = set()
+        self._writes: dict[Hashable, list[Tensor]] = {}  # The views written so far, by buffer.
         self._closed_over: dict[int, Facts] = {}
         self._count = 0  # Of the ops so far.
         self._last_use: dict[Hashable, int] = {}
@@ -115,12 +116,22 @@ class Recorder:
         for buffer in (*call.written, *(fresh.buffer for fresh in call.fresh)):
             objects[buffer] = Placeholder(homes[buffer], located[names[0]].device, self)
         self.written |= {homes[name].buffer for name in call.written}
+        for name in call.written:
+            self._writes.setdefault(homes[name].buffer, []).append(homes[name])
         self.tasks += [Task(relocate(problem, homes), options) for problem, options in call.tasks]
         results = [objects[buffer] for buffer in call.results]
         result = results[0] if op.gather is None else op.gather(*results)
         if call.pullback is not None:
-            return result, Saved(call.pullback, tuple(objects[buffer] for buffer in call.saved))
+            saved = tuple(objects[buffer] for buffer in call.saved)
+            stamps = [(at, self._version, self._version(array)) for at, array in enumerate(saved) if array is not None]
+            return result, Saved(call.pullback, saved, stamps)
         return result
+
+    def _version(self, array: Any) -> int:
+        """How many of the calls so far have written a part of it."""
+        tensor = self.locate(array).tensor
+        address, writes = self._address(tensor), self._writes.get(tensor.buffer, ())
+        return sum(overlap.share(tensor, address, other, self._address(other)) for other in writes)
 
     def _note_lives(self, call: Description, homes: dict[Hashable, Tensor], arguments: list[str]) -> None:
         self._count += 1

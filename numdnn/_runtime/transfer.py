@@ -7,7 +7,7 @@ from typing import Any
 
 from .._arrays import lifetime
 from .._arrays.adapters import LIBRARIES
-from .._arrays.array import Array, wrap
+from .._arrays.array import Array, Versioned, wrap
 from .._errors import ArgumentError
 from ..backend import Order, Tensor
 from ..backend.problems.elementwise import Transform
@@ -35,7 +35,8 @@ def view(x: Any, name: str) -> Array:
         if (stream := library.serving(held).stream(device)()) and not device.is_capturing(stream):
             device.order(stream, 0)
         held = lifetime.Lease(held, device)
-    return wrap(replace(tensor, buffer=None), address, place, held, writable)
+    owner = held if library.version is None else Versioned(library, x, held)
+    return wrap(replace(tensor, buffer=None), address, place, owner, writable)
 
 
 def allocate(shape: Shape, dtype: str, device: Any, order: Order | None = None, stream: int | None = 0) -> Array:

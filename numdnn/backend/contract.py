@@ -82,9 +82,23 @@ class Device(ABC):
         """Make what is queued on `then` from now on wait for what `first` holds now."""
 
     def mark(self, stream: int) -> Callable[[], bool]:
-        """A test, which does not wait, of whether what `stream` holds now has finished."""
+        """A test, which does not wait, of whether what `stream` holds now has finished. A finaliser may ask for one."""
         self.synchronize(stream)
         return lambda: True
+
+    def retire(self, stream: int) -> bool:
+        """Make later marks and releases on the default stream follow what `stream` holds now. False if it cannot yet.
+
+        A finaliser calls this, at any moment and on any thread.
+        """
+        if self.is_capturing(stream):
+            return False
+        self.order(stream, 0)
+        return True
+
+    def stream_identity(self, stream: int) -> int:
+        """A number that no other stream ever has. A handle may be reused, or name another stream in each thread."""
+        return stream
 
     def owner_of(self, address: int) -> str:
         """The name of the device of this kind whose memory holds `address`."""
