@@ -43,7 +43,7 @@ def _named_stream(view: Array) -> int:
 
 def gpu_holding(address: int) -> Device:
     """The CUDA array interface names no device, so the driver is asked."""
-    first = registry.device_named("cuda:0")
+    first = registry.device_named(registry.device_name("cuda"))
     return registry.device_named(first.owner_of(address)) if address else first
 
 

@@ -144,12 +144,18 @@ def devices() -> list[str]:
 
 
 def device_name(device: object) -> str:
-    """The full name of "cpu", "cuda", "cuda:1", or of an object that prints as one."""
+    """The full name of "cpu", "cuda", "cuda:1", or of an object that prints as one. "cuda" is the first that works."""
     match = re.fullmatch(r"([a-z]+)(?::([0-9]+))?", str(device))
     if match is None:
         error = ArgumentError if isinstance(device, str) else ArgumentTypeError
         raise error(f'device={device!r} must be a name such as "cpu", "cuda" or "cuda:1"')
-    return "cpu" if match[1] == "cpu" and not int(match[2] or 0) else f"{match[1]}:{int(match[2] or 0)}"
+    kind, number = match[1], int(match[2] or 0)
+    if kind == "cpu" and not number:
+        return "cpu"
+    if match[2] is None and f"{kind}:0" not in _devices:
+        with state.lock:
+            return next((name for name in _offered(kind)[0] if name.startswith(f"{kind}:")), f"{kind}:0")
+    return f"{kind}:{number}"
 
 
 def device_named(name: str) -> Device:
