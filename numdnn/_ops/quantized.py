@@ -21,6 +21,8 @@ from .layer import Layer, fold, grouped
 from .linear import check_shapes
 from .spatial import Axes
 
+_POSITIVE = "positive, from 2**-126 to 2**126"
+
 
 def quantize(
     x: Any,
@@ -131,7 +133,7 @@ def _split(value: Any) -> tuple[Any, Any]:
 
 def _scale(name: str, value: Any) -> float:
     if not SCALES[0] <= real(name, value) <= SCALES[1]:
-        raise ArgumentError(f"{name}={value!r} must be positive, from 2**-126 to 2**126")
+        raise ArgumentError(f"{name}={value!r} must be {_POSITIVE}")
     return float(value)
 
 
@@ -153,6 +155,8 @@ def _rescaling(kind: type[Rescale], sources: Any, targets: Any) -> Callable[...,
         scale = 1.0 if scales else _scale("scale", scale)
         zero_point = 0 if zero_points else integer("zero_point", zero_point, *RANGES[stored])
         axis = None if axis is None else axis_index(axis, x.ndim)
+        call.limit(scales, *SCALES, _POSITIVE)
+        call.limit(zero_points, *RANGES[stored])
         scales = scales and _along(axis, x, scales, "float32")
         zero_points = zero_points and _along(axis, x, zero_points, zero_points.dtype)
         y = call.result(x.shape, dtype, x.order)
@@ -196,6 +200,7 @@ def _run(call: Description, layer: Layer, x: Tensor, weight: Tensor, bias: Any, 
         raise ArgumentError(f"weight has shape {weight.shape}: a 32-bit sum holds {MAX_TERMS} products, not {terms}")
     if y_scale is None and y_zero_point != 0:
         raise ArgumentError(f"y_zero_point={y_zero_point!r} needs a y_scale")
+    call.limit(scales, *SCALES, _POSITIVE)
     if scales is not None and scales.size == 1 and scales.ndim < 2:
         scales = scales.view(weight.shape[:1], (0,))
     for vector in (bias, scales):

@@ -181,7 +181,7 @@ def _flat(op: str, argument: str, nest: Any, names: Names) -> list[Any]:
 
 
 def _listed_lengths(op: str, lengths: Any, x: Any, batch_first: Any) -> Any:
-    """An array on the device of `x`. Unlike an array's, a list's values can be checked."""
+    """An array on the device of `x`."""
     if current.recorder is not None:
         tensor, device, _ = current.recorder.locate(x)
     else:
@@ -235,6 +235,7 @@ def _describe(call: Description, x: Tensor, lengths: Tensor | None, h0: Any, c0:
         if lengths.dtype not in ("int32", "int64"):
             raise ArgumentTypeError(f"lengths is {lengths.dtype}, and must be int32 or int64")
         check_matches(lengths, (batch,), lengths.dtype)
+        call.limit(lengths, 0, x.shape[batch_first])
     for state in (h0, c0):
         check_matches(state, (len(weights), batch, hidden), x.dtype)
     forms = tuple(tuple(map(Form.of, entry[:size])) for entry, size in zip(weights, sizes, strict=True))

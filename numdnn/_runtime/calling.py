@@ -14,7 +14,7 @@ from .._arrays.library import Library
 from .._errors import ArgumentTypeError, Error, OutOfMemoryError, UnsupportedError
 from ..backend.plan import Packing
 from ..backend.tensor import MAX_BYTES
-from . import overlap, registry, state
+from . import limits, overlap, registry, state
 from .choosing import make_plan, pack
 from .description import Description, Op, argument_names, describe
 from .options import current
@@ -135,10 +135,17 @@ class Call:
         self._lead, self._stream = lead, lead.stream(device)
         # Nothing can be timed while a graph is recorded, so such a plan serves once.
         self.awaits_tuning = any(task.options.tune for task in call.tasks) and device.is_capturing(self._stream())
-        self._plan = make_plan(call.tasks, device, buffers, may_time=not self.awaits_tuning)
+        readable = [limit for limit in call.limits if device.name == "cpu" or limit.tensor.constant]
+        later = [limit for limit in readable if limit.after]
+        self._plan = make_plan(call.tasks, device, buffers, may_time=not self.awaits_tuning, limits=later)
         if self._plan.workspace > MAX_BYTES:
             raise OutOfMemoryError(f"{op.name} needs a workspace of {self._plan.workspace} bytes")
         self._launch = device.prepare(self._plan.steps)
+        self._limits = [
+            limits.checker(limit, buffers.index(limit.tensor.buffer), device, self._stream)
+            for limit in readable
+            if not limit.after
+        ]
         self._hazards = call.hazards(facts)
         self._allocators = [lead.allocator(fresh.shape, fresh.strides, fresh.dtype, device) for fresh in call.fresh]
         self._workspace = lead.workspace(self._plan.workspace, device) if self._plan.workspace else None
@@ -162,6 +169,9 @@ class Call:
         """`objects` are the arguments as given, and `arrays` as borrowed. All three lists are extended."""
         if self._hazards:
             overlap.check(self._hazards, addresses)
+        if self._limits:
+            for check in self._limits:
+                check(arrays, addresses)
         stream, workspace = self._stream(), None
         try:
             for allocate in self._allocators:

@@ -15,7 +15,8 @@ from ..backend.tensor import MAX_ALIGNMENT, overlaps_itself
 from . import state
 from .calling import execute
 from .choosing import Task
-from .description import Description, Op, relocate
+from .description import Description, Op, carried, relocate
+from .limits import Limit
 from .nesting import form_of, leaves_of, rebuild
 from .options import current
 from .recording import Placeholder, Recorder
@@ -35,7 +36,7 @@ class Replay:
         names = tuple(str(facts.tensor.buffer) for facts in recorder.facts)
         reusable = [recorder.finished_with(output, outputs) if output else [] for output in outputs]
         recorded = [facts.tensor for facts in recorder.facts]
-        describe = _replaying(recorder.tasks, recorded, recorder.written, outputs, reusable)
+        describe = _replaying(recorder.tasks, recorder.limits, recorded, recorder.written, outputs, reusable)
         form = self._result_form
         self._op = Op("replay", describe, names, lambda *leaves: rebuild(form, iter(leaves)), keeps_workspace=True)
         weakref.finalize(self, state.forget, describe).atexit = False  # Its plans hold their workspaces.
@@ -56,6 +57,7 @@ class Replay:
 
 def _replaying(
     tasks: list[Task],
+    limits: list[Limit],
     recorded: list[Tensor],
     written: set[Hashable],
     outputs: list[Tensor | None],
@@ -86,6 +88,7 @@ def _replaying(
                 homes[buffer] = result
             else:
                 copies.append((output, result))
+        call.limits += [carried(limit, homes, len(call.tasks)) for limit in limits]
         for problem, options in tasks:
             call.run(relocate(problem, homes), options)
         for source, target in copies:

@@ -12,6 +12,7 @@ from .._log import log
 from ..backend import Backend, Candidate, Device, Memory, Planner, Problem, Refusal
 from ..backend.plan import Packing, Plan
 from . import record, registry
+from .limits import Limit
 from .options import Options
 
 
@@ -146,7 +147,13 @@ class Builder:
         candidate.build(self.planner)
 
 
-def make_plan(tasks: Sequence[Task], device: Device, buffers: Sequence[Hashable], may_time: bool = True) -> Plan:
+def make_plan(
+    tasks: Sequence[Task],
+    device: Device,
+    buffers: Sequence[Hashable],
+    may_time: bool = True,
+    limits: Sequence[Limit] = (),
+) -> Plan:
     """Plan the tasks in order, over `buffers`. Without `may_time` nothing runs on the device, even under `tune`."""
     if not may_time:
         tasks = [Task(problem, options._replace(tune=False)) for problem, options in tasks]
@@ -160,8 +167,10 @@ def make_plan(tasks: Sequence[Task], device: Device, buffers: Sequence[Hashable]
         names = list(Offers(problem, device).candidates)
         raise ArgumentError(f"algorithm={pattern!r} matches no candidate; {problem.op} has {names}")
     builder = Builder(device)
-    for task, candidate in zip(tasks, chosen, strict=True):
+    for count, (task, candidate) in enumerate(zip(tasks, chosen, strict=True), 1):
         builder.add(task, candidate)
+        for limit in (limit for limit in limits if limit.after == count):
+            builder.planner.launch(limit.check, limit.tensor)
     return builder.planner.finish(buffers)
 
 

@@ -14,6 +14,7 @@ from ..backend.problems.elementwise import Transform
 from ..backend.tensor import Shape, dense_strides, is_addressable, overlaps_itself
 from . import overlap
 from .choosing import Task
+from .limits import Limit
 from .options import Options
 
 P = TypeVar("P", bound=Problem)
@@ -63,6 +64,7 @@ class Description:
         self.written: dict[Hashable, Collection[Hashable]] = {}  # A caller's buffer, and those that it may be.
         self.could_be: dict[Hashable, Collection[str]] = {}  # Likewise for a new result, had it been given as `out`.
         self.unchecked: set[Hashable] = set()  # Buffers whose overlaps with each other were checked before.
+        self.limits: list[Limit] = []
         self.pullback: Pullback | None = None
         self.saved: tuple[Hashable | None, ...] = ()
 
@@ -119,6 +121,11 @@ class Description:
             raise ArgumentError(f"{tensor.buffer} overlaps itself: shape {tensor.shape}, strides {tensor.strides}")
         self.written[tensor.buffer] = may_be
         return tensor
+
+    def limit(self, vector: Tensor | None, low: float, high: float, rule: str = "") -> None:
+        """Have an argument's values checked whenever the call runs, unless that would mean waiting for a device."""
+        if vector is not None and vector.size:
+            self.limits.append(Limit(str(vector.buffer), vector, low, high, rule or f"from {low} to {high}"))
 
     def protects(self, name: str) -> None:
         """Withdraw the leave to overwrite an input, because it is to be saved."""
@@ -208,6 +215,7 @@ def describe(
         call = Description(options, outs, flag("accumulate", accumulate), flag("save", save), row_major)
         op.describe(call, *tensors[: len(op.inputs)], *attributes)
         call.finish()
+        call.limits = [limit._replace(name=f"{op.name}: {limit.name}") for limit in call.limits]
         for tensor, _, writable in present:
             if tensor.buffer in call.written and not writable:
                 raise ArgumentError(f"{tensor.buffer} is read-only")
@@ -222,11 +230,19 @@ def flag(name: str, value: Any) -> bool:
     return bool(value)
 
 
+def moved(tensor: Tensor, home: Tensor) -> Tensor:
+    """The tensor in a buffer that starts where `home` does."""
+    return replace(tensor, buffer=home.buffer, offset=home.offset + tensor.offset, constant=home.constant)
+
+
 def relocate(problem: P, homes: dict[Hashable, Tensor]) -> P:
     """The problem with the buffers in `homes` moved to the tensors there, which start where they did."""
-    moved = {
-        name: replace(tensor, buffer=home.buffer, offset=home.offset + tensor.offset, constant=home.constant)
-        for name, tensor in problem.tensors.items()
-        if (home := homes.get(tensor.buffer)) is not None
-    }
-    return replace(problem, **moved)
+    tensors = problem.tensors.items()
+    return replace(problem, **{name: moved(t, homes[t.buffer]) for name, t in tensors if t.buffer in homes})
+
+
+def carried(limit: Limit, homes: dict[Hashable, Tensor], earlier: int, written: Collection[Hashable] = ()) -> Limit:
+    """A call's limit, in a longer one that first runs `earlier` problems, which write the buffers in `written`."""
+    tensor = moved(limit.tensor, homes[limit.tensor.buffer]) if limit.tensor.buffer in homes else limit.tensor
+    is_computed = limit.after or tensor.buffer in written or not isinstance(tensor.buffer, str)
+    return limit._replace(tensor=tensor, after=earlier + limit.after if is_computed else 0)

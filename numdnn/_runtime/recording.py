@@ -14,7 +14,8 @@ from ..backend import Tensor
 from ..backend.planner import Scratch
 from . import overlap
 from .choosing import Task
-from .description import Description, Op, argument_names, describe, relocate
+from .description import Description, Op, argument_names, carried, describe, relocate
+from .limits import Limit
 from .options import current
 from .saved import Saved
 
@@ -68,6 +69,7 @@ class Recorder:
 
     def __init__(self) -> None:
         self.tasks: list[Task] = []
+        self.limits: list[Limit] = []
         self.arrays: list[Any] = []  # The inputs, then the arrays that the function closes over.
         self.facts: list[Facts] = []
         self.addresses: dict[Hashable, int] = {}
@@ -111,6 +113,7 @@ class Recorder:
             tensor = Tensor(fresh.shape, fresh.strides, fresh.dtype)
             homes[fresh.buffer] = replace(tensor, buffer=Scratch(tensor.nbytes))
         self._note_lives(call, homes, [*located])
+        self.limits += [carried(limit, homes, len(self.tasks), self.written) for limit in call.limits]
         # Even a closed-over `out` comes back as a placeholder, because nothing has been written to it yet.
         objects: dict[Hashable, Any] = {None: None, **dict(zip(names, arguments, strict=True))}
         for buffer in (*call.written, *(fresh.buffer for fresh in call.fresh)):

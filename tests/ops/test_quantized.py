@@ -28,8 +28,6 @@ def test_ties_go_to_even_before_the_zero_point_is_added():
 
 
 def test_a_nan_that_arises_on_the_way_gives_the_zero_point():
-    dead = np.zeros(2, np.float32)  # A channel of zeros is calibrated to a scale of zero.
-    assert numdnn.quantize(dead, dead, 7, axis=0).tolist() == [7, 7]
     bias, options = np.array([np.nan, 1], np.float32), {**UNIT, "y_scale": 1.0, "y_zero_point": 7}
     assert numdnn.quantized_conv(X[..., :3, :3], WEIGHT[:2], bias, **options).ravel().tolist() == [7, 8]
     assert numdnn.quantized_conv(X[..., :3, :3], WEIGHT[:2, :1], bias, **options, groups=2).ravel().tolist() == [7, 8]

@@ -77,12 +77,6 @@ def test_the_reverse_direction_starts_at_the_end_of_each_sequence():
     assert all(np.isfinite(array).all() for array in leaves_of(gradients[:2]))
 
 
-def test_an_array_of_lengths_is_clamped(stack):
-    arguments = stack()
-    expected = numdnn.lstm(*arguments, lengths=[4, 0, 2], bidirectional=True)
-    assert_same(numdnn.lstm(*arguments, lengths=np.array([2**40, -1, 2]), bidirectional=True), expected)
-
-
 def test_a_captured_step_carries_its_state_in_place(stack):
     x, weights, (h, c) = stack()
     weights, state = weights[:1], (h[:1], c[:1])
