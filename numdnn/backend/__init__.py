@@ -5,7 +5,6 @@ This package's other modules are private.
 """
 
 from ._sources import kernel_key, source_digest
-from ._fingerprint import fingerprint
 from .activations import IDENTITY, Activation, Formula, formula
 from .cache import machine_code
 from .contract import ENTRY_POINT_GROUP, Backend, Candidate, Device, Memory, Proposals, Refusal
@@ -31,5 +30,5 @@ __all__ = [
     "CHANNELS_FIRST", "CHANNELS_LAST", "ENTRY_POINT_GROUP", "FLOATS", "IDENTITY", "ITEMSIZES",
     "Activation", "Arithmetic", "Backend", "Candidate", "Device", "Elementary", "Families", "Formula", "Launch",
     "Memory", "Order", "Plan", "Planner", "Problem", "Proposals", "Refusal", "Step", "Tensor", "Window",
-    "accumulator_dtype", "coalesce", "fingerprint", "formula", "kernel_key", "machine_code", "source_digest", "sum_dtype",
+    "accumulator_dtype", "coalesce", "formula", "kernel_key", "machine_code", "source_digest", "sum_dtype",
 ]  # fmt: skip
