@@ -13,6 +13,7 @@ from __future__ import annotations
 
 import argparse
 import json
+import os
 import sys
 from pathlib import Path
 from typing import Any
@@ -98,6 +99,11 @@ def fold_norm(tensors: dict[str, np.ndarray], conv: str) -> tuple[np.ndarray, np
     return tensors[f"{conv}.weight"] * scale[:, None, None, None], shift
 
 
+def typed_path(text: str) -> Path:
+    """A shell leaves the `~` in `--weights=~/file`."""
+    return Path(os.path.expanduser(text))
+
+
 def download(repository: str, name: str, option: str) -> Path:
     try:
         return Path(huggingface_hub.hf_hub_download(repository, name))
@@ -117,7 +123,7 @@ def read_weights(path: Path) -> dict[str, np.ndarray]:
 
 def read_labels(path: Path) -> list[str]:
     try:
-        names = json.loads(path.read_text("utf-8"))["id2label"]
+        names = json.loads(path.read_bytes())["id2label"]
         return [names[str(index)] for index in range(len(names))]
     except (OSError, ValueError, LookupError, TypeError) as error:
         raise InputError(f"cannot read class names from the id2label of {path}: {error}") from None
@@ -150,12 +156,12 @@ def classify(arguments: argparse.Namespace) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("photograph", nargs="?", type=Path, help="default: scikit-image's cat, Chelsea")
+    parser.add_argument("photograph", nargs="?", type=typed_path, help="default: scikit-image's cat, Chelsea")
     parser.add_argument("--model", choices=MODELS, default="resnet18", help="default: resnet18")
     parser.add_argument("--device", default="cpu", help="cpu (the default), cuda or cuda:1")
     parser.add_argument("--dtype", choices=("float32", "float16", "bfloat16"), default="float32")
-    parser.add_argument("--weights", type=Path, help="a ResNet's safetensors file, in place of --model")
-    parser.add_argument("--labels", type=Path, help="a config.json whose id2label names the classes")
+    parser.add_argument("--weights", type=typed_path, help="a ResNet's safetensors file, in place of --model")
+    parser.add_argument("--labels", type=typed_path, help="a config.json whose id2label names the classes")
     try:
         classify(parser.parse_args())
     except (InputError, numdnn.Error) as error:

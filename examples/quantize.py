@@ -96,10 +96,12 @@ def compare(arguments: argparse.Namespace) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("photographs", nargs="*", type=Path, help="default: some of scikit-image's")
+    parser.add_argument("photographs", nargs="*", type=classify.typed_path, help="default: some of scikit-image's")
     parser.add_argument("--device", default="cpu", help="cpu (the default), cuda or cuda:1")
-    parser.add_argument("--weights", type=Path, help="a ResNet's safetensors file, in place of timm's ResNet-18")
-    parser.add_argument("--labels", type=Path, help="a config.json whose id2label names the classes")
+    parser.add_argument(
+        "--weights", type=classify.typed_path, help="a ResNet's safetensors file, in place of timm's ResNet-18"
+    )
+    parser.add_argument("--labels", type=classify.typed_path, help="a config.json whose id2label names the classes")
     try:
         compare(parser.parse_args())
     except (classify.InputError, numdnn.Error) as error:

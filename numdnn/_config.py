@@ -1,8 +1,8 @@
-"""The configuration files: the user's, and then the system's. docs/install.md lists their keys."""
+"""What users set: the configuration files, variables, and the paths in them. docs/install.md lists it all."""
 
 from __future__ import annotations
 
-import codecs
+import contextlib
 import functools
 import os
 import re
@@ -12,7 +12,13 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from ._errors import ArgumentError
+
 SYSTEM_FILE = Path("/etc/numdnn/config.toml")
+VARIABLES = (
+    "NUMDNN_BACKEND_PATH", "NUMDNN_BACKENDS", "NUMDNN_CACHE_DIR", "NUMDNN_CPU_VARIANT", "NUMDNN_CUDA_ARCH",
+    "NUMDNN_LOG", "NUMDNN_NUM_THREADS",
+)  # fmt: skip
 
 _DEFAULT_CACHE_MIB = 256
 
@@ -29,26 +35,72 @@ class Config:
     priority_files: dict[str, Path] = field(default_factory=dict, compare=False)  # Where each priority was set.
 
 
+def typed_path(text: str | os.PathLike[str]) -> Path:
+    """A path as a user typed it where no shell expands `~` and `$NAME`, or takes off quotes and spaces."""
+    typed = os.fspath(text).strip()
+    if typed[:1] in "'\"" and typed[:1] == typed[-1:]:
+        typed = typed[1:-1]
+    if not typed or "\0" in typed:
+        raise ArgumentError(f"{text!r} is not a path")
+    if not typed.startswith(("~", "$")) and os.path.lexists(text):
+        return Path(text)
+    expanded = os.path.expanduser(os.path.expandvars(typed))
+    if expanded.startswith(("~", "$")) and not os.path.lexists(expanded):
+        kind = "user's home" if expanded[0] == "~" else "variable that is set"
+        raise ArgumentError(f"the path {typed!r} begins with {expanded.partition('/')[0]}, which is no {kind}")
+    return Path(expanded)
+
+
+def variable_path(variable: str, text: str, relative: bool = False) -> Path | None:
+    """The path in a variable. One that cannot be used gives a warning, so that it stops no program."""
+    if not text.strip():
+        return None
+    try:
+        path = typed_path(text)
+        if relative or path.is_absolute():
+            return _anchored(path)
+        reason = f"ignoring the relative path {text!r}"
+    except (ArgumentError, OSError) as error:
+        reason = f"it is ignored, because {error}"
+    warnings.warn(f"{variable}: {reason}", stacklevel=2)
+    return None
+
+
+_anchored = functools.cache(Path.absolute)  # A program that changes its working directory keeps its folders.
+
+
 def user_folder(variable: str, default: str) -> Path:
-    """numdnn's part of an XDG base folder."""
-    base = os.environ.get(variable, "")
-    base = base if os.path.isabs(base) else os.path.expanduser(default)
+    """numdnn's part of an XDG base folder. Importing platformdirs would add a tenth to a warm start's own time."""
+    base = variable_path(variable, os.environ.get(variable, "")) or Path(os.path.expanduser(default))
     # A user without a home gets a folder that cannot exist, rather than one under the working directory.
-    return Path(base if os.path.isabs(base) else os.devnull) / "numdnn"
+    return (base if base.is_absolute() else Path(os.devnull)) / "numdnn"
 
 
 def decoded(stored: bytes, errors: str = "strict") -> str:
-    """A user's text file, which some editors and shells write with a byte order mark, or in UTF-16."""
-    wide = stored.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    return stored.decode("utf-16" if wide else "utf-8-sig", errors)
+    """A user's text file: UTF-8, unless a byte order mark says UTF-16."""
+    import webencodings  # A start with no such file does without it.
+
+    return webencodings.decode(stored, "utf-8", errors)[0]
+
+
+def misspelt_variables() -> list[str]:
+    """Those in the environment that are nearly one of ours. Others with the prefix may be a plug-in's."""
+    mistakes = []
+    for name in os.environ:
+        if name.upper().startswith("NUMDNN_") and name not in VARIABLES:
+            from difflib import get_close_matches
+
+            for meant in get_close_matches(name.upper()[7:], [known[7:] for known in VARIABLES], 1, 0.7):
+                mistakes.append(f"the variable {name} is unknown, and ignored; did you mean NUMDNN_{meant}?")
+    return mistakes
 
 
 @functools.cache
 def current() -> Config:
     """Read once in a process, with a warning for each mistake."""
-    config = Config()
+    config = Config(mistakes=misspelt_variables())
     for path in (SYSTEM_FILE, user_folder("XDG_CONFIG_HOME", "~/.config") / "config.toml"):
-        if os.path.exists(path):  # Unlike Path.exists, this is false in a home that cannot be entered.
+        if os.path.lexists(path):  # Unlike Path.exists, this is false in a home that cannot be entered.
             config.files.insert(0, path)
             config.mistakes += [f"{path}: {mistake}" for mistake in _apply(path, config)]
     for mistake in config.mistakes:
@@ -86,10 +138,11 @@ def _quoted_line(lines: list[str], message: str) -> str:
 def _backend_path(value: Any, config: Config) -> list[str]:
     folders, mistakes = [], []
     for entry in value if isinstance(value, list) else [value]:
-        if isinstance(entry, str) and "\0" not in entry and os.path.isabs(folder := os.path.expanduser(entry)):
-            folders.append(folder)
-        else:
-            mistakes.append(f'backend_path has {entry!r}, and takes folders that begin with "/" or "~"')
+        with contextlib.suppress(ArgumentError):
+            if isinstance(entry, str) and (folder := typed_path(entry)).is_absolute():
+                folders.append(str(folder))
+                continue
+        mistakes.append(f'backend_path has {entry!r}, and takes folders that begin with "/" or "~"')
     config.backend_path[:0] = folders
     return mistakes
 

@@ -5,5 +5,5 @@ import sys
 
 
 def log(message: str) -> None:
-    if os.environ.get("NUMDNN_LOG", "0") not in ("", "0"):
-        print(f"numdnn: {message}", file=sys.stderr)
+    if os.environ.get("NUMDNN_LOG", "").strip().lower() not in ("", "0", "false", "no", "off"):
+        print(f"numdnn: {message}\n", end="", file=sys.stderr)  # One write, as several processes may share a log.

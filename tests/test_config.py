@@ -75,7 +75,7 @@ def test_info_shows_a_mistake_and_the_other_settings_hold(configure, plugin, cap
     assert report["config"] == [str(file)] and "'colour'" in report["mistakes"][0]
     assert (report["backends"][0]["name"], report["backends"][0]["status"]) == ("toy", "in use")
     main(["info"])
-    assert "/absent (not a folder)" in capsys.readouterr().out
+    assert "backend_path: /absent is not a folder" in capsys.readouterr().out
 
 
 def test_the_order_of_the_search_paths(configure, plugin, monkeypatch):

@@ -16,11 +16,15 @@ from collections.abc import Sequence
 
 from .. import Error, __version__
 
+_WRONG_USAGE = 2
 _INTERRUPTED, _BROKEN_PIPE = 130, 141  # As a shell reports SIGINT and SIGPIPE.
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    arguments = _parser().parse_args(argv)
+    parser = _parser()
+    arguments = parser.parse_args(argv)
+    if arguments.command is None:
+        parser.exit(_WRONG_USAGE, parser.format_help())
     prefix = f"numdnn {arguments.command}:"
     warnings.formatwarning = lambda message, *_, **__: f"{prefix} warning: {message}\n"  # Without a line of source.
     try:
@@ -40,7 +44,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="numdnn", description="Deep-learning primitives as Numba kernels.")
     parser.add_argument("--version", action="version", version=f"numdnn {__version__}")
-    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+    commands = parser.add_subparsers(dest="command", metavar="COMMAND")
     for found in pkgutil.iter_modules(__path__):
         module = importlib.import_module(f".{found.name}", __name__)
         if hasattr(module, "add_arguments") and hasattr(module, "run"):

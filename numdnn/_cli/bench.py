@@ -22,11 +22,13 @@ from .._runtime.choosing import Offers, choose
 from .._runtime.options import Options
 from ..backend import Device, Problem
 from .output import Progress, table
-from .workload import NETWORKS, add_workload, blaming, logged_problems, network_settings
+from .workload import add_workload, blaming, logged_problems, network_settings
+
+_DEFAULT_NETWORK = "mobilenet_v1"
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    add_workload(parser, default_network=NETWORKS[0])
+    add_workload(parser, default_network=_DEFAULT_NETWORK)
     parser.add_argument("--no-pytorch", action="store_true", help="do not compare with PyTorch")
 
 
@@ -47,7 +49,7 @@ def _time_network(arguments: argparse.Namespace) -> dict[str, Any]:
     from .._bench.survey import Survey, pytorch_can_use
 
     device, dtype, batch, side = network_settings(arguments)
-    name = arguments.network or NETWORKS[0]
+    name = arguments.network or _DEFAULT_NETWORK
     network = networks.NETWORKS[name](side)
     if sys.stderr.isatty():
         print(f"measuring the limits of {device.name}, and checking {name} against the reference", file=sys.stderr)

@@ -9,6 +9,7 @@ from __future__ import annotations
 import argparse
 import functools
 import json
+import warnings
 from collections import Counter, defaultdict
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -94,16 +95,17 @@ def _cases(request: _Request) -> list[Case]:
     from .. import testing
 
     found = testing.shape_cases(request.shapes, request.dtype or "float32") if request.shapes else testing.cases()
-    for pattern in request.patterns:
+    kept = [case for case in found if request.dtype in (None, case.dtype) and (case.tiny or not request.tiny)]
+    patterns = request.patterns or ("*",)
+    for pattern in patterns:
         if not any(matches(case.name, pattern) for case in found):
-            raise ArgumentError(f"no case matches {pattern!r}; `numdnn check --list` prints their names")
-    return [
-        case
-        for case in found
-        if any(matches(case.name, pattern) for pattern in request.patterns or ("*",))
-        and request.dtype in (None, case.dtype)
-        and (case.tiny or not request.tiny)
-    ]
+            families = ", ".join(sorted({case.name.partition("/")[0] for case in found}))
+            choices = f"the families are {families}, and `numdnn check --list` prints the cases"
+            raise ArgumentError(f"no case matches {pattern!r}; {choices}")
+        if not any(matches(case.name, pattern) for case in kept):
+            flags = " ".join([*["--dtype", str(request.dtype)] * bool(request.dtype), *["--tiny"] * request.tiny])
+            warnings.warn(f"{flags} leaves no case of {pattern!r}", stacklevel=2)
+    return [case for case in kept if any(matches(case.name, pattern) for pattern in patterns)]
 
 
 def _devices(device: str | None, backend: str | None) -> list[str]:

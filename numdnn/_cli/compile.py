@@ -14,6 +14,7 @@ import functools
 import json
 from pathlib import Path
 
+from .._config import typed_path
 from .._errors import ArgumentError
 from .._runtime import registry
 from .._runtime.choosing import Offers, Task, make_plan
@@ -31,7 +32,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("file", nargs="?", metavar="FILE", help="a log of problems, or - for standard input")
     add("--target", action="append", metavar="NAME", help="such as haswell or sm_80; may be repeated")
-    add("--output", type=Path, metavar="DIR", help="default: the cache")
+    add("--output", metavar="DIR", help="default: the cache")
     add("--dtype", action="append", choices=FLOATS, help="of the common kernels; may be repeated (default: float32)")
     add("--every", action="store_true", help="compile every algorithm that fits, and not only the one chosen")
     add("--jobs", type=int, default=1, metavar="N", help="processes to use (default: 1)")
@@ -47,12 +48,12 @@ def run(arguments: argparse.Namespace) -> int:
         return 0
     check_jobs(arguments.jobs)
     if not arguments.target:
-        raise ArgumentError("--target is required; `numdnn compile --list` prints the targets")
+        raise ArgumentError(f"--target is required; the targets are {', '.join(row[0] for row in _targets())}")
     targets = list(dict.fromkeys(arguments.target))
     for target in targets:
         _device(target)
     wanted = _wanted(arguments.file, arguments.dtype)
-    output = arguments.output or cache.cache_directory()
+    output = cache.cache_directory() if arguments.output is None else typed_path(arguments.output)
     if arguments.output is None:
         cache.make_private(output)
     before = len(cache.stored(output))

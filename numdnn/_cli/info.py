@@ -1,14 +1,13 @@
 """Show the backends that were found, and the devices that work.
 
 For each backend: where it is, whether it is in use or why not, and what it says of itself. It
-fails if no device works, or if a configuration file has a mistake.
+fails if no device works, or if a configuration file or a variable has a mistake.
 """
 
 from __future__ import annotations
 
 import argparse
 import json
-import os
 import platform
 import warnings
 from pathlib import Path
@@ -26,9 +25,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> int:
     with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", r".*config\.toml: ")  # The report has the mistakes.
+        warnings.simplefilter("ignore")  # The report has the mistakes.
         config = _config.current()
-        mistakes = config.mistakes + registry.unknown_priorities()
+        mistakes = config.mistakes + discovery.mistakes([entry.found for entry in registry.entries()])
     report = {
         "versions": {
             "numdnn": __version__,
@@ -88,7 +87,7 @@ def _text(report: dict[str, Any]) -> str:
         ("cache", report["cache"]),
         *(("config", path) for path in report["config"]),
         *(("mistake", mistake) for mistake in report["mistakes"]),
-        *(("backend path", path + " (not a folder)" * (not os.path.isdir(path))) for path in report["backend_path"]),
+        *(("backend path", path) for path in report["backend_path"]),
     ]
     parts = [f"{versions}\n{table(places)}"]
     for backend in report["backends"]:

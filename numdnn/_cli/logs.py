@@ -5,16 +5,21 @@ from __future__ import annotations
 import os
 import re
 import sys
+import warnings
 from collections.abc import Sequence
-from pathlib import Path
 from typing import NamedTuple
 
-from .._config import decoded
+from .._bench.networks import NETWORKS
+from .._config import decoded, typed_path
 from .._errors import ArgumentError
 from ..backend import Problem
+from ..backend.problem import problem_kinds
 
-_LOGGED = re.compile(r"numdnn: ( *)(\w+ .*) -> (\S+) (\S+)$")
-_BARE = re.compile(r"\w+ \w+=\w+\[[0-9,]*\]:.*")
+_LOGGED = re.compile(r"numdnn: ( *)(\w+ .*) -> (\S+) +(\S+)$")
+_BARE = re.compile(r"\w+ +\w+=\w+\[[0-9,]*\]:.*")
+_FIELD, _TENSOR = re.compile(r"\w+="), re.compile(r"=\w+\[[0-9,]*\]:\[")
+_LINE_END, _COLOUR = re.compile(r"\r*\n|\r"), re.compile(r"\x1b\[[0-9;]*[mK]")
+_LINES_NAMED = 5
 
 
 class Logged(NamedTuple):
@@ -25,27 +30,50 @@ class Logged(NamedTuple):
 
 
 def read_words(words: Sequence[str]) -> list[Logged]:
-    """A command's arguments, which are the name of a file or the words of one line."""
-    if len(words) == 1 and (words[0] == "-" or os.path.exists(words[0])):
-        return read_file(words[0])
+    """A command's arguments, which are the names of files or the words of one line."""
     line = " ".join(words).strip()
-    if "=" not in line:
-        raise ArgumentError(f"{line!r} is neither a file nor a line of NUMDNN_LOG")
-    return [_logged(line) or _bare(line.removeprefix("numdnn:"))]
+    if _TENSOR.search(line) or ("=" in line and not os.path.exists(typed_path(words[0]))):
+        return [_logged(line) or _bare(line.removeprefix("numdnn:"))]
+    for word in words:
+        if word != "-" and not os.path.exists(typed_path(word)):
+            choices = f"for a network, give --network with one of {', '.join(NETWORKS)}"
+            raise ArgumentError(f"{word!r} is neither a file nor a line of NUMDNN_LOG; {choices}")
+    return [logged for word in words for logged in read_file(word)]
 
 
 def read_file(file: str) -> list[Logged]:
-    """Each problem in a log, or in standard input for "-", once. Other lines are skipped."""
-    stored = sys.stdin.buffer.read() if file == "-" else Path(file).read_bytes()
-    found = []
-    for number, line in enumerate(decoded(stored, "replace").splitlines(), 1):
+    """Each problem in a log, or in standard input for "-", once. A program's own output is skipped."""
+    stored = sys.stdin.buffer.read() if file == "-" else typed_path(file).read_bytes()
+    found, broken = [], []
+    for number, line in enumerate(_LINE_END.split(decoded(stored, "replace")), 1):
+        line = _COLOUR.sub("", line).strip("\ufeff").strip()
         try:
-            found.append(_bare(line) if _BARE.fullmatch(line.strip()) else _logged(line.strip()))
+            found.append(_bare(line) if _BARE.fullmatch(line) else _logged(line))
         except ArgumentError as error:
             raise ArgumentError(f"{file}, line {number}: {error}") from None
+        if found[-1] is None and _is_part_of_a_problem(line):
+            broken.append(str(number))
+    lines = (
+        f"line{'s' * (len(broken) > 1)} {', '.join(broken[:_LINES_NAMED])}{' and more' * bool(broken[_LINES_NAMED:])}"
+    )
+    damage = f"{file}, {lines}: a problem is cut off, or mixed with other text"
     if not any(found):
-        raise ArgumentError(f"{file} has no problems; write it with `NUMDNN_LOG=1 python program.py 2> FILE`")
+        advice = f"{file} has no problems; write it with `NUMDNN_LOG=1 python program.py 2> FILE`"
+        raise ArgumentError(damage if broken else advice)
+    if broken:
+        warnings.warn(f"{damage}, and is left out", stacklevel=2)
     return list(dict.fromkeys(filter(None, found)))
+
+
+def _is_part_of_a_problem(line: str) -> bool:
+    """A message that quotes a problem, in backticks, is none."""
+    _, prefix, logged = line.rpartition("numdnn:")
+    op, _, fields = logged.strip().partition(" ")
+    if fields:
+        begins = op in problem_kinds() and bool(prefix or _FIELD.match(fields))
+    else:
+        begins = bool(prefix) and any(known.startswith(op) for known in problem_kinds())
+    return begins or ("`" not in line and _TENSOR.search(line) is not None)
 
 
 def _logged(line: str) -> Logged | None:

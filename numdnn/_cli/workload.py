@@ -6,12 +6,11 @@ import argparse
 import contextlib
 from collections.abc import Iterator
 
+from .._bench.networks import NETWORKS
 from .._errors import ArgumentError, Error
 from .._runtime.registry import device_name, device_named, devices
 from ..backend import Device, Problem
 from .logs import read_words
-
-NETWORKS = ("mobilenet_v1", "resnet50")
 
 _GPU_BATCH, _SIDE = 32, 224
 

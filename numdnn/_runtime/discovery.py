@@ -7,7 +7,6 @@ import importlib.util
 import os
 import site
 import sys
-import warnings
 from collections.abc import Iterable, Iterator, Sequence
 from importlib.machinery import ModuleSpec, PathFinder
 from pathlib import Path
@@ -66,6 +65,8 @@ def advice(kind: str) -> str:
 
 def load(found: Found) -> Any:
     """The object that an entry point names, from the code beside its metadata."""
+    if ":" not in found.target:
+        raise ImportError(f"its entry point in {found.source} must read `NAME = MODULE:CLASS`")
     spec = _locate(found)
     if spec is not None:
         _import(spec)
@@ -73,12 +74,45 @@ def load(found: Found) -> Any:
     return getattr(importlib.import_module(module), found.target.partition(":")[2])
 
 
-def _variable_directories() -> Iterator[str]:
-    for entry in os.environ.get("NUMDNN_BACKEND_PATH", "").split(os.pathsep):
-        if os.path.isabs(entry):
-            yield entry
-        elif entry:
-            warnings.warn(f"NUMDNN_BACKEND_PATH: ignoring the relative path {entry!r}", stacklevel=2)
+def fault_of(directory: str) -> str | None:
+    """Why a folder that the user chose gives no backend, if it gives none."""
+    if any(_scan([directory])):
+        return None
+    if not os.path.exists(directory):
+        return f"{directory} is not a folder"
+    if not os.path.isdir(directory):
+        cause, source = "is not a folder", directory
+    elif not os.access(directory, os.R_OK | os.X_OK):
+        return f"{directory} cannot be read"
+    elif any(_scan([parent := os.path.dirname(directory)])):
+        return f"{directory} has no backend, but the folder above it has: give {parent}"
+    elif any(os.path.exists(os.path.join(directory, name)) for name in ("pyproject.toml", "setup.py")):
+        cause, source = "holds sources that are not installed", directory
+    else:
+        cause, source = f"has no .dist-info with an entry point in {ENTRY_POINT_GROUP}", "BACKEND"
+    return f"{directory} {cause}; run `pip install --no-deps --target FOLDER {source}`, and give FOLDER"
+
+
+def mistakes(found: Sequence[Found]) -> list[str]:
+    """What the variables and the configuration ask for in vain."""
+    known = sorted({*FIRST_PARTY, *(one.name for one in found)})
+    settings = {"NUMDNN_BACKEND_PATH": _variable_directories(), "backend_path": _config.current().backend_path}
+    named = {f"NUMDNN_BACKENDS: {name}": name for name in allowed() if name != "reference"}
+    named |= {f"{file}: priority.{name}": name for name, file in _config.current().priority_files.items()}
+    return [
+        *(f"{name}: {fault}" for name, folders in settings.items() for fault in map(fault_of, folders) if fault),
+        *(f"{at} names no backend; the backends are {', '.join(known)}" for at in named if named[at] not in known),
+    ]
+
+
+def allowed() -> list[str]:
+    """The only backends that may load, if any are named."""
+    return os.environ.get("NUMDNN_BACKENDS", "").replace(",", " ").split()
+
+
+def _variable_directories() -> list[str]:
+    entries = os.environ.get("NUMDNN_BACKEND_PATH", "").split(os.pathsep)
+    return [str(path) for entry in entries if (path := _config.variable_path("NUMDNN_BACKEND_PATH", entry))]
 
 
 def _environment_directories() -> list[str]:
@@ -111,7 +145,7 @@ def _declared_in(metadata: Path) -> Iterator[Found]:
     for line in map(str.strip, text.splitlines() if _GROUP_STEM in text else ()):
         if line.startswith("["):
             group = line.strip("[] ")
-        elif group.startswith(_GROUP_STEM) and "=" in line and not line.startswith(("#", ";")):
+        elif group.startswith(_GROUP_STEM) and line and not line.startswith(("#", ";")):
             name, _, target = line.partition("=")
             yield Found(name.strip(), target.partition("[")[0].replace(" ", ""), group, metadata)
 

@@ -17,7 +17,7 @@ from typing import IO, Any, NamedTuple
 
 from .._errors import Error
 from ..backend import Problem
-from ..backend.cache import cache_directory
+from ..backend.cache import cache_directory, locked
 from . import registry
 
 FORMAT = 1
@@ -107,8 +107,10 @@ class Record:
         """Take in what other processes have added."""
         try:
             if os.path.exists(self.path) and os.path.getsize(self.path):
-                with self._locked(writing=False) as file:
-                    self._read(file)
+                if not (contents := self.path.read_bytes()).endswith(b"\n"):
+                    with locked(self.path):  # The last line may be half written.
+                        contents = self.path.read_bytes()
+                self._read(contents)
         except OSError as error:
             self._warn(f"it is ignored, because it cannot be read: {error.strerror}")
 
@@ -120,8 +122,8 @@ class Record:
         known = self.entries.get(key)
         self.added.add(key)
         try:
-            with self._locked(writing=True) as file:
-                self._read(file)
+            with self._appending() as file:
+                self._read(file.read())
                 if not entry.forced and self.entries.get(key) != known:
                     return
                 self._append(file, format_line(key, entry))
@@ -133,7 +135,7 @@ class Record:
     def check_writable(self) -> None:
         self.failure = None
         try:
-            with self._locked(writing=True):
+            with self._appending():
                 pass
         except OSError as error:
             raise Error(f"cannot write the tuning record {self.path}: {error.strerror}") from None
@@ -144,21 +146,14 @@ class Record:
             warnings.warn(f"the tuning record {self.path}: {message}", stacklevel=2)
 
     @contextlib.contextmanager
-    def _locked(self, writing: bool) -> Iterator[IO[bytes]]:
-        """The system releases the lock of a process that dies."""
-        import fcntl
-
-        if writing:
-            folder = self.path.parent
-            folder.mkdir(0o700 if folder == cache_directory() else 0o777, parents=True, exist_ok=True)
-        with open(self.path, "a+b" if writing else "rb", buffering=0) as file:
-            with contextlib.suppress(OSError):  # Some network file systems have no locks. An append is still one write.
-                fcntl.flock(file, fcntl.LOCK_EX if writing else fcntl.LOCK_SH)
+    def _appending(self) -> Iterator[IO[bytes]]:
+        folder = self.path.parent
+        folder.mkdir(0o700 if folder == cache_directory() else 0o777, parents=True, exist_ok=True)
+        with locked(self.path), open(self.path, "a+b", buffering=0) as file:
+            file.seek(0)
             yield file
 
-    def _read(self, file: IO[bytes]) -> None:
-        file.seek(0)
-        contents = file.read()
+    def _read(self, contents: bytes) -> None:
         known = self._contents if contents.startswith(self._contents) else b""
         self._contents = contents
         newer: dict[int, ValueError] = {}

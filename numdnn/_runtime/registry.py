@@ -47,23 +47,20 @@ def entries() -> list[Entry]:
             for found in discovery.discover(_added):
                 loaded.append(_load(found, loaded))
             _entries = loaded
-            for mistake in unknown_priorities():
+            for mistake in discovery.mistakes([entry.found for entry in loaded]) + _failures(loaded):
                 warnings.warn(mistake, stacklevel=2)
         return _entries
 
 
-def unknown_priorities() -> list[str]:
-    """The mistakes in the configuration that show only once the backends have been found."""
-    known = sorted({*discovery.FIRST_PARTY, *(entry.found.name for entry in entries())})
-    return [
-        f"{file}: priority.{name} names no backend; the backends are {', '.join(known)}"
-        for name, file in _config.current().priority_files.items()
-        if name not in known
-    ]
+def _failures(loaded: list[Entry]) -> list[str]:
+    """Of the backends in folders that the user chose, those that cannot be used."""
+    failed = [entry for entry in loaded if entry.reason.startswith(("failed", "written", "the name"))]
+    chosen = {os.path.realpath(folder) for folder in search_path()} if failed else ()
+    return [f"{e.found.source}: {e.found.name}: {e.reason}" for e in failed if str(e.found.source.parent) in chosen]
 
 
 def _load(found: discovery.Found, earlier: list[Entry]) -> Entry:
-    allowed = os.environ.get("NUMDNN_BACKENDS", "").replace(",", " ").split()
+    allowed = discovery.allowed()
     rivals = [entry.found for entry in earlier if entry.found.group == ENTRY_POINT_GROUP]
     if found.group != ENTRY_POINT_GROUP:
         return Entry(found, None, f"written for {found.group}, and this numdnn has {ENTRY_POINT_GROUP}")
@@ -115,10 +112,13 @@ def add_backend_path(path: str | os.PathLike[str]) -> None:
     global _entries
     if not isinstance(path, str | os.PathLike):
         raise ArgumentTypeError(f"path={path!r} must be a string or a path")
-    if not os.path.isdir(path):
-        raise ArgumentError(f"path={path!r} is not a folder")
+    folder = os.path.abspath(_config.typed_path(os.fsdecode(path)))
+    if (fault := discovery.fault_of(folder)) is not None:
+        if not os.path.isdir(folder):
+            raise ArgumentError(f"path={path!r}: {fault}")
+        warnings.warn(fault, stacklevel=2)
     with state.lock:
-        _added.insert(0, os.path.abspath(path))
+        _added.insert(0, folder)
         _entries = None
         _devices.clear()
         state.calls.clear()

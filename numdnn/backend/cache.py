@@ -8,7 +8,7 @@ import os
 import re
 import stat
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -21,6 +21,7 @@ from ._sources import edited
 _DIGEST_BYTES = hashlib.sha256().digest_size
 _OWN_FILE = re.compile(r".+-[0-9a-f]{32}\.bin(\.\w+\.part)?")  # NUMDNN_CACHE_DIR may hold other things too.
 _TRIMS_PER_FILL = 16  # Listing the cache takes long, so a trim makes this part of it free.
+_PATIENCE_SECONDS = 60  # For a lock. No kernel takes so long.
 
 _bytes_until_trim = 0
 _export: Path | None = None
@@ -34,9 +35,28 @@ class Stored(NamedTuple):
 
 def cache_directory() -> Path:
     """NUMDNN_CACHE_DIR, or `numdnn` in the user's cache folder."""
-    if chosen := os.environ.get("NUMDNN_CACHE_DIR"):
-        return Path(chosen)
-    return _config.user_folder("XDG_CACHE_HOME", "~/.cache")
+    chosen = _config.variable_path("NUMDNN_CACHE_DIR", os.environ.get("NUMDNN_CACHE_DIR", ""), relative=True)
+    return chosen or _config.user_folder("XDG_CACHE_HOME", "~/.cache")
+
+
+@contextlib.contextmanager
+def locked(path: Path) -> Iterator[None]:
+    """Keep other threads and processes from working on `path`. The system releases the lock of one that dies.
+
+    A lock only saves work, so one that cannot be made, or whose holder seems to be stopped, is done without.
+    """
+    import filelock  # Slow to import, and a warm start locks nothing.
+
+    lock = filelock.FileLock(f"{os.path.realpath(path)}.lock", _PATIENCE_SECONDS)
+    with contextlib.suppress(OSError, NotImplementedError):
+        lock.acquire()
+    try:
+        yield
+    finally:
+        if lock.is_locked:
+            with contextlib.suppress(OSError):
+                os.unlink(lock.lock_file)
+            lock.release()
 
 
 def machine_code(name: str, key: str, build: Callable[[], bytes], shipped: Sequence[Path] = ()) -> bytes:
@@ -105,7 +125,7 @@ def make_private(directory: Path) -> None:
 
 
 def _keep(path: Path, contents: bytes) -> None:
-    with contextlib.suppress(OSError):
+    try:
         make_private(path.parents[1])
         if _is_trusted(path.parent.stat()):
             _write(path, contents, 0o600)
@@ -113,6 +133,9 @@ def _keep(path: Path, contents: bytes) -> None:
         else:
             message = f"{path.parent} is not used, because another user can write to it; set NUMDNN_CACHE_DIR"
             warnings.warn(message, stacklevel=1)
+    except OSError as error:
+        if os.environ.get("NUMDNN_CACHE_DIR", os.devnull) not in ("", os.devnull):
+            warnings.warn(f"NUMDNN_CACHE_DIR: kernels cannot be kept in {path.parent}: {error.strerror}", stacklevel=1)
 
 
 def _keep_bounded(written: int) -> None:

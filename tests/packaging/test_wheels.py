@@ -1,9 +1,11 @@
 """The three distributions, and what happens when they are installed together or apart."""
 
+import importlib.metadata
 import json
 import re
 import shutil
 import sys
+import tomllib
 from email import message_from_bytes
 from pathlib import Path
 from zipfile import ZipFile
@@ -112,3 +114,21 @@ def test_with_no_backend_an_op_names_the_command_that_installs_one(install, pyth
             print(error)
     """
     assert f"`{sys.executable} -m pip install ./numdnn_cpu`" in python(program, PYTHONPATH=site)
+
+
+def test_no_distribution_admits_a_numba_that_it_has_not_run_on(wheels):
+    numba = importlib.metadata.version("numba").split(".")
+    for name, wheel in wheels.items():
+        metadata = message_from_bytes(files_of(wheel)[f"{name}-{numdnn.__version__}.dist-info/METADATA"])
+        (wanted,) = (wanted for wanted in metadata.get_all("Requires-Dist") if wanted.startswith("numba"))
+        assert int(re.search(r"<0\.(\d+)", wanted)[1]) > int(numba[1])
+
+
+@pytest.mark.skipif(not (ROOT / "debian").is_dir(), reason="an sdist has no debian/")
+def test_debian_has_the_same_dependencies_and_only_our_architectures():
+    control = (ROOT / "debian/control").read_text("utf-8")
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text("utf-8"))["project"]
+    for wanted in project["dependencies"]:
+        name, bound = re.match(r"(\w+)[^<]*<?(.*)", wanted).groups()
+        assert control.count(f" python3-{name}") >= 2 and (not bound or control.count(f"{name} (<< {bound})") == 3)
+    assert set(re.findall(r"^Architecture: (.*)", control, re.MULTILINE)) == {"all", "amd64 arm64"}

@@ -151,3 +151,15 @@ def test_real_kernels_are_timed_and_the_recorded_one_runs(tmp_path, monkeypatch,
     tune(line, "--output", output, "--algorithm", "*/any")
     with record.only(record.Record(output)):
         assert logged(2).endswith("/any") and not line.endswith("/any")
+
+
+def test_another_machines_times_are_not_shown_as_this_ones(log, tune, toy, toy_folder, restart, path, capsys):
+    tune(log)
+    path.rename(toy_folder / "tuning.jsonl")
+    restart()
+    report = tune(log)
+    assert sources(report) == ["shipped"] * 3 and report["geometric_mean"] is None
+    assert main(["tune", str(log)]) == 0
+    shown = capsys.readouterr().out
+    assert "another machine" in shown and "4000.0" not in shown and "over best" not in shown
+    assert sources(tune(log, "--again")) == ["timed"] * 3

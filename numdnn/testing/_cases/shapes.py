@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import json
 import os
-from pathlib import Path
 
+from ..._config import typed_path
 from ..._errors import ArgumentError
 from ...backend import FLOATS
 from .._case import Case
@@ -20,7 +20,9 @@ def shape_cases(path: str | os.PathLike[str], dtype: str = "float32") -> list[Ca
     """
     if dtype not in FLOATS:
         raise ArgumentError(f"dtype={dtype!r} must be one of {', '.join(FLOATS)}")
+    file = typed_path(path)
     try:
+        stored = file.read_bytes()
         return [
             conv(
                 f"shapes/{number}",
@@ -35,7 +37,7 @@ def shape_cases(path: str | os.PathLike[str], dtype: str = "float32") -> list[Ca
                 groups=shape["groups"],
                 exact=False,
             )
-            for number, shape in enumerate(json.loads(Path(path).read_text("utf-8-sig")))
+            for number, shape in enumerate(json.loads(stored))
             for order in ORDERS
         ]
     except OSError as error:
