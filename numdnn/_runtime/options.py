@@ -46,8 +46,7 @@ def options(
     algorithm: force the first candidate whose name matches this prefix or glob, such as
         "gemm/mma". It is an error if nothing in a call matches, or if what matches does not fit.
     precision: "default" is float32 arithmetic and allows Winograd; "strict" forbids Winograd,
-        which spreads a NaN over its tile, and the GPU algorithms that spread it over groups or
-        rows; "tf32" allows TF32 tensor cores.
+        whose rounding errors are larger; "tf32" allows TF32 tensor cores.
     tune: True times the candidates of each problem that the tuning record lacks, on scratch buffers,
         and records the fastest. False times nothing, whatever a framework's flag says. The record
         is used either way.

@@ -1,6 +1,7 @@
 """Convolution with narrow groups, which would leave most of a tensor core's tile empty.
 
 Neighbouring groups are bundled into one, whose weight has theirs on its diagonal and zeros elsewhere.
+The products mend the sums in which those zeros meet a NaN or an infinity.
 """
 
 from __future__ import annotations
@@ -11,7 +12,7 @@ from functools import partial
 from itertools import islice
 from typing import NamedTuple
 
-from numdnn.backend import Candidate, Planner, Proposals, Refusal, Tensor
+from numdnn.backend import Candidate, Planner, Proposals, Tensor
 from numdnn.backend.problems.conv import ConvBackwardWeight
 from numdnn.backend.problems.elementwise import Transform, Zero
 
@@ -20,7 +21,7 @@ from ..tensor_map import PANEL
 from .roles import FILTERS_LAST, AnyPass, Roles, build_named
 from .vectors import WIDEST
 
-Proposer = Callable[[AnyPass, Gpu], Proposals]
+Proposer = Callable[[AnyPass, Gpu, int], Proposals]  # The last is the groups in each block of the weight.
 
 _OFFERED = 3  # Of each tier's tiles.
 _MOST_CHANNELS = 512  # In a bundle.
@@ -40,17 +41,15 @@ _TIERS = (
 
 def propose(problem: AnyPass, gpu: Gpu, unbundled: Proposer) -> Proposals:
     """The `unbundled` candidates, with each tier's bundles ahead of them or behind."""
-    behind: list[Candidate | Refusal] = []
-    if problem.precision == "strict" and not isinstance(problem, ConvBackwardWeight):  # That only drops the rest.
-        behind.append(Refusal("bundle", 'spreads a NaN or an infinity over a bundle\'s groups, which "strict" forbids'))
-    for tier in () if behind else _TIERS:
+    behind: list[Candidate] = []
+    for tier in _TIERS:
         if (wide := _bundled(Roles.of(problem).weight, tier)) is not None:
             offers = islice(_offers(problem, wide, tier, gpu, unbundled), _OFFERED)
             if max(wide.shape[1:3]) <= tier.widest:
                 yield from offers
             else:
                 behind += offers
-    yield from unbundled(problem, gpu)
+    yield from unbundled(problem, gpu, 1)
     yield from behind
 
 
@@ -66,15 +65,15 @@ def _bundled(weight: Tensor, tier: _Tier) -> Tensor | None:
 
 
 def _offers(problem: AnyPass, wide: Tensor, tier: _Tier, gpu: Gpu, unbundled: Proposer) -> Iterator[Candidate]:
-    for offer in unbundled(_with_weight(problem, wide), gpu):
+    for offer in _in_bundles(problem, wide, gpu, unbundled):
         if isinstance(offer, Candidate) and offer.name.startswith(tier.name):
             yield Candidate(offer.name.replace("gemm", "bundle"), partial(_build, problem, tier, offer.name, unbundled))
 
 
-def _with_weight(problem: AnyPass, wide: Tensor) -> AnyPass:
-    if isinstance(problem, ConvBackwardWeight):
-        return replace(problem, dweight=wide, accumulate=False)
-    return replace(problem, weight=wide)
+def _in_bundles(problem: AnyPass, wide: Tensor, gpu: Gpu, unbundled: Proposer) -> Proposals:
+    if isinstance(problem, ConvBackwardWeight):  # All that is off the diagonal is dropped.
+        return unbundled(replace(problem, dweight=wide, accumulate=False), gpu, 1)
+    return unbundled(replace(problem, weight=wide), gpu, problem.weight.shape[0] // wide.shape[0])
 
 
 def _diagonal(wide: Tensor, weight: Tensor) -> Tensor:
@@ -96,6 +95,6 @@ def _build(problem: AnyPass, tier: _Tier, name: str, unbundled: Proposer, plan: 
 
     if not isinstance(problem, ConvBackwardWeight):
         wide = plan.pack(weight, "bundle", wide, fill)
-    build_named(unbundled(_with_weight(problem, wide), gpu_of(plan)), name, plan)
+    build_named(_in_bundles(problem, wide, gpu_of(plan), unbundled), name, plan)
     if isinstance(problem, ConvBackwardWeight):
         plan.run(Transform(x=_diagonal(wide, weight), y=members, accumulate=problem.accumulate))

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -13,6 +12,7 @@ from numdnn.backend.problems.conv import Conv, ConvBackwardInput, ConvBackwardWe
 from ..geometry.contraction import FEW_CHANNELS, STAGE_BYTES
 from ..gpu import Gpu, gpu_of
 from . import bundle, depthwise, fold, gemm, halo, strip, tf32, toeplitz, wgmma
+from .fold import Proposer
 from .roles import FILTERS_LAST, AnyPass, Roles, build_named
 
 UNDERSTANDS = {
@@ -36,11 +36,13 @@ def propose(problem: Problem, gpu: Gpu) -> Proposals:
         yield from _unbundled(problem, gpu)
 
 
-def _unbundled(problem: AnyPass, gpu: Gpu) -> Proposals:
-    return _by_phase(problem, gpu) if isinstance(problem, ConvBackwardInput) else _direct(problem, gpu)
+def _unbundled(problem: AnyPass, gpu: Gpu, members: int = 1) -> Proposals:
+    """With several `members`, each block of the weight is a bundle of so many groups."""
+    direct = partial(_on_tensor_cores, members=members) if members > 1 else _direct
+    return _by_phase(problem, gpu, direct) if isinstance(problem, ConvBackwardInput) else direct(problem, gpu)
 
 
-def _direct(problem: Conv | ConvBackwardWeight, gpu: Gpu) -> Iterator[Candidate | Refusal]:
+def _direct(problem: Conv | ConvBackwardWeight, gpu: Gpu) -> Proposals:
     roles = Roles.of(problem)
     groups, filters, channels = roles.weight.shape[:3]
     if groups > 1 and min(filters, channels) < FEW_CHANNELS:
@@ -54,16 +56,17 @@ def _direct(problem: Conv | ConvBackwardWeight, gpu: Gpu) -> Iterator[Candidate 
         yield from strip.propose(problem)
 
 
-def _on_tensor_cores(problem: Conv | ConvBackwardWeight, gpu: Gpu) -> Iterator[Candidate | Refusal]:
+def _on_tensor_cores(problem: Conv | ConvBackwardWeight, gpu: Gpu, members: int = 1) -> Proposals:
     roles, newest = Roles.of(problem), tf32 if problem.x.dtype == "float32" else wgmma
-    tiers, (filters, channels) = [newest.propose(problem, gpu), gemm.propose_mma(problem, gpu)], roles.weight.shape[1:3]
+    tiers = [newest.propose(problem, gpu, members), gemm.propose_mma(problem, gpu, members)]
+    filters, channels = roles.weight.shape[1:3]
     # Only the older tier packs several narrow taps into one stage, or reads channels-first data where it lies.
     is_narrow = roles.window.taps > 1 and channels * problem.x.itemsize < STAGE_BYTES // 2 and filters <= 64
     for tier in reversed(tiers) if is_narrow or gemm.runs_along_pixels(roles) else tiers:
         yield from tier
 
 
-def _by_phase(problem: ConvBackwardInput, gpu: Gpu) -> Iterator[Candidate | Refusal]:
+def _by_phase(problem: ConvBackwardInput, gpu: Gpu, direct: Proposer) -> Proposals:
     """The forward algorithms that serve every phase, as ranked for the phase with the most work."""
     orders = _shared_copies(problem, gpu)
     copies: dict[str, Any] = {
@@ -71,15 +74,15 @@ def _by_phase(problem: ConvBackwardInput, gpu: Gpu) -> Iterator[Candidate | Refu
     }
     phases = [phase for phase in replace(problem, **copies).phases() if isinstance(phase, Conv)]
     if not phases:
-        yield Candidate("fill", partial(_run_phases, problem, {}, "fill"))
+        yield Candidate("fill", partial(_run_phases, problem, {}, direct, "fill"))
         return
-    offers = [list(_direct(phase, gpu)) for phase in sorted(phases, key=lambda phase: -phase.flops)]
+    offers = [list(direct(phase, gpu)) for phase in sorted(phases, key=lambda phase: -phase.flops)]
     common = set.intersection(*({offer.name for offer in each if isinstance(offer, Candidate)} for each in offers))
     for offer in offers[0]:
         if isinstance(offer, Refusal):
             yield offer
         elif offer.name in common:
-            yield Candidate(offer.name, partial(_run_phases, problem, orders, offer.name))
+            yield Candidate(offer.name, partial(_run_phases, problem, orders, direct, offer.name))
 
 
 def _shared_copies(problem: ConvBackwardInput, gpu: Gpu) -> dict[str, Order]:
@@ -93,10 +96,12 @@ def _shared_copies(problem: ConvBackwardInput, gpu: Gpu) -> dict[str, Order]:
     return orders if 1 in problem.weight.strides[1:3] else {**orders, "weight": FILTERS_LAST}
 
 
-def _run_phases(problem: ConvBackwardInput, orders: dict[str, Order], name: str, plan: Planner) -> None:
+def _run_phases(
+    problem: ConvBackwardInput, orders: dict[str, Order], direct: Proposer, name: str, plan: Planner
+) -> None:
     with plan.staged(problem, **orders) as staged:
         for phase in staged.phases():
             if isinstance(phase, Conv):
-                build_named(_direct(phase, gpu_of(plan)), name, plan)
+                build_named(direct(phase, gpu_of(plan)), name, plan)
             else:
                 plan.run(phase)

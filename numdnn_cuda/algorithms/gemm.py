@@ -13,6 +13,7 @@ from numdnn.backend.problems.conv import Conv, ConvBackwardWeight
 
 from ..arguments import Divisor, Long
 from ..geometry.contraction import PORTABLE_DEPTH, STAGE_BYTES, Grid, Matrix, Operand, Tile
+from ..geometry.definition import Definition
 from ..geometry.epilogue import Epilogue
 from ..geometry.quantized import Scaling
 from ..geometry.sweep import ceil_div
@@ -84,14 +85,16 @@ def propose_portable(problem: Problem, gpu: Gpu) -> Proposals:
     dtype = problem.x.dtype
     roomy = [tile for tile in _PORTABLE_TILES if _portable_bytes(tile, dtype) <= gpu.target.shared_bytes]
     for tile in _ranked(roomy[1:] if dtype == "float64" and roomy[0].columns == 128 else roomy, problem, gpu)[:2]:
-        yield Candidate(f"gemm/portable/{tile}", partial(_build, problem, tile, partial(_portable_kernel, dtype, tile)))
+        yield Candidate(
+            f"gemm/portable/{tile}", partial(_build, problem, tile, 1, partial(_portable_kernel, dtype, tile))
+        )
 
 
 def _portable_kernel(dtype: str, tile: Tile, left: Matrix, right: Matrix, lanes: int, formula: Any) -> Kernel:
     return Kernel("portable.contract", (dtype, tile, formula), tile.threads, 1, _portable_bytes(tile, dtype))
 
 
-def propose_mma(problem: Problem, gpu: Gpu) -> Proposals:
+def propose_mma(problem: Problem, gpu: Gpu, members: int = 1) -> Proposals:
     roles = Roles.of(problem)
     filters, channels = roles.weight.shape[1:3]
     reason = refuse_mma(roles.x.dtype, problem.precision, channels, gpu)
@@ -102,10 +105,10 @@ def propose_mma(problem: Problem, gpu: Gpu) -> Proposals:
         return
     tiles = [*_ranked(_MMA_TILES, problem, gpu)[:2], _ranked(_MMA_HALVES, problem, gpu)[0]]
     for tile in _ranked(tiles, problem, gpu):
-        yield Candidate(f"gemm/mma/{tile}", partial(_build_mma, problem, tile))
+        yield Candidate(f"gemm/mma/{tile}", partial(_build_mma, problem, tile, members))
 
 
-def _build_mma(problem: Problem, tile: Tile, plan: Planner) -> None:
+def _build_mma(problem: Problem, tile: Tile, members: int, plan: Planner) -> None:
     """Copy the operands that have no 16-byte runs, and build."""
     roles, run = Roles.of(problem), WIDEST // problem.x.itemsize
     copies: dict[str, Any] = {}
@@ -116,7 +119,7 @@ def _build_mma(problem: Problem, tile: Tile, plan: Planner) -> None:
             copies["dy"] = plan.copy(problem.dy, CHANNELS_LAST)
     elif not (problem.weight.has_vectors(2, run) or _runs_along_filters(problem.weight, run)):
         copies["weight"] = plan.copy(problem.weight, FILTERS_LAST)
-    _build(replace(problem, **copies), tile, partial(_mma_kernel, tile, gpu_of(plan)), plan)
+    _build(replace(problem, **copies), tile, members, partial(_mma_kernel, tile, members > 1, gpu_of(plan)), plan)
 
 
 def _runs_along_filters(weight: Tensor, run: int) -> bool:
@@ -124,7 +127,7 @@ def _runs_along_filters(weight: Tensor, run: int) -> bool:
     return weight.itemsize > 1 and math.prod(weight.shape[3:]) == 1 and weight.has_vectors(1, run)
 
 
-def _mma_kernel(tile: Tile, gpu: Gpu, left: Matrix, right: Matrix, lanes: int, formula: Any) -> Kernel:
+def _mma_kernel(tile: Tile, bundled: bool, gpu: Gpu, left: Matrix, right: Matrix, lanes: int, formula: Any) -> Kernel:
     dtype, itemsize = left.data.dtype, left.data.itemsize
     operands = tuple(
         Operand(rows, itemsize, _runs_along_rows(matrix), any(matrix.rows.moves), bool(matrix.columns.straightened()))
@@ -133,7 +136,7 @@ def _mma_kernel(tile: Tile, gpu: Gpu, left: Matrix, right: Matrix, lanes: int, f
     stage = itemsize * sum(operand.size for operand in operands)
     tile = tile._replace(stages=min(tile.stages, gpu.target.shared_bytes // stage))
     shared = max(stage * tile.stages, tile.result_bytes(wide_bytes(dtype)))
-    return Kernel("mma.contract", (dtype, tile, operands, lanes, formula), tile.threads, tile.resident, shared)
+    return Kernel("mma.contract", (dtype, tile, operands, lanes, formula, bundled), tile.threads, tile.resident, shared)
 
 
 def _runs_along_rows(matrix: Matrix) -> bool:
@@ -142,7 +145,7 @@ def _runs_along_rows(matrix: Matrix) -> bool:
     return matrix.rows.length > 1 and next(s for n, s in zip(sizes, matrix.rows.strides, strict=True) if n > 1) == 1
 
 
-def _build(problem: Problem, tile: Tile, make: KernelMaker, plan: Planner) -> None:
+def _build(problem: Problem, tile: Tile, members: int, make: KernelMaker, plan: Planner) -> None:
     if isinstance(problem, ConvBackwardWeight):
         _correlate(problem, tile, make, plan)
         return
@@ -156,7 +159,8 @@ def _build(problem: Problem, tile: Tile, make: KernelMaker, plan: Planner) -> No
         else:
             in_runs = filters % run == 0 and all(tensor.has_vectors(1, run) for tensor in written)
         kernel = make(left, right, run if in_runs else 1, formula)
-        _launch(plan, kernel, tile, (left, right, result), groups, left.columns.length, epilogue, by_row)
+        definition = Definition.of(*Roles.of(p), members) if members > 1 else ()
+        _launch(plan, kernel, tile, (left, right, result), groups, left.columns.length, epilogue, by_row, definition)
 
 
 def _span(left: Matrix, right: Matrix, tiles: int, room: int) -> int:
@@ -188,7 +192,7 @@ def _correlate(problem: ConvBackwardWeight, tile: Tile, make: KernelMaker, plan:
 
     def write(parts: Tensor) -> None:
         kernel = make(left, right, 4 if parts.shape[2] % 4 == 0 else 1, "clamp")
-        _launch(plan, kernel, tile, (left, right, matrices.filters(parts)), groups, span, Epilogue.of(dtype), False)
+        _launch(plan, kernel, tile, (left, right, matrices.filters(parts)), groups, span, Epilogue.of(dtype))
 
     sum_over_parts(plan, problem, FILTERS_LAST, ceil_div(depth, span), write)
 
@@ -201,13 +205,12 @@ def _launch(
     groups: int,
     span: int,
     epilogue: Epilogue | Scaling,
-    bias_by_row: bool,
+    bias_by_row: bool = False,
+    definition: Definition | tuple[()] = (),
 ) -> None:
     left, right = (matrix._replace(columns=matrix.columns.straightened() or matrix.columns) for matrix in product[:2])
     result = product[2]
     counts = ceil_div(right.rows.length, tile.columns), ceil_div(left.rows.length, tile.rows), groups
-    grid = Grid(
-        Divisor.of(counts[0]), Divisor.of(counts[1]), Divisor.of(groups), span, Long(result.data.size), bias_by_row
-    )
+    grid = Grid._make((*map(Divisor.of, counts), span, Long(result.data.size), bias_by_row, definition))
     blocks = counts[0] * counts[1] * groups * ceil_div(left.columns.length, span)
     launch(plan, kernel, blocks, left, right, result, grid, epilogue)

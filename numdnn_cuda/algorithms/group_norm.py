@@ -20,6 +20,7 @@ from numdnn.backend.problems.group_norm import GroupNorm, GroupNormBackward
 from ..arguments import Divisor, check_counts, optional, real
 from ..geometry.epilogue import PerChannel
 from ..geometry.group_norm import Affine, Images, Parts
+from ..geometry.norm import Runs
 from ..geometry.sweep import DEPTH, WARP, Sweep, ceil_div, width_for
 from ..gpu import Gpu, gpu_of, launch
 from ..kernel import Kernel
@@ -87,8 +88,8 @@ class Layout(NamedTuple):
         kernel = Kernel(f"group_norm.{factory}", options_, THREADS, resident, shared)
         launch(plan, kernel, self.blocks, *arguments, self.images)
 
-    def merge(self, plan: Planner, factory: str, dtype: str, parts: Parts, *arguments: Any) -> None:
-        g = self.images
+    def merge(self, plan: Planner, factory: str, parts: Parts, *arguments: Any) -> None:
+        g, dtype = self.images, self.dtype
         team = WARP if g.parts.value * g.width.value <= WARP * DEPTH else THREADS
         kernel = Kernel(f"group_norm.{factory}", (dtype, team, THREADS), THREADS, 1, 2 * WARP * wide_bytes(dtype))
         launch(plan, kernel, ceil_div(g.batch * g.groups, THREADS // team), parts, g, *arguments)
@@ -97,7 +98,10 @@ class Layout(NamedTuple):
         """Without `mean`, the deviations are those from 0."""
         parts = self.parts(plan)
         self.sweep(plan, "moments", (), 3 if packs_tightly(gpu_of(plan)) else 1, x, parts)
-        self.merge(plan, "merge_moments", rstd.dtype, parts, optional(mean, rstd.dtype), rstd, real(eps, x.dtype))
+        image, groups = x.size // x.shape[0], self.images.groups
+        step = x.shape[1] if self.channels_last else image
+        runs = Runs.of(image // step, step, step // groups)
+        self.merge(plan, "merge_moments", parts, x, runs, optional(mean, rstd.dtype), rstd, real(eps, x.dtype))
 
 
 def _dense(problem: Any, plan: Planner) -> Any:
@@ -132,5 +136,5 @@ def _backward(problem: GroupNormBackward, plan: Planner) -> None:
                 add_parts(plan, sums, total)
         if p.dx is not None:
             shift, tilt = (plan.scratch(p.rstd.shape, p.rstd.dtype) for _ in range(2))
-            layout.merge(plan, "merge_gradients", p.x.dtype, parts, affine.weight, p.rstd, shift, tilt)
+            layout.merge(plan, "merge_gradients", parts, affine.weight, p.rstd, shift, tilt)
             layout.sweep(plan, "backward", options, resident, p.dy, p.x, p.dx, affine, shift, tilt)

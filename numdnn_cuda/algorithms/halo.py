@@ -10,8 +10,9 @@ from numdnn.backend import CHANNELS_LAST, IDENTITY, Candidate, Order, Planner, P
 from numdnn.backend.problems.conv import Conv, ConvBackwardInput, ConvBackwardWeight
 
 from ..arguments import Divisor, Long, check_counts
+from ..geometry.definition import Definition
 from ..geometry.epilogue import Epilogue
-from ..geometry.fragments import RUN
+from ..geometry.fragments import BLOCK, RUN
 from ..geometry.halo import HALO, RUNS, SIZE, SLAB, Filters, Forward, Gradient, Images, Mosaic, Variant
 from ..geometry.sweep import WARP, ceil_div
 from ..gpu import Gpu, gpu_of, launch
@@ -61,8 +62,6 @@ def _refuse(problem: AnyPass, gpu: Gpu) -> str:
         return f"needs 2 spatial axes, no dilation, and channels in multiples of {RUN}"
     if window.stride[1:] not in ((1, 1), (2, 2)):
         return "needs stride 1 or 2"
-    if problem.precision == "strict" and not isinstance(problem, ConvBackwardWeight):  # That only drops the rest.
-        return 'spreads a NaN or an infinity over neighbouring groups, which "strict" forbids'
     return "" if x.size and y.size else "needs an image that is not empty"
 
 
@@ -107,6 +106,17 @@ def _images(roles: Roles) -> tuple[Images, Images]:
     return Images.of(x, window.before[1], window.before[2]), Images.of(y, spread=window.stride[1])
 
 
+def _definition(roles: Roles, source: Images) -> Definition:
+    """In the mosaic's terms: stride 1, with the gaps counted as pixels."""
+    plain = Definition.of(*roles)
+    sides = (source.height, source.top, source.row), (source.width, source.left, source.column)
+    axes = (
+        axis._replace(inputs=inputs, stride=1, before=before, input_step=Long(step), gaps=source.gaps)
+        for axis, (inputs, before, step) in zip(plain.axes[1:], sides, strict=True)
+    )
+    return plain._replace(axes=(plain.axes[0], *axes))
+
+
 def _slide(
     plan: Planner,
     roles: Roles,
@@ -116,15 +126,16 @@ def _slide(
     formula: str,
     epilogue: Epilogue,
 ) -> None:
-    x, weight, y, _ = roles
+    (x, weight, y, _), gaps = roles, bool(images[0].gaps)
+    definition = _definition(roles, images[0])
     if transposed := abs(weight.strides[1]) < abs(weight.strides[2]):
         weight = weight.permute(0, 2, 1, 3, 4, 5)
     adds = isinstance(epilogue.residual, Tensor) or epilogue.accumulate
-    variant = Variant(lanes_along(2, weight), transposed, bool(images[0].gaps), adds, formula)
+    variant = Variant(lanes_along(2, weight), transposed, gaps, gaps or weight.shape[1] < BLOCK, adds, formula)
     kernel = _kernel("convolve", x.dtype, Forward(columns, weight.shape[1]), warps, variant)
     mosaic, count = _mosaic(x, *images, kernel, gpu_of(plan))
     filters = Filters(*(Long(weight.strides[axis]) for axis in (0, 1, 2, 4, 5)))
-    launch(plan, kernel, mosaic.slabs.value * count, x, weight, y, mosaic, filters, epilogue)
+    launch(plan, kernel, mosaic.slabs.value * count, x, weight, y, mosaic, filters, (definition, epilogue))
 
 
 def _forward(problem: Conv, columns: int, warps: int, plan: Planner) -> None:

@@ -19,7 +19,7 @@ from numdnn.backend.problems.norm import BatchNorm, BatchNormBackward, ChannelSu
 
 from ..arguments import Long, Null, optional, real
 from ..geometry.epilogue import Epilogue, PerChannel
-from ..geometry.norm import Gradients, Slopes, Statistics
+from ..geometry.norm import Gradients, Runs, Slopes, Statistics
 from ..geometry.sweep import DEPTH, Items, ceil_div
 from ..gpu import Gpu, gpu_of, launch
 from ..kernel import Kernel
@@ -79,7 +79,8 @@ def _forward(problem: BatchNorm, whole: bool, plan: Planner) -> None:
         items, threads = _items(view, whole, resident, plan), _WHOLE_THREADS[view.across] if whole else THREADS
         scalars = (real(value, dtype) for value in (p.momentum, p.eps, count / max(count - 1, 1)))
         running = PerChannel.of(p.running_mean, dtype), PerChannel.of(p.running_var, dtype)
-        statistics = Statistics(p.mean, p.rstd, *running, *scalars)
+        runs = Runs.of(view.outer, view.channels * view.inner, view.inner)
+        statistics = Statistics._make((p.mean, p.rstd, *running, *scalars, p.x, runs))
         if p.training and not whole:
             _gather_statistics(plan, p.x, view, items, statistics)
         phase = "running" if not p.training else "whole" if whole else "map"

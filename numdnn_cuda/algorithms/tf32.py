@@ -21,14 +21,14 @@ _RUN = 4  # The copy engine wants strides in multiples of 16 bytes.
 _TILINGS = [tiling for tiling in FORWARD if tiling.rows * tiling.columns <= 128 * 128]  # Larger ones would spill.
 
 
-def propose(problem: Conv | ConvBackwardWeight, gpu: Gpu) -> Proposals:
+def propose(problem: Conv | ConvBackwardWeight, gpu: Gpu, members: int) -> Proposals:
     roles = Roles.of(problem)
     groups, filters, channels = roles.weight.shape[:3]
     if not gpu.target.has_wgmma:
         yield Refusal("gemm/wgmma", "needs sm_90a")
     elif problem.precision != "tf32" or not isinstance(problem, Conv):  # wgmma transposes only halves.
         yield Refusal("gemm/wgmma", 'in float32, needs precision="tf32" and computes no weight gradient')
-    elif groups > 1 or channels % _RUN or filters % 2:
+    elif groups * members > 1 or channels % _RUN or filters % 2:
         yield Refusal("gemm/wgmma", f"needs one group, input channels in multiples of {_RUN}, and filters in pairs")
     elif reason := refuse_window(roles):
         yield Refusal("gemm/wgmma", reason)

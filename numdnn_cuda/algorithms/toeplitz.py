@@ -9,6 +9,7 @@ from numdnn.backend import CHANNELS_FIRST, Candidate, Order, Planner, Proposals,
 from numdnn.backend.problems.conv import Conv, ConvBackwardWeight
 
 from ..arguments import Divisor, Long, check_counts
+from ..geometry.definition import Definition
 from ..geometry.fragments import BLOCK, RUN
 from ..geometry.sweep import WARP, ceil_div
 from ..geometry.toeplitz import STRIPES, Forward, Gradient, Taps, Tiles, steps_for
@@ -18,7 +19,7 @@ from ..kernel import Kernel
 from .endings import with_ending
 from .roles import AnyPass, Roles, sum_over_parts
 from .vectors import lanes_along
-from .window import check_positions, has_unit_pixels
+from .window import THREADS, check_positions, has_unit_pixels
 
 Problem = Conv | ConvBackwardWeight
 
@@ -53,7 +54,7 @@ def propose(problem: Problem, gpu: Gpu, rivals: Proposals) -> Proposals:
     x, _, y, _ = roles
     if not _is_wide(roles):
         return rivals
-    if reason := _refuse(roles, problem.precision, gpu):
+    if reason := _refuse(roles, gpu):
         return [*rivals, Refusal("toeplitz", reason)]
     tiles = sorted(_TILES, key=lambda tile: tile.cost(y))[:_OFFERED]
     build = partial(_convolve, problem) if isinstance(problem, Conv) else partial(_correlate, problem)
@@ -65,7 +66,7 @@ def propose(problem: Problem, gpu: Gpu, rivals: Proposals) -> Proposals:
 def beats_patches(problem: AnyPass, gpu: Gpu) -> bool:
     """Whether it should come even before `depthwise`, which has kernels of its own for 7×7 filters."""
     roles = _as_planes(Roles.of(problem))
-    fits = _is_wide(roles) and has_unit_pixels(roles.x, roles.y) and not _refuse(roles, problem.precision, gpu)
+    fits = _is_wide(roles) and has_unit_pixels(roles.x, roles.y) and not _refuse(roles, gpu)
     return fits and _useful(roles) >= _WORTH_A_PATCH
 
 
@@ -78,14 +79,12 @@ def _useful(roles: Roles) -> float:
     return roles.window.taps * y.size / (y.shape[1] * min(tile.cost(y) for tile in _TILES))
 
 
-def _refuse(roles: Roles, precision: str, gpu: Gpu) -> str:
+def _refuse(roles: Roles, gpu: Gpu) -> str:
     x, _, y, window = roles
     if not gpu.target.has_mma or x.dtype not in ("float16", "bfloat16"):
         return "needs sm_80 or later, and float16 or bfloat16"
     if not _is_flat(roles, 0) or max(*window.stride, *window.dilation) > 1 or max(window.size) > _LARGEST:
         return f"needs 1 or 2 spatial axes, stride 1, no dilation, and at most {_LARGEST} taps on a side"
-    if precision == "strict":  # The weight gradient too, which multiplies `x` by the zeros round `dy`.
-        return 'spreads a NaN or an infinity beyond its window, which "strict" forbids'
     return "" if x.size and y.size else "needs an image that is not empty"
 
 
@@ -141,7 +140,7 @@ def _convolve(problem: Conv, tile: _Tile, plan: Planner) -> None:
         lanes, parts = lanes_along(4, p.x, p.y, p.residual), _parts(roles, tile, 1, gpu_of(plan))
         steps = steps_for(BLOCK, width, _shift(roles, lanes))
         tiling = Forward(tile.rows // STRIPES, tile.columns, height, steps, lanes)
-        arguments = (p.x, p.weight, p.y, _geometry(roles, tile, lanes, parts), epilogue)
+        arguments = (p.x, p.weight, p.y, _geometry(roles, tile, lanes, parts), Definition.of(*roles), epilogue)
         launch(plan, _kernel("convolve", p.x.dtype, tiling, formula), p.y.shape[1] * parts, *arguments)
 
 
@@ -156,5 +155,8 @@ def _correlate(problem: ConvBackwardWeight, tile: _Tile, plan: Planner) -> None:
             geometry = _geometry(roles._replace(weight=parts), tile, lanes, count)
             arguments = (p.x, p.dy, parts, geometry, Divisor.of(chunks), Long(parts.size))
             launch(plan, _kernel("correlate", p.x.dtype, tiling), p.x.shape[1] * count * chunks, *arguments)
+            mend, sums = Kernel("toeplitz.mend", (*tiling[:2], THREADS), THREADS), count * parts.size
+            divisors = Divisor.of(p.window.taps), Divisor.of(p.x.shape[1])
+            launch(plan, mend, ceil_div(sums, THREADS), p.x, p.dy, parts, geometry, *divisors, sums)
 
         sum_over_parts(plan, p, None, count, write)

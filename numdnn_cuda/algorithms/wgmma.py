@@ -12,6 +12,7 @@ from numdnn.backend.problems.conv import Conv, ConvBackwardWeight
 
 from ..arguments import MAX_COUNT, Divisor
 from ..geometry.contraction import Correlation, Pixels, Sliding, Tile
+from ..geometry.definition import Definition
 from ..geometry.epilogue import Epilogue
 from ..geometry.pipeline import HalfLayout, ring_size
 from ..geometry.sweep import WARP, ceil_div
@@ -65,14 +66,14 @@ _BACKWARD = (
 )
 
 
-def propose(problem: Problem, gpu: Gpu) -> Proposals:
+def propose(problem: Problem, gpu: Gpu, members: int) -> Proposals:
     roles = Roles.of(problem)
     if reason := _refuse(roles, gpu):
         yield Refusal("gemm/wgmma", reason)
     elif isinstance(problem, Conv):
         tilings = (tiling for tiling in FORWARD if _keeps_to_a_group(roles, tiling.columns))
         for tiling in sorted(tilings, key=partial(forward_time, problem, gpu)):
-            yield Candidate(str(tiling), partial(_convolve, problem, tiling))
+            yield Candidate(str(tiling), partial(_convolve, problem, tiling, members))
     else:
         tilings = (tiling for tiling in _BACKWARD if _keeps_to_a_group(roles, tiling.rows))
         for tiling in sorted(tilings, key=lambda tiling: _split(roles, gpu, tiling).time):
@@ -180,7 +181,7 @@ def forward_time(problem: Conv, gpu: Gpu, tiling: Tiling, depth: int = PANEL) ->
     )
 
 
-def _convolve(problem: Conv, tiling: Tiling, plan: Planner) -> None:
+def _convolve(problem: Conv, tiling: Tiling, members: int, plan: Planner) -> None:
     if problem.accumulate and problem.residual is None and problem.activation == IDENTITY and is_mappable(problem.y, 1):
         problem = replace(problem, residual=problem.y, accumulate=False)
     tensors = problem.tensors
@@ -197,7 +198,7 @@ def _convolve(problem: Conv, tiling: Tiling, plan: Planner) -> None:
         across = ceil_div(filters, tiling.columns)
         tiles = ceil_div(p.y.size // filters, tiling.rows) * across
         shared = HalfLayout.of(tiling.tile).nbytes
-        options = (dtype, tiling.tile, transposed, p.activation.formula)
+        options = (dtype, tiling.tile, transposed, p.activation.formula, members > 1)
         launch(
             plan,
             Kernel("wgmma.convolve", options, tiling.tile.threads, tiling.resident, shared),
@@ -211,6 +212,7 @@ def _convolve(problem: Conv, tiling: Tiling, plan: Planner) -> None:
             tiles,
             Divisor.of(across),
             filters,
+            Definition.of(*roles, members) if members > 1 else (),
             Epilogue.of(dtype, p.bias, p.residual, p.activation),
             p.bias is None and p.residual is None and p.activation == IDENTITY,
         )

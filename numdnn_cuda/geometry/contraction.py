@@ -107,6 +107,7 @@ class Grid(NamedTuple):
     span: int  # Of the contracted index, in one split.
     split_step: Long  # From one split's result to the next.
     bias_by_row: bool
+    definition: Any  # If the weight is bundled, or else an empty tuple.
 
 
 class Pixels(NamedTuple):

@@ -92,6 +92,7 @@ class Variant(NamedTuple):
     lanes: int  # In one load of the weight.
     transposed: bool  # They lie along the filters, not the input channels.
     skips: bool  # Half the input's rows are gaps, which is worth a branch.
+    mends: bool  # Zeros stand for those gaps, or for other groups' channels.
     adds: bool  # There is a residual, or the output accumulates.
     formula: str
 

@@ -4,7 +4,21 @@ from __future__ import annotations
 
 from typing import Any, NamedTuple
 
+from ..arguments import Long
 from .epilogue import PerChannel
+
+
+class Runs(NamedTuple):
+    """The values that share a mean: `number` runs, `step` apart, each of `length` adjacent ones."""
+
+    number: Long
+    step: Long
+    length: Long
+    share: float  # Of one value in their mean.
+
+    @classmethod
+    def of(cls, number: int, step: int, length: int) -> Runs:
+        return cls(Long(number), Long(step), Long(length), 1 / (number * length))
 
 
 class Statistics(NamedTuple):
@@ -15,6 +29,8 @@ class Statistics(NamedTuple):
     momentum: float
     eps: float
     unbias: float  # n / (n - 1).
+    x: Any
+    runs: Runs  # Of a channel.
 
 
 class Slopes(NamedTuple):

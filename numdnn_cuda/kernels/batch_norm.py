@@ -16,6 +16,7 @@ from ..geometry.sweep import Items
 from ..language import Pointer, Vector, fill, load, long, maximum, sqrt, store, vector, where, zeros
 from .epilogue import activation, per_channel
 from .reduction import Skeleton, skeleton, visitor
+from .statistics import anchor_of, rescuer
 from .sweep import Share
 
 
@@ -29,10 +30,10 @@ class Moments(NamedTuple):
 
 
 def _merger(parts: Skeleton) -> Callable[..., tuple[Vector, Vector]]:
-    def merge(mine: Moments, items: Items, count: Vector) -> tuple[Vector, Vector]:
+    def merge(mine: Moments, anchor: Vector, items: Items, count: Vector) -> tuple[Vector, Vector]:
         """The block's mean, and its sum of squared deviations, from each thread's (Chan's formula)."""
         drift = mine.sum / maximum(mine.count, 1.0)
-        mean = parts.total((mine.pivot + drift) * mine.count, items) / count
+        mean = anchor + parts.total((mine.pivot - anchor + drift) * mine.count, items) / count
         distance = mine.pivot - mean + drift
         deviations = mine.squares - mine.sum * drift + where(mine.count > 0.0, mine.count * distance * distance, 0.0)
         return mean, parts.total(deviations, items)
@@ -40,12 +41,23 @@ def _merger(parts: Skeleton) -> Callable[..., tuple[Vector, Vector]]:
     return merge
 
 
+def _anchorer(parts: Skeleton) -> Callable[..., Vector]:
+    def anchor(x: Pointer, items: Items, share: Share) -> Vector:
+        first, last = parts.offset(items, share.channel, 0), parts.offset(items, share.channel, items.sweep.items - 1)
+        return anchor_of(load(parts.Channels, x + first), load(parts.Channels, x + last))
+
+    return anchor
+
+
 def _reporter(dtype: str, lanes: int) -> Callable[..., Vector]:
-    read, write = per_channel(dtype, lanes)
+    (read, write), rescued = per_channel(dtype, lanes), rescuer(dtype, lanes)
 
     def report(statistics: Statistics, share: Share, mean: Vector, variance: Vector, training: bool) -> Vector:
         """Returns rstd. The leading thread stores the statistics, and moves the running ones."""
         rstd = 1.0 / sqrt(variance + statistics.eps)
+        if training:
+            x = statistics.x + share.channel * statistics.runs.length
+            variance, rstd = rescued(variance, rstd, mean, x, statistics.runs, statistics.eps)
         if share.leads and share.part == 0:
             store(statistics.mean + share.channel, mean)
             store(statistics.rstd + share.channel, rstd)
@@ -67,7 +79,7 @@ def forward(dtype: str, lanes: int, channels_last: bool, threads: int, phase: st
     parts = skeleton(dtype, lanes, channels_last, threads)
     V, Channels, activate = parts.V, parts.Channels, activation(formula, dtype).value
     read, report, merge = per_channel(dtype, Channels.lanes)[0], _reporter(dtype, Channels.lanes), _merger(parts)
-    One = vector(V.dtype)
+    One, anchor_in = vector(V.dtype), _anchorer(parts)
     is_whole, is_running = phase == "whole", phase == "running"
 
     def include(mine: Moments, offset: int, x: Vector, v: Vector, w: Vector) -> Moments:
@@ -82,11 +94,12 @@ def forward(dtype: str, lanes: int, channels_last: bool, threads: int, phase: st
     gather_moments, write = visitor(parts, 1, include), visitor(parts, 2, put, backwards=True)
 
     def moments(x: Pointer, items: Items, share: Share) -> tuple[Vector, Vector, Vector]:
+        anchor = anchor_in(x, items, share)
         pivot = load(V, x + parts.offset(items, share.channel, share.first), share.first < share.end)
         mine = gather_moments(items, share, (x, x, x), Moments(pivot, zeros(One), zeros(V), zeros(V)))
         visited = min(items.sweep.span, items.sweep.items - share.part * items.sweep.span)
         count = fill(Channels, visited) * (lanes // Channels.lanes)
-        mean, deviations = merge(mine, items, count)
+        mean, deviations = merge(mine, anchor, items, count)
         return mean, deviations, count
 
     def reduce(x: Pointer, means: Pointer, squares: Pointer, items: Items) -> None:
@@ -124,7 +137,7 @@ def forward(dtype: str, lanes: int, channels_last: bool, threads: int, phase: st
 def merge_statistics(dtype: str, threads: int) -> Callable[..., None]:
     """From each part's mean and squared deviations. A part has `span` values, and the last what is left of `count`."""
     parts = skeleton(dtype, 1, True, threads)
-    V, merge, report = parts.V, _merger(parts), _reporter(dtype, 1)
+    V, anchor_in, merge, report = parts.V, _anchorer(parts), _merger(parts), _reporter(dtype, 1)
 
     def include(state: Any, offset: int, mean: Vector, squares: Vector, w: Vector) -> Any:
         mine, last, span, rest = state
@@ -136,9 +149,11 @@ def merge_statistics(dtype: str, threads: int) -> Callable[..., None]:
 
     def kernel(means: Pointer, squares: Pointer, items: Items, statistics: Statistics, span: int, count: int) -> None:
         share, others = parts.share(items), items.sweep.items - 1
+        anchor = anchor_in(means, items, share)
         pivot = load(V, means + parts.offset(items, share.channel, share.first), share.first < share.end)
         start = Moments(pivot, zeros(V), zeros(V), zeros(V)), others * items.outer_step, span, count - others * span
-        mean, deviations = merge(each(items, share, (means, squares, means), start)[0], items, fill(V, count))
+        mine = each(items, share, (means, squares, means), start)[0]
+        mean, deviations = merge(mine, anchor, items, fill(V, count))
         report(statistics, share, mean, deviations / count, True)
 
     return kernel

@@ -10,6 +10,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from ..geometry.contraction import MAX_COORDINATE, RESULT_PADDING, Grid, Matrix, Tile, Walk
+from ..geometry.definition import Definition
 from ..geometry.epilogue import Epilogue
 from ..geometry.quantized import Requantization, Scaling, sum_dtype
 from ..language import (
@@ -32,6 +33,7 @@ from ..language import (
     zeros,
 )
 from ..language.memory import advanced
+from .definition import Output, mender, output_at
 from .epilogue import activation, finisher, per_channel
 from .quantized import Terms, requantizer, terms_reader
 
@@ -163,10 +165,19 @@ def _integer_ending(lanes: int, kind: Requantization) -> _Ending:
     return _Ending(lambda scaling, grid, column: read(scaling, column), adjust, finish)
 
 
-def tile_writer(dtype: str, tile: Tile, lanes: int, formula: str | Requantization) -> Callable[..., None]:
+def _output(g: Definition, state: tuple[Grid, int, int, int], lane: int) -> Output:
+    grid, group, row, column = state
+    pixel, filter = (column + lane, row) if grid.bias_by_row else (row, column + lane)
+    return output_at(g, pixel, group * g.in_block.value + filter)
+
+
+def tile_writer(
+    dtype: str, tile: Tile, lanes: int, formula: str | Requantization, bundled: bool = False
+) -> Callable[..., None]:
     """Makes `write(result, job, grid, epilogue)`, for a tile that lies at the start of shared memory.
 
     Each thread takes `lanes` columns of every few rows. The rows' offsets are worked out once.
+    A `bundled` weight is padded with zeros, so its sums are mended.
     """
     wide, pitch = sum_dtype(dtype), tile.columns + RESULT_PADDING
     V, Offset, across = vector(wide, lanes), vector("int64"), tile.columns // lanes
@@ -174,6 +185,7 @@ def tile_writer(dtype: str, tile: Tile, lanes: int, formula: str | Requantizatio
         _float_ending(dtype, lanes, formula) if isinstance(formula, str) else _integer_ending(lanes, formula)
     )
     table = tile.rows * pitch * (2 if wide == "float64" else 1) // 2
+    mended = mender(lanes, _output if bundled else None)
 
     def write(result: Matrix, job: Job, grid: Grid, epilogue: Epilogue) -> None:
         offsets, rows, columns = shared("int64") + table, result.rows.length, result.columns.length
@@ -189,6 +201,7 @@ def tile_writer(dtype: str, tile: Tile, lanes: int, formula: str | Requantizatio
         terms = begin(epilogue, grid, job.group * columns + job.column + column)
         for row in range(thread_index() // across, min(tile.rows, rows - job.row), tile.threads // across):
             sums = load(V, shared(wide) + row * pitch + column)
+            sums = mended(sums, grid.definition, (grid, job.group, job.row + row, job.column + column), True)
             value = adjust(sums, terms, epilogue, grid, job.group * rows + job.row + row)
             finish(result.data, start + scalar(load(Offset, offsets + row)), value, epilogue)
 

@@ -15,6 +15,7 @@ from numdnn.backend import accumulator_dtype
 
 from ..geometry.epilogue import PerChannel
 from ..geometry.group_norm import Affine, Images, Parts
+from ..geometry.norm import Runs
 from ..geometry.sweep import DEPTH
 from ..language import (
     Pointer,
@@ -30,7 +31,6 @@ from ..language import (
     maximum,
     registers,
     shuffle,
-    sqrt,
     store,
     thread_index,
     unroll,
@@ -39,6 +39,7 @@ from ..language import (
     zeros,
 )
 from .epilogue import activation, per_channel
+from .statistics import anchor_of, inverse_deviation, rescuer
 from .sweep import reducer, share_in
 from .teams import team_reducer
 
@@ -159,7 +160,15 @@ def _readers(dtype: str, lanes: int) -> tuple[Callable[..., Vector], Callable[..
 
 def moments(dtype: str, lanes: int, channels_last: bool, threads: int) -> Callable[..., None]:
     """Each part's mean and squared deviations. A thread sums about its first vector, so that nothing cancels."""
-    V, _, locate, total = _walk(dtype, lanes, channels_last, threads)
+    V, Channels, locate, total = _walk(dtype, lanes, channels_last, threads)
+
+    def anchor_in(x: Pointer, place: _Place, g: Images) -> Vector:
+        image, channels = long(place.image), g.channels.value
+        if channels_last:
+            first, step = x + (image * g.sweep.items * channels + place.channel), channels
+        else:
+            first, step = x + (image * channels + place.channel) * g.sweep.items * lanes, lanes
+        return anchor_of(load(Channels, first), load(Channels, first + long(g.sweep.items - 1) * step))
 
     def include(state: Any, offset: int, real: bool, x: Vector, v: Vector) -> Any:
         pivot, plain, squares = state
@@ -173,11 +182,9 @@ def moments(dtype: str, lanes: int, channels_last: bool, threads: int) -> Callab
         count, pivot = fill(V, max(place.visits, 0)), load(V, x + place.start, place.visits > 0)
         _, plain, squares = each(place, x, x, (pivot, zeros(V), zeros(V)))
         drift = plain * (1.0 / maximum(count[0], 1.0))
-        mean = total((pivot + drift) * count, g) / _span(parts, g, place.part)
-        distance = pivot - mean + drift
-        if not channels_last:  # There a third reduction takes the whole block, and more registers than it has.
-            error = total(distance * count, g) / _span(parts, g, place.part)  # Of rounding.
-            mean, distance = mean + error, distance - error
+        anchor = anchor_in(x, place, g)
+        mean = anchor + total((pivot - anchor + drift) * count, g) / _span(parts, g, place.part)
+        distance = where(count > 0.0, pivot - mean + drift, 0.0)
         _report(parts, g, place, mean, total(squares - plain * drift + count * distance * distance, g))
 
     return kernel
@@ -204,25 +211,25 @@ def _group_summer(wide: str, team: int, threads: int, terms: Callable[..., Vecto
     return over_group
 
 
-def inverse_deviation(mean_square: Vector, drift: Vector, eps: float) -> Vector:
-    """From the mean square of the deviations from a centre that misses the mean by `drift`."""
-    return 1.0 / sqrt(where(mean_square <= drift * drift, 0.0, mean_square - drift * drift) + eps)
-
-
-def merge_moments(wide: str, team: int, threads: int) -> Callable[..., None]:
+def merge_moments(dtype: str, team: int, threads: int) -> Callable[..., None]:
     """A team finds one group's `mean`, and then the deviations from it. A null `mean` is taken to be 0."""
 
     def terms(mean: Vector, squares: Vector, span: float, channel: int, centre: Vector) -> Vector:
         distance = mean - centre
         return join(distance * span, squares + distance * distance * span)
 
+    wide, rescued = accumulator_dtype(dtype), rescuer(dtype, 1)
     One, over_group = vector(wide), _group_summer(wide, team, threads, terms)
 
-    def kernel(parts: Parts, g: Images, mean: Pointer, rstd: Pointer, eps: float) -> None:
+    def kernel(parts: Parts, g: Images, x: Pointer, runs: Runs, mean: Pointer, rstd: Pointer, eps: float) -> None:
         centre = over_group(parts, g, zeros(One))[0][0] if mean else zeros(One)
         averages, group, leads = over_group(parts, g, centre)
-        store(mean + group, centre + averages[0], leads & bool(mean))
-        store(rstd + group, inverse_deviation(averages[1], where(bool(mean), averages[0], 0.0), eps), leads)
+        if leads:
+            drift = where(bool(mean), averages[0], 0.0)
+            mine = x + (group // g.groups * runs.number * runs.step + group % g.groups * runs.length)
+            inverse = inverse_deviation(averages[1], drift, eps)
+            store(mean + group, centre + drift, bool(mean))
+            store(rstd + group, rescued(averages[1], inverse, centre + drift, mine, runs, eps)[1])
 
     return kernel
 

@@ -12,7 +12,9 @@ Stride 2 runs as stride 1, with gaps between the pixels of `y` or `dy`.
 from __future__ import annotations
 
 from collections.abc import Callable
+from typing import Any
 
+from ..geometry.definition import Definition
 from ..geometry.epilogue import Epilogue
 from ..geometry.fragments import BLOCK, RUN
 from ..geometry.halo import HALO, RUNS, SIZE, SLAB, STAGES, TAPS, Filters, Forward, Gradient, Mosaic, Variant
@@ -38,6 +40,7 @@ from ..language import (
 )
 from ..language.memory import await_copies, commit_copies, copy_async
 from ..language.tensor_cores import ACCUMULATOR, FRAGMENT, load_fragment, load_fragment_transposed, multiply_add
+from .definition import Output, mender
 from .epilogue import activation, finisher, per_channel
 from .mosaic import (
     AHEAD,
@@ -100,11 +103,19 @@ def _finisher(dtype: str, variant: Variant) -> Callable[..., None]:
     return finisher(dtype, RUN, variant.formula) if variant.adds else finish
 
 
+def _output(definition: Definition, state: tuple[Mosaic, Job, int], lane: int) -> Output:
+    """Of the run that this thread writes in a row of the mosaic."""
+    g, job, row = state
+    (cell, i), (image, j) = divmod(row, g.cell_height), divmod(job.column + thread_index() // RUNS, g.cell_width)
+    return Output(cell * g.across + image, job.channel + thread_index() % RUNS * RUN + lane, 0, i, j)
+
+
 def convolve(dtype: str, tiling: Forward, variant: Variant) -> Callable[..., None]:
     """A warp keeps its filters and three rows of sums. A finished row turns in shared memory, into whole lines."""
     fill_table, fragment = _table(dtype, tiling, variant)
     Weights, Totals = registers(FRAGMENT, TAPS, tiling.steps), registers(ACCUMULATOR, SIZE)
     read, finish, half = per_channel(dtype, RUN)[0], _finisher(dtype, variant), tiling.sums_half
+    mended = mender(RUN, _output if variant.mends else None)
 
     def multiply(totals: Registers, weights: Registers, stage: Pointer) -> None:
         """`totals[r]` is the output row that meets this row of inputs through filter row `r`."""
@@ -123,19 +134,23 @@ def convolve(dtype: str, tiling: Forward, variant: Variant) -> Callable[..., Non
         for k in unroll(4):
             store(corner + (k % 2 * BLOCK * half + k // 2 * 4), join(total[2 * k], total[2 * k + 1]))
 
-    def write(y: Pointer, sums: Pointer, bias: Vector, g: Mosaic, job: Job, row: int, epilogue: Epilogue) -> None:
+    def write(y: Pointer, sums: Pointer, bias: Vector, g: Mosaic, job: Job, row: int, ending: Any) -> None:
+        definition, epilogue = ending
         offset, inside = pixel_of(g, g.target, column_of(g, g.target, job, thread_index()), max(row, 0))
         run = sums + (thread_index() // RUNS * 2 * half + thread_index() % RUNS * 4)
-        finish(y, offset, join(load(Quad, run), load(Quad, run + half)) + bias, epilogue, inside & (row >= job.first))
+        total, inside = join(load(Quad, run), load(Quad, run + half)), inside & (row >= job.first)
+        finish(y, offset, mended(total, definition, (g, job, row), inside) + bias, epilogue, inside)
 
-    def kernel(x: Pointer, weight: Pointer, y: Pointer, g: Mosaic, w: Filters, epilogue: Epilogue) -> None:
+    def kernel(
+        x: Pointer, weight: Pointer, y: Pointer, g: Mosaic, w: Filters, ending: tuple[Definition, Epilogue]
+    ) -> None:
         job, weights, totals = job_of(g, tiling.columns), zeros(Weights), zeros(Totals)
         table, sums = shared(dtype) + STAGES * tiling.stage, shared("float32") + STAGES * tiling.stage // 2
         fill_table(table, weight, w, job.channel, g.channels)
         for k in range(AHEAD):
             fetch_inputs(shared(dtype) + k * tiling.stage, x, g, job, tiling.threads, job.first + k)
             commit_copies()
-        bias = read(epilogue.bias, min(job.channel + thread_index() % RUNS * RUN, g.channels - RUN), 0.0)
+        bias = read(ending[1].bias, min(job.channel + thread_index() % RUNS * RUN, g.channels - RUN), 0.0)
         await_table()
         barrier()
         for tap in unroll(TAPS):
@@ -148,7 +163,7 @@ def convolve(dtype: str, tiling: Forward, variant: Variant) -> Callable[..., Non
             barrier()  # This row and the last sums are here, and the row and the sums before those have been read.
             fetch_inputs(shared(dtype) + empty, x, g, job, tiling.threads, row + AHEAD)
             commit_copies()
-            write(y, sums + last, bias, g, job, row - SIZE, epilogue)
+            write(y, sums + last, bias, g, job, row - SIZE, ending)
             totals[2], totals[1], totals[0] = totals[1], totals[0], zeros(ACCUMULATOR)
             if has_row(g, g.source, row) | (not variant.skips):
                 multiply(totals, weights, shared(dtype) + full)
@@ -157,7 +172,7 @@ def convolve(dtype: str, tiling: Forward, variant: Variant) -> Callable[..., Non
             full, empty = following(full, tiling.stage), full
         await_all()
         barrier()
-        write(y, sums + last, bias, g, job, job.end - 1, epilogue)
+        write(y, sums + last, bias, g, job, job.end - 1, ending)
 
     return kernel
 

@@ -11,6 +11,7 @@ from collections.abc import Callable
 from numdnn.backend import accumulator_dtype
 
 from ..geometry.layer_norm import LARGEST_TEAM, Gradients, Rows
+from ..geometry.norm import Runs
 from ..language import (
     WARP,
     Pointer,
@@ -19,6 +20,7 @@ from ..language import (
     ahead,
     block_count,
     block_index,
+    convert,
     join,
     lane_sum,
     load,
@@ -34,7 +36,7 @@ from ..language import (
     zeros,
 )
 from ..language.memory import prefetch
-from .group_norm import inverse_deviation
+from .statistics import inverse_deviation, rescuer
 from .sweep import reducer
 from .teams import team_reducer
 
@@ -62,10 +64,14 @@ def forward(dtype: str, lanes: int, team: int, chunks: int, threads: int, phase:
     wide, gap, is_whole = accumulator_dtype(dtype), team * lanes, phase == "whole"
     V, One, locate = vector(wide, lanes), vector(wide), _locator(lanes, team, chunks, threads)
     Row, team_sum, pair_sum = registers(V, chunks), team_reducer(wide, team), team_reducer(wide, team, lanes=2)
+    rescued = rescuer(dtype, 1)
     recentres = dtype == wide  # Thousands of equal halves add up exactly, and their kernels have no register to spare.
 
-    def recentre(deviations: Registers, squares: Vector, g: Rows, eps: float) -> tuple[Vector, Vector]:
-        """Take out the mean's rounding error, which a nearly constant row would magnify. Returns it, and rstd."""
+    def recentre(deviations: Registers, squares: Vector, g: Rows) -> tuple[Vector, Vector]:
+        """Take out the mean's rounding error, which a nearly constant row would magnify.
+
+        Returns it, and the mean square from before.
+        """
         total = zeros(V)
         for k in unroll(chunks):
             total += deviations[k]
@@ -73,7 +79,7 @@ def forward(dtype: str, lanes: int, team: int, chunks: int, threads: int, phase:
         drift = sums[0] / g.length
         for k in unroll(chunks):
             deviations[k] -= drift
-        return drift, inverse_deviation(sums[1] * g.share, drift, eps)
+        return drift, sums[1] * g.share
 
     def kernel(x: Pointer, weight: Pointer, bias: Pointer, y: Pointer, g: Rows, eps: float, wave: int) -> None:
         row, _, column, left = locate(block_index() if is_whole else block_count() - 1 - block_index(), g)
@@ -93,10 +99,13 @@ def forward(dtype: str, lanes: int, team: int, chunks: int, threads: int, phase:
                 values[k] = where(k * gap < left, values[k] - mean, 0.0)
                 squares += values[k] * values[k]
             if recentres:
-                drift, rstd = recentre(values, squares, g, eps)
-                mean += drift
+                drift, mean_square = recentre(values, squares, g)
+                mean, rstd = mean + drift, inverse_deviation(mean_square, drift, eps)
             else:
-                rstd = 1.0 / sqrt(team_sum(lane_sum(squares)) * g.share + eps)
+                mean_square = team_sum(lane_sum(squares)) * g.share
+                rstd = 1.0 / sqrt(mean_square + eps)
+            whole_row = Runs(long(1), g.length, short(g.length), convert("float64", g.share))
+            rstd = rescued(mean_square, rstd, mean, x + min(row, g.height - 1) * g.length, whole_row, eps)[1]
             leads = (column == 0) & (left > 0)
             store(g.mean + row, mean, leads & bool(g.mean))
             store(g.rstd + row, rstd, leads)

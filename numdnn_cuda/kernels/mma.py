@@ -107,7 +107,7 @@ def _loader(operand: Operand, threads: int, is_right: bool) -> _Loader:
 
 
 def contract(
-    dtype: str, tile: Tile, operands: tuple[Operand, Operand], lanes: int, formula: str | Requantization
+    dtype: str, tile: Tile, operands: tuple[Operand, Operand], lanes: int, formula: str | Requantization, bundled: bool
 ) -> Any:
     """The result is stored `lanes` columns at a time."""
     blocks = tile.rows * tile.columns * WARP // (tile.threads * BLOCK**2)  # A warp's accumulators.
@@ -118,7 +118,7 @@ def contract(
     left_size, stage_size = operands[0].size, operands[0].size + operands[1].size
     depth, pitch, ahead = operands[0].depth, tile.columns + RESULT_PADDING, tile.stages - 1
     await_stage, await_all = await_copies(ahead - 1), await_copies(0)
-    write = tile_writer(dtype, tile, lanes, formula)
+    write = tile_writer(dtype, tile, lanes, formula, bundled)
 
     def multiply(totals: Registers, stage: Pointer, row: int, column: int, step: int) -> None:
         columns = zeros(Fragments)

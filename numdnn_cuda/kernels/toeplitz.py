@@ -13,6 +13,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+from ..geometry.definition import Definition
 from ..geometry.epilogue import Epilogue
 from ..geometry.fragments import BLOCK, RUN
 from ..geometry.sweep import ceil_div
@@ -39,6 +40,7 @@ from ..language import (
 )
 from ..language.memory import await_copies, commit_copies, copy_async
 from ..language.tensor_cores import FRAGMENT, load_fragment, load_fragment_transposed, multiply_add
+from .definition import Output, is_nan, mender
 from .epilogue import finisher, per_channel
 
 _IN_FLIGHT = 8  # Loads that a thread starts before it stores the first.
@@ -149,12 +151,17 @@ def _bands(dtype: str, tiling: Forward) -> tuple[Callable[..., None], Callable[.
     return _copier(vector(dtype), tiling.height * diagonals, tiling.threads, find, put), band
 
 
+def _output(definition: Definition, first: Corner, lane: int) -> Output:
+    return Output(first.image, first.channel, 0, first.row, first.column + lane)
+
+
 def convolve(dtype: str, tiling: Forward, formula: str) -> Callable[..., None]:
     """A warp owns 16 columns of the tile. Its sums are transposed, and turn in shared memory."""
     tall, columns, height, steps, lanes = tiling
     inputs, (fill_table, band) = _stage(dtype, tiling.inputs, lanes, tiling.threads), _bands(dtype, tiling)
     Totals, Bands, V = registers(Accumulator, tall), registers(FRAGMENT, height), vector("float32", lanes)
     read, finish = per_channel(dtype, 1)[0], finisher(dtype, lanes, formula)
+    mended = mender(lanes, _output)
 
     def multiply(sums: Pointer, tile: Pointer, table: Pointer) -> None:
         totals, bands, pair = zeros(Totals), zeros(Bands), zeros(FRAGMENT)
@@ -177,7 +184,7 @@ def convolve(dtype: str, tiling: Forward, formula: str) -> Callable[..., None]:
         at = corner_of(g, channel, tile, tall, columns)
         inputs.fetch(shared(dtype), (x, g.source, Corner(at.image, channel, at.row - g.top, at.column - g.left)))
 
-    def kernel(x: Pointer, weight: Pointer, y: Pointer, g: Tiles, epilogue: Epilogue) -> None:
+    def kernel(x: Pointer, weight: Pointer, y: Pointer, g: Tiles, definition: Definition, epilogue: Epilogue) -> None:
         channel, part = divmod(block_index(), g.parts)
         table, sums = shared(dtype) + tiling.inputs.size, shared("float32") + tiling.sums_start
         fetch(x, g, channel, part)
@@ -195,7 +202,8 @@ def convolve(dtype: str, tiling: Forward, formula: str) -> Callable[..., None]:
             for index in range(thread_index() * lanes, STRIPES * tall * columns, tiling.threads * lanes):
                 offset, inside = pixel_of(g.target, at, index // columns, index % columns)
                 total = load(V, sums + (index // (tall * columns) * tiling.sums_step + index % (tall * columns)))
-                finish(y, offset, total + bias, epilogue, inside)
+                first = Corner(at.image, channel, at.row + index // columns, at.column + index % columns)
+                finish(y, offset, mended(total, definition, first, inside) + bias, epilogue, inside)
 
     return kernel
 
@@ -251,5 +259,35 @@ def correlate(dtype: str, tiling: Gradient) -> Callable[..., None]:
                 for n in unroll(RUN):
                     total += load(Float, sums + (r * RUN + n) * tiling.sums_step + g.shift + s + n)
                 store(taps + (first + r) * g.taps.row + s * g.taps.column, total)
+
+    return kernel
+
+
+def mend(tall: int, columns: int, threads: int) -> Callable[..., None]:
+    """Where a tile overhangs `dy`, its zeros may have met a NaN or an infinity of `x` in `correlate`.
+
+    A thread takes one tap of one part, and sums it again if it is NaN. `correlate` has no register to spare for that.
+    """
+
+    def defined_sum(x: Pointer, dy: Pointer, g: Tiles, channel: int, part: int, tap: int) -> Vector:
+        total, down, across = zeros(Float), tap // g.taps.width - g.top, tap % g.taps.width + g.shift - g.left
+        for tile in range(part, g.total, g.parts.value):
+            at, own = corner_of(g, channel, tile, tall, columns), zeros(Float)
+            for index in range(STRIPES * tall * columns):
+                slope, is_output = pixel_of(g.target, at, index // columns, index % columns)
+                pixel, is_input = pixel_of(g.source, at, index // columns + down, index % columns + across)
+                if is_output & is_input:
+                    own += load(Float, dy + slope) * load(Float, x + pixel)
+                if is_nan(own):
+                    return own
+            total += own
+        return total
+
+    def kernel(x: Pointer, dy: Pointer, parts: Pointer, g: Tiles, taps: Any, channels: Any, count: int) -> None:
+        index = block_index() * threads + thread_index()
+        if is_nan(load(Float, parts + index, index < count)):
+            rest, tap = divmod(index, taps)
+            part, channel = divmod(rest, channels)
+            store(parts + index, defined_sum(x, dy, g, channel, part, tap))
 
     return kernel

@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 from ..arguments import Divisor
 from ..geometry.contraction import Correlation, Pixels, Sliding, Tile
+from ..geometry.definition import Definition
 from ..geometry.epilogue import Epilogue
 from ..geometry.fragments import BLOCK
 from ..geometry.pipeline import HalfLayout
@@ -49,6 +50,7 @@ from ..language.hopper import (
 )
 from ..language.tensor_cores import ACCUMULATOR, load_accumulator, store_accumulator
 from ..tensor_map import PANEL
+from .definition import Output, mender, output_at
 from .epilogue import activation, per_channel
 from .pipeline import (
     SQUARE,
@@ -76,17 +78,24 @@ class _Errand(NamedTuple):
     column: int
 
 
-def convolve(dtype: str, tile: Tile, filters_transposed: bool, formula: str) -> Callable[..., None]:
+def _output(g: Definition, corner: tuple[int, int], lane: int) -> Output:
+    """Of an accumulator whose first column, and whose warpgroup's first pixel, are `corner`."""
+    pixel = corner[1] + first_row(thread_index() % WARPGROUP) + lane // 2 % 2 * 8
+    return output_at(g, pixel, corner[0] + first_column() + lane // 4 * 8 + lane % 2)
+
+
+def convolve(dtype: str, tile: Tile, filters_transposed: bool, formula: str, bundled: bool) -> Callable[..., None]:
     """Rows are output pixels and columns are filters. A block stays resident, and takes tile after tile.
 
     Each warpgroup's results leave through panels of its own, into which the residual is copied first.
     With `filters_transposed` the weights are read with the output channel innermost, as an input
-    gradient finds them.
+    gradient finds them. A `bundled` weight is padded with zeros, so its sums are mended.
     """
     groups, panels, blocks = tile.rows // PANEL, tile.columns // PANEL, tile.columns // BLOCK
     Totals, Pair, activate = registers(ACCUMULATOR, blocks), vector("float32", 2), activation(formula, dtype).value
     layout, rounds = HalfLayout.of(tile), ceil_div(tile.columns, WARPGROUP)
     Biases, read = registers(vector("float32"), rounds), per_channel(dtype, 1)[0]
+    mended = mender(ACCUMULATOR.lanes, _output if bundled else None)
 
     def fetch_residual(e: _Errand) -> None:
         if e.present:
@@ -133,6 +142,7 @@ def convolve(dtype: str, tile: Tile, filters_transposed: bool, formula: str) -> 
         tiles: int,
         across: Divisor,
         filters: int,
+        definition: Definition,
         epilogue: Epilogue,
         plain: bool,
     ) -> None:
@@ -159,6 +169,8 @@ def convolve(dtype: str, tile: Tile, filters_transposed: bool, formula: str) -> 
                 bias[k] = read(epilogue.bias, min(column + k * WARPGROUP + thread, filters - 1), 0.0)
             errand = _Errand(residual, has_residual, g, outgoing, arrived, pixel, column)
             turn = ring.drain(totals, turn, g.size[0] * g.size[1] * g.panels, errand)
+            for block in unroll(blocks):
+                totals[block] = mended(totals[block], definition, (column + block * BLOCK, pixel), True)
 
             for k in unroll(rounds):
                 if k * WARPGROUP + thread < tile.columns:

@@ -19,22 +19,21 @@ def test_emulated(pattern, as_cuda):
     assert_serves_every_pass(pattern, "bundle/mma/64x64")
 
 
-def offers_for(width, precision):
+def offers_for(width):
     """For each pass of a ResNeXt layer on Hopper, the names of its candidates."""
     _, x, (weight,), options = convolution(images(32 * width, 14), 32 * width, 3, 32, stride=2)
 
     def both_passes(x):
         return numdnn.conv_backward(*numdnn.conv(x, weight, **options, save=True))
 
-    with numdnn.options(precision=precision):
-        problems = numdnn.capture(both_passes, x)._problems
+    problems = numdnn.capture(both_passes, x)._problems
     offers = {problem.op: proposals(problem, OfflineGpu("sm_90a"), "cuda") for problem in problems}
     return {op: [offer.name for offer in each if hasattr(offer, "build")] for op, each in offers.items()}
 
 
 @pytest.mark.parametrize("width", [4, 8, 16, 32])
 def test_bundles_are_the_first_guess_at_stride_2_but_for_the_input_gradient(width):
-    guesses = {op: names[0].rpartition("/")[0] for op, names in offers_for(width, "default").items()}
+    guesses = {op: names[0].rpartition("/")[0] for op, names in offers_for(width).items()}
     assert guesses == {"conv": "bundle/wgmma", "conv_backward_input": "halo", "conv_backward_weight": "bundle/wgmma"}
 
 
@@ -42,10 +41,5 @@ def test_bundles_are_the_first_guess_at_stride_2_but_for_the_input_gradient(widt
     ("width", "first", "last"), [(24, "gemm/mma", "bundle/wgmma"), (64, "gemm/wgmma", "gemm/portable")]
 )
 def test_wider_groups_go_unbundled(width, first, last):
-    for names in offers_for(width, "default").values():
+    for names in offers_for(width).values():
         assert names[0].startswith(first) and names[-1].startswith(last)
-
-
-def test_strict_precision_bundles_only_the_weight_gradient():
-    offers = offers_for(4, "strict")
-    assert [op for op, names in offers.items() if any("bundle" in name for name in names)] == ["conv_backward_weight"]

@@ -1,4 +1,4 @@
-"""3×3 convolution with narrow groups: emulated, assembled, and ranked."""
+"""3×3 convolution with narrow groups: emulated and assembled."""
 
 import pytest
 
@@ -6,7 +6,6 @@ from . import test_assembly
 from .checks import assert_no_local_memory, assert_serves_every_pass
 from .emulator import EmulatedGpu
 from .test_assembly import convolution, images
-from .test_bundle import offers_for
 
 CASES = {
     "grouped/2x128x7x7,*float16,last,*": "halo/32",
@@ -29,8 +28,3 @@ def test_a_layer_takes_it_and_uses_no_local_memory(layer, monkeypatch):
     kernels = test_assembly.kernels_of(layer, "sm_90a")
     assert {"halo.convolve", "halo.correlate"} <= {kernel.factory for kernel in kernels}
     assert_no_local_memory(kernels)
-
-
-def test_strict_precision_leaves_it_only_the_weight_gradient():
-    offers = offers_for(4, "strict")
-    assert [op for op, names in offers.items() if any("halo" in name for name in names)] == ["conv_backward_weight"]

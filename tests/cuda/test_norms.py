@@ -21,6 +21,30 @@ def test_a_constant_row_normalises_to_zero(length):
     assert not numdnn.layer_norm(x, length).to_numpy("cpu").any()
 
 
+NORMS = {
+    "batch_norm/*/whole": lambda x: numdnn.batch_norm(x, None, None, training=True, channel_axis=-1),
+    "batch_norm/*/split": lambda x: numdnn.batch_norm(x, None, None, training=True, channel_axis=-1),
+    "group_norm": lambda x: numdnn.group_norm(x, x.shape[-1], channel_axis=-1),
+}
+
+
+@pytest.mark.parametrize("algorithm", NORMS)
+def test_a_constant_channel_normalises_to_zero(algorithm):
+    x = numdnn.asarray(np.tile(LEVELS, (3, 77, 1)), "cuda")
+    with numdnn.options(algorithm=algorithm):
+        y = NORMS[algorithm](x)
+    assert not y.to_numpy("cpu").any()
+
+
+@pytest.mark.parametrize("algorithm", [*NORMS, "layer_norm"])
+def test_squares_do_not_overflow(algorithm):
+    signs = np.where(np.indices((3, 10, 5 if algorithm in NORMS else 100)).sum(0) % 2, 1, -1).astype(np.float32)
+    x = numdnn.asarray(signs * np.float32(1e25), "cuda")
+    with numdnn.options(algorithm=algorithm):
+        y = NORMS[algorithm](x) if algorithm in NORMS else numdnn.layer_norm(x, 100)
+    np.testing.assert_allclose(y.to_numpy("cpu"), signs, rtol=1e-6)
+
+
 def test_a_constant_row_of_halves_normalises_to_zero():
     x = numdnn.asarray(np.full((1, 8184), 65504, np.float16), "cuda")
     assert not numdnn.layer_norm(x, 8184).to_numpy("cpu").any()

@@ -79,13 +79,12 @@ def test_tiles_that_are_mostly_empty_come_second():
 @pytest.mark.parametrize(
     ("layer", "conditions"),
     [
-        (LAYERS["31x31"], {"precision": "strict"}),
         (LAYERS["31x31"], {"architecture": "sm_75"}),
         (convolution(images(64, 56, dtype="float32"), 64, 31, 64), {"precision": "tf32"}),
         (convolution(images(64, 56), 64, 13, 64, dilation=2), {}),
         (convolution(images(64, 56), 128, 13, 64), {}),
     ],
-    ids=["strict", "sm_75", "float32", "dilated", "multiplier"],
+    ids=["sm_75", "float32", "dilated", "multiplier"],
 )
 def test_what_it_does_not_serve(layer, conditions):
     assert not any("toeplitz" in families for families in offers_for(layer, **conditions))

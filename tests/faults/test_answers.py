@@ -92,8 +92,36 @@ def test_one_nan_channel_spoils_only_its_own_group(gives, order):
     x[0, 3] = NAN
     for groups in (4, 12):
         sums = np.repeat(x.reshape(groups, -1, 5).sum(1), 12 // groups, 0)
-        with numdnn.options(precision="strict"):  # Or else tensor cores may take several groups at once.
-            gives(sums.ravel(), lambda x, w, g=groups: numdnn.conv(x, w, groups=g), order(x), ones(12, 12 // groups, 1))
+        gives(sums.ravel(), lambda x, w, g=groups: numdnn.conv(x, w, groups=g), order(x), ones(12, 12 // groups, 1))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("each_device", ["cuda"])
+@pytest.mark.parametrize(
+    ("order", "size", "groups", "value", "spoiled"),
+    [
+        (np.ascontiguousarray, 7, 128, NAN, 49),
+        (np.ascontiguousarray, 31, 128, NAN, 961),
+        (channels_last, 3, 32, NAN, 36),
+        (channels_last, 1, 8, INF, 16),
+    ],
+)
+def test_a_weight_that_is_padded_with_zeros_spreads_nothing(gives, order, size, groups, value, spoiled):
+    x, weight = np.zeros((1, 128, 56, 56), "float16"), ones(128, 128 // groups, size, size, dtype="float16")
+    expected, reach = np.zeros(x.shape), slice(28 - size // 2, 29 + size // 2)
+    x[0, 0, 28, 28] = expected[0, : 128 // groups, reach, reach] = value
+    assert np.count_nonzero(expected) == spoiled
+    for op in (numdnn.conv, numdnn.conv_transpose):
+        gives(expected.ravel(), lambda x, w, op=op: op(x, w, padding=size // 2, groups=groups), order(x), weight)
+
+
+def test_an_infinite_weight_reaches_only_its_own_phase_of_a_stride(gives):
+    weight, expected = ones(32, 16, 3, 3, dtype="float16"), np.zeros((32, 11, 11))
+    for row, column in np.ndindex(3, 3):
+        expected[:, row : row + 9 : 2, column : column + 9 : 2] += 16
+    weight[0, 0, 1, 1] = expected[0, 1::2, 1::2] = INF
+    x = channels_last(ones(1, 32, 5, 5, dtype="float16"))
+    gives(expected.ravel(), lambda x, w: numdnn.conv_transpose(x, w, stride=2, groups=2), x, weight)
 
 
 NORMS = {
@@ -112,10 +140,21 @@ def test_variance_does_not_cancel(gives, norm, order):
 
 @ORDERS
 @pytest.mark.parametrize("norm", [*NORMS.values(), lambda x: numdnn.rms_norm(x, 4)], ids=[*NORMS, "rms"])
-def test_squares_do_not_overflow_on_the_cpu(norm, order):
+def test_squares_do_not_overflow(gives, norm, order):
     for size in (1.5e19, 1e20, 1e37):
         x = order(array([-1, 1, 1, -1] * 2, 1, 2, 4))
-        np.testing.assert_allclose(norm(x * np.float32(size)), x, rtol=1e-6)
+        gives(x.ravel(), norm, x * np.float32(size), rtol=1e-6)
+
+
+@ORDERS
+@pytest.mark.parametrize("shape", [(3, 7, 11), (9, 64, 65)], ids=["one block", "many"])
+@pytest.mark.parametrize("dtype", ["float32", pytest.param(bfloat16, id="bfloat16")])
+def test_a_constant_channel_gives_exactly_the_bias(gives, order, shape, dtype):
+    levels, bias = array([0.7, 1e3, 1234.567, 1e5, 1e7 / 3, 1e10 / 7, -1e20, 1e30], 1, 8, 1, 1), array(range(8))
+    x = order(np.broadcast_to(levels, (shape[0], 8, *shape[1:])).astype(dtype))
+    expected = np.broadcast_to(bias.reshape(8, 1, 1), x.shape).ravel()
+    gives(expected, lambda x, w, b: numdnn.batch_norm(x, None, None, w, b, training=True), x, bias + 3, bias)
+    gives(expected, lambda x, w, b: numdnn.group_norm(x, 8, w, b), x, bias + 3, bias)
 
 
 @pytest.mark.parametrize("length", [768, 1001])

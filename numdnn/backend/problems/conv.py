@@ -34,7 +34,7 @@ class Conv(Problem):
     window: Window
     activation: Activation = IDENTITY
     accumulate: bool = False
-    precision: str = "default"  # Or "tf32", or "strict": a NaN reaches only the results that have it as a term.
+    precision: str = "default"  # Or "tf32", or "strict", which forbids Winograd.
 
     @property
     def flops(self) -> int:

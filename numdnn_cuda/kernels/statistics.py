@@ -1,0 +1,60 @@
+"""What keeps the norms' statistics right on awkward values: constant ones, and those whose squares overflow."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+
+from ..geometry.norm import Runs
+from ..language import Pointer, Vector, convert, lane_sum, load, scalar, sqrt, vector, where, zeros
+from .definition import is_nan
+
+_SHRINK = 2.0**-64  # Of a deviation. It brings any variance of float32 values into range.
+
+
+def anchor_of(first: Vector, last: Vector) -> Vector:
+    """What to sum a mean about, from two of its values. Equal values then give exactly their own.
+
+    The mean would inherit the rounding error of an outlier, so this is the smaller.
+    """
+    return where(abs(first) < abs(last), first, last)
+
+
+def inverse_deviation(mean_square: Vector, drift: Vector, eps: float) -> Vector:
+    """From the mean square of the deviations from a centre that misses the mean by `drift`."""
+    return 1.0 / sqrt(where(mean_square <= drift * drift, 0.0, mean_square - drift * drift) + eps)
+
+
+def rescuer(dtype: str, lanes: int) -> Callable[..., tuple[Vector, Vector]]:
+    """Makes `rescued(variance, rstd, mean, x, runs, eps)`, which gives the first two, for `lanes` adjacent means.
+
+    Where the variance has overflowed, each thread reads all the values again, and sums them in float64.
+    """
+    if dtype not in ("float32", "bfloat16"):  # Squares of float16 always fit, and float64 has no wider type.
+        return lambda variance, rstd, mean, x, runs, eps: (variance, rstd)
+    V, Wide = vector("float32", lanes), vector("float64", lanes)
+
+    def mean_square(mean: Vector, x: Pointer, runs: Runs) -> Vector:
+        total = zeros(Wide)
+        for run in range(runs.number):
+            for k in range(runs.length):
+                deviation = load(Wide, x + (run * runs.step + k)) - convert("float64", mean)
+                total += deviation * deviation
+                if (lanes == 1) & is_nan(total[0]):
+                    return total
+        return total * runs.share
+
+    def rescued(
+        variance: Vector, rstd: Vector, mean: Vector, x: Pointer, runs: Runs, eps: float
+    ) -> tuple[Vector, Vector]:
+        overflowed = (abs(mean) < math.inf) & ~(abs(variance) < math.inf)
+        if scalar(lane_sum(where(overflowed, 1.0, zeros(V))) == 0.0):
+            return variance, rstd
+        exact = mean_square(mean, x, runs)
+        narrow, shrunk = convert("float32", exact), convert("float32", exact * (_SHRINK * _SHRINK))
+        inverse = where(narrow < math.inf, zeros(V) + 1.0, _SHRINK) / sqrt(
+            where(narrow < math.inf, narrow + eps, shrunk)
+        )
+        return where(overflowed, narrow, variance), where(overflowed, inverse, rstd)
+
+    return rescued
