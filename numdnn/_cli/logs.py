@@ -18,7 +18,7 @@ from ..backend.problem import problem_kinds
 _LOGGED = re.compile(r"numdnn: ( *)(\w+ .*) -> (\S+) +(\S+)$")
 _BARE = re.compile(r"\w+ +\w+=\w+\[[0-9,]*\]:.*")
 _FIELD, _TENSOR = re.compile(r"\w+="), re.compile(r"=\w+\[[0-9,]*\]:\[")
-_LINE_END, _COLOUR = re.compile(r"\r*\n|\r"), re.compile(r"\x1b\[[0-9;]*[mK]")
+_LINE_END, _INVISIBLE = re.compile(r"\r*\n|\r"), re.compile(r"\x1b\[[0-9;]*[mK]|[\0\ufeff\u200b]")
 _LINES_NAMED = 5
 
 
@@ -46,7 +46,7 @@ def read_file(file: str) -> list[Logged]:
     stored = sys.stdin.buffer.read() if file == "-" else typed_path(file).read_bytes()
     found, broken = [], []
     for number, line in enumerate(_LINE_END.split(decoded(stored, "replace")), 1):
-        line = _COLOUR.sub("", line).strip("\ufeff").strip()
+        line = _INVISIBLE.sub("", line).replace("\xa0", " ").strip()
         try:
             found.append(_bare(line) if _BARE.fullmatch(line) else _logged(line))
         except ArgumentError as error:

@@ -101,7 +101,7 @@ def test_a_line_cut_anywhere_is_reported(tmp_path):
 def test_other_output_is_no_cut_line_and_every_file_is_read(tmp_path):
     noise = f"numdnn: compiled cpu-gemm in 1 s\nnumdnn: timed 2 algorithms\nno kernel fits `{RELU}`\nadd 2 to it\n"
     (tmp_path / "a").write_text(f"{noise} 50%\r\x1b[31m{LINE}\x1b[0m\n")
-    (tmp_path / "b=1").write_text(RELU.replace("8", "9"))
+    (tmp_path / "b=1").write_text(RELU.replace("8", "9").replace(" ", "\N{NO-BREAK SPACE}"))
     assert [line.problem.x.size for line in read_words([str(tmp_path / "b=1"), str(tmp_path / "a")])] == [9, 8]
 
 
@@ -165,3 +165,10 @@ def test_a_wrong_or_missing_choice_lists_the_right_ones(words, choices, capsys):
     except SystemExit as error:
         status = error.code
     assert status and choices in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("change", [{"n": "2"}, {"n": float("nan")}, {"k": None}, {"pad": 0}, {"in": [4.5]}])
+def test_a_shape_that_is_not_of_integers_is_named(change, tmp_path):
+    (tmp_path / "shapes").write_text(json.dumps([SHAPE, SHAPE | change]))
+    with pytest.raises(numdnn.ArgumentError, match=f'"{next(iter(change))}" of shape 1 is'):
+        testing.shape_cases(tmp_path / "shapes")

@@ -1,4 +1,4 @@
-"""The public interface as lines of text. `python -m tests.interface.record` adds what is new to the files here."""
+"""The interface that the docs show, as lines of text. `python -m tests.interface.record` updates the files here."""
 
 import argparse
 import ast
@@ -17,6 +17,7 @@ from numdnn.backend import ENTRY_POINT_GROUP, Problem, problems
 from numdnn.backend.problem import family_of, fields_of, problem_kinds
 
 HERE = Path(__file__).parent
+ROOT = HERE.parents[1]
 FRAMEWORKS = {"torch": ["numdnn.torch", "numdnn.torch.functional"], "jax": ["numdnn.jax"], "paddle": ["numdnn.paddle"]}
 PARTS = ["core", *FRAMEWORKS]
 
@@ -97,7 +98,7 @@ def _core():
         yield from _module(name) if "._" not in name else ()
     yield from _revisions()
     yield from _commands()
-    for source in HERE.parents[1].glob("numdnn*/**/*.py"):
+    for source in ROOT.glob("numdnn*/**/*.py"):
         yield from (f"variable {name}" for name in re.findall(r'"(NUMDNN_\w+)"', source.read_text("utf-8")))
     yield from (f"configuration key {key}" for key in _config._KEYS)
     yield f"entry point group {ENTRY_POINT_GROUP}"
@@ -108,6 +109,29 @@ def _core():
 
 def current(part):
     return sorted(set(_core() if part == "core" else (line for name in FRAMEWORKS[part] for line in _module(name))))
+
+
+def _is_stored(line):
+    return any(words in line for words in (" prints ", " is the op ", "configuration key "))
+
+
+def _name(promise):
+    """The word by which the changelog knows it."""
+    first, *rest = promise.split()
+    if first == "command":
+        return [word for word in rest[1:3] if not word.startswith("<")][-1]
+    return (first if "." in first else rest[-1]).rpartition(".")[2]
+
+
+def unannounced(lost, changelog=None):
+    """The lost promises that no upgrade step in the changelog names. Stored data must open, so none excuses that."""
+    if changelog is None:
+        changelog = "".join(page.read_text("utf-8") for page in ROOT.glob("CHANGELOG.md"))
+    sections = (section.partition("\n") for section in re.split(r"^#+ ", changelog, flags=re.MULTILINE))
+    entries = (f"{heading} {entry}" for heading, _, body in sections for entry in re.split(r"\n(?=[-|\n])", body))
+    steps = " ".join(entry for entry in entries if "upgrad" in entry.lower())
+    named = set(re.findall(r"[\w-]+", " ".join(re.findall(r"`([^`]*)`", steps))))
+    return sorted(promise for promise in lost if _is_stored(promise) or _name(promise) not in named)
 
 
 def recorded(part):
@@ -139,7 +163,7 @@ def _promises(line):
 
 if __name__ == "__main__":
     for part in PARTS:
-        lines = current(part)
-        if lost := promises(recorded(part)) - promises(lines):
-            sys.exit("programs may rely on these, which no longer hold:\n" + "\n".join(sorted(lost)))
+        lines, before = current(part), recorded(part)
+        if lost := unannounced(promises(before) - promises(lines)):
+            sys.exit("keep these, or give their upgrade steps in CHANGELOG.md:\n" + "\n".join(lost))
         (HERE / f"{part}.txt").write_text("\n".join(lines) + "\n", "utf-8")

@@ -1,18 +1,32 @@
-"""What has been released keeps working, and what is new gets recorded."""
+"""What the docs have shown keeps working, and what is new gets recorded."""
 
 import pytest
 
 from ..interop.kits import load
-from .record import PARTS, current, promises, recorded
+from .record import PARTS, current, promises, recorded, unannounced
 
 
 @pytest.mark.parametrize("part", PARTS)
 def test_the_interface_is_as_recorded(part):
     if part != "core":
         load(part)
-    then, now = promises(recorded(part)), promises(current(part))
-    assert sorted(then - now) == [], "programs may rely on these"
-    assert sorted(now - then) == [], "make these private, or run `python -m tests.interface.record`"
+    then, now = promises(recorded(part)), current(part)
+    assert unannounced(then - promises(now)) == [], "keep these, or give their upgrade steps in CHANGELOG.md"
+    assert sorted(promises(now) - then) == [], "run `python -m tests.interface.record`"
+
+
+@pytest.mark.parametrize(
+    ("changelog", "excused"),
+    [
+        ("## Changes\n- `numdnn.old` is gone.\n  To upgrade, call `new`.", True),
+        ("## Upgrading\n- For `old(x)`, write `new(x)`.", True),
+        ("## Changes\n- `old` is gone.\n- To upgrade, rename `other`.", False),
+        ("## Upgrading\n- The old way is gone.", False),
+    ],
+)
+def test_a_break_needs_its_upgrade_step_and_stored_data_has_no_excuse(changelog, excused):
+    assert unannounced(["numdnn.old takes x at 0"], changelog) == ["numdnn.old takes x at 0"] * (not excused)
+    assert unannounced(["numdnn.old prints x before y"], changelog)
 
 
 @pytest.mark.parametrize(

@@ -4,12 +4,15 @@ from __future__ import annotations
 
 import json
 import os
+from typing import Any
 
 from ..._config import typed_path
 from ..._errors import ArgumentError
 from ...backend import FLOATS
 from .._case import Case
 from .rows import ORDERS, conv
+
+_COUNTS, _LISTS = ("n", "c", "k", "groups"), ("in", "kernel", "stride", "pad", "dilation")
 
 
 def shape_cases(path: str | os.PathLike[str], dtype: str = "float32") -> list[Case]:
@@ -37,7 +40,7 @@ def shape_cases(path: str | os.PathLike[str], dtype: str = "float32") -> list[Ca
                 groups=shape["groups"],
                 exact=False,
             )
-            for number, shape in enumerate(json.loads(stored))
+            for number, shape in enumerate(_checked(json.loads(stored)))
             for order in ORDERS
         ]
     except OSError as error:
@@ -46,3 +49,15 @@ def shape_cases(path: str | os.PathLike[str], dtype: str = "float32") -> list[Ca
         raise ArgumentError(f"{path}: a shape lacks {error}") from None
     except (ArithmeticError, TypeError, ValueError) as error:
         raise ArgumentError(f"{path} is not a JSON list of convolution shapes: {error}") from None
+
+
+def _checked(shapes: Any) -> list[dict[str, Any]]:
+    if not isinstance(shapes, list) or not all(isinstance(shape, dict) for shape in shapes):
+        raise TypeError("it must be a list of objects")
+    for number, shape in enumerate(shapes):
+        for key in (*_COUNTS, *_LISTS):
+            values = [shape[key]] if key in _COUNTS else shape[key]
+            if not isinstance(values, list) or not all(type(value) is int for value in values):
+                kind = "an integer" if key in _COUNTS else "a list of integers"
+                raise TypeError(f'"{key}" of shape {number} is {json.dumps(shape[key])}, and must be {kind}')
+    return shapes
