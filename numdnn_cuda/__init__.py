@@ -46,7 +46,7 @@ class Backend(backend.Backend):
         return OfflineGpu(target) if target.startswith("sm_") else None
 
     def describe(self) -> Mapping[str, str]:
-        from .assembler import nvjitlink_for
+        from .assembler import assembler_for
         from .driver import driver
 
         try:
@@ -54,7 +54,7 @@ class Backend(backend.Backend):
         except DeviceError:
             return {}
         for device in _devices():
-            assembler = "nvJitLink" if nvjitlink_for(driver(), device.target) else "the driver"
+            assembler = assembler_for(driver(), device.target)
             tiers = ", ".join(device.target.tiers)
             facts[device.name] = f"{device.target.real}, assembled by {assembler}; tiers: {tiers}"
         return facts

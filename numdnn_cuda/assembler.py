@@ -2,68 +2,47 @@
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
-import functools
-import sys
 from pathlib import Path
-from typing import Any
 
 from numdnn import DeviceError
 
+from . import nvjitlink
 from .driver import Driver
 from .target import Target
 
-_WHEELS = {13: "nvidia/cu13/lib/libnvJitLink.so.13", 12: "nvidia/nvjitlink/lib/libnvJitLink.so.12"}
 _LOG_BYTES = 1 << 14
-
-
-@functools.cache
-def find_nvjitlink(major: int) -> Any:
-    """The library of that CUDA version from its wheel (the `cuda` and `cuda12` extras), or None."""
-    folders = (Path(folder) for folder in sys.path if Path(folder).is_absolute())
-    paths = [folder / _WHEELS[major] for folder in folders] if major in _WHEELS else []
-    return next((ctypes.CDLL(str(path)) for path in paths if path.is_file()), None)
 
 
 def assemble_offline(ptx: str, target: Target) -> tuple[bytes, str]:
     """A cubin, and the assembler's report of registers and spills, on a machine that may have no driver."""
-    for major in _WHEELS:
-        if library := find_nvjitlink(major):
-            return _with_nvjitlink(library, ptx, target)
-    return _with_ptxas(ptx, target)
+    reasons = []
+    for assembler in (*(library.assemble for library in nvjitlink.installed()), _with_ptxas):
+        try:
+            return assembler(ptx, target)
+        except DeviceError as error:
+            reasons.append(str(error))
+    raise DeviceError("\n".join(reasons))
 
 
 def assemble(driver: Driver, ptx: str, target: Target) -> bytes:
     """A cubin for the current context's GPU."""
-    library = nvjitlink_for(driver, target)
-    return _with_nvjitlink(library, ptx, target)[0] if library else _with_driver(driver, ptx)
+    return _with_nvjitlink(driver, ptx, target)[0] or assemble_in_driver(driver, ptx)
 
 
-def nvjitlink_for(driver: Driver, target: Target) -> Any:
-    """The installed nvJitLink, if its cubins suit this driver and it is sure to know this GPU."""
-    return find_nvjitlink(driver.version // 1000) if 75 <= target.capability <= 90 else None
+def assembler_for(driver: Driver, target: Target) -> str:
+    """Which one takes an empty kernel."""
+    ptx = f".version 8.0\n.target {target.virtual}\n.address_size 64\n.visible .entry empty() {{ ret; }}\n"
+    return _with_nvjitlink(driver, ptx, target)[1]
 
 
-def _with_nvjitlink(library: Any, ptx: str, target: Target) -> tuple[bytes, str]:
-    handle, source, ptx_input = ctypes.c_void_p(), ptx.encode() + b"\0", 2
-
-    def fetch(what: str) -> bytes:
-        size = ctypes.c_size_t()
-        getattr(library, f"nvJitLinkGet{what}Size")(handle, ctypes.byref(size))
-        buffer = ctypes.create_string_buffer(size.value + 1)
-        getattr(library, f"nvJitLinkGet{what}")(handle, buffer)
-        return buffer.raw[: size.value]
-
-    options = [f"-arch={target.real}".encode(), b"-Xptxas=-v", b"-no-cache"]
-    if library.nvJitLinkCreate(ctypes.byref(handle), len(options), (ctypes.c_char_p * len(options))(*options)):
-        raise DeviceError(f"the installed nvJitLink cannot assemble for {target.real}")
-    try:
-        status = library.nvJitLinkAddData(handle, ptx_input, source, ctypes.c_size_t(len(source)), b"kernel")
-        if status or library.nvJitLinkComplete(handle):
-            raise DeviceError(f"nvJitLink refused a kernel: {fetch('ErrorLog').decode(errors='replace')}")
-        return fetch("LinkedCubin"), fetch("InfoLog").decode(errors="replace")
-    finally:
-        library.nvJitLinkDestroy(ctypes.byref(handle))
+def _with_nvjitlink(driver: Driver, ptx: str, target: Target) -> tuple[bytes, str]:
+    """A cubin and who made it, or none. A driver loads the cubins of its own major version."""
+    for library in nvjitlink.installed(driver.version // 1000):
+        with contextlib.suppress(DeviceError):
+            return library.assemble(ptx, target)[0], "nvJitLink"
+    return b"", "the driver"
 
 
 def _with_ptxas(ptx: str, target: Target) -> tuple[bytes, str]:
@@ -73,7 +52,9 @@ def _with_ptxas(ptx: str, target: Target) -> tuple[bytes, str]:
 
     program = shutil.which("ptxas")
     if program is None:
-        raise DeviceError('compiling without a GPU needs an assembler: install "numdnn[cuda]", or put ptxas on PATH')
+        raise DeviceError(
+            'compiling without a GPU needs an assembler that fits: install "numdnn[cuda]", or put ptxas on PATH'
+        )
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "kernel.ptx").write_text(ptx)
         command = [program, "-v", f"-arch={target.real}", "-o", "kernel.cubin", "kernel.ptx"]
@@ -83,7 +64,7 @@ def _with_ptxas(ptx: str, target: Target) -> tuple[bytes, str]:
         return Path(folder, "kernel.cubin").read_bytes(), run.stderr
 
 
-def _with_driver(driver: Driver, ptx: str) -> bytes:
+def assemble_in_driver(driver: Driver, ptx: str) -> bytes:
     error_log, error_log_size, ptx_input = 5, 6, 1
     log, state, source = ctypes.create_string_buffer(_LOG_BYTES), ctypes.c_void_p(), ptx.encode() + b"\0"
     keys, values = (

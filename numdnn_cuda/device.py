@@ -1,11 +1,11 @@
-"""A real GPU: its primary context, memory, streams and loaded kernels."""
+"""A real GPU: its contexts, streams and loaded kernels."""
 
 from __future__ import annotations
 
 import contextlib
 import ctypes
 import functools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from ctypes import byref, c_int, c_size_t, c_void_p
 from typing import Any
 
@@ -13,37 +13,21 @@ from numdnn import DeviceError
 from numdnn.backend import Step
 
 from .arguments import Signature
-from .assembler import assemble
+from .assembler import assemble, assemble_in_driver
 from .context import RELAXED_CAPTURE, Context
 from .driver import Driver
-from .gpu import Gpu
+from .gpu import Fit, Gpu
 from .kernel import Kernel
 from .launch import Launch, Program
+from .pool import Allocation, Pool
 from .target import OLDEST, Target
 
-_MULTIPROCESSORS, _MAJOR, _MINOR, _HAS_POOLS = 16, 75, 76, 115  # Device attributes.
+_MULTIPROCESSORS, _MAJOR, _MINOR, _COOPERATES, _HAS_POOLS = 16, 75, 76, 95, 115  # Device attributes.
 _MAX_DYNAMIC_SHARED = 8  # A function attribute.
 _MEMORY_TYPE, _DEVICE_ORDINAL = 2, 9  # Pointer attributes.
 _DEVICE_MEMORY = 2
-_RELEASE_THRESHOLD = 4  # A pool attribute.
-_POOL_KEEPS = 1 << 30  # Bytes that stay in the pool across a synchronisation.
-_NOT_READY = 600  # A status.
-_FOREIGN_CODE = (200, 209)  # Statuses: an invalid image, and no binary for the GPU.
-_NO_TIMING, _NON_BLOCKING = 2, 1
-
-
-class _PoolProperties(ctypes.Structure):
-    _fields_ = (("type", c_int), ("handles", c_int), ("place", c_int), ("ordinal", c_int), ("rest", ctypes.c_char * 72))
-
-
-class _Allocation:
-    def __init__(self, address: int, release: Callable[[int], None]) -> None:
-        self.address, self._release = address, release
-
-    def __del__(self) -> None:
-        # After a fork, a failed kernel or at exit there is nothing left to release it from.
-        with contextlib.suppress(Exception):
-            self._release(self.address)
+_FOREIGN_CODE = (200, 209, 222)  # Statuses: an invalid image, no binary for the GPU, and too new a toolchain.
+_NON_BLOCKING = 1
 
 
 def find_devices(driver: Driver) -> list[CudaDevice]:
@@ -82,12 +66,32 @@ class CudaDevice(Gpu):
 
     @functools.cached_property
     def _context(self) -> Context:
-        """The primary context, which the frameworks use too. Listing a device does not create it."""
-        return Context(self._driver, self._driver.primary_context(self._ordinal), is_first=self._ordinal == 0)
+        """Where the caller's streams are. The frameworks use it too. Listing a device does not create it."""
+        return Context(self._driver, self._ordinal)
+
+    @functools.cached_property
+    def _primary(self) -> Context:
+        """For what must outlast any green context."""
+        return Context(self._driver, self._ordinal, whole=True)
+
+    @functools.cached_property
+    def _room(self) -> int:
+        """The multiprocessors that a cooperative launch can have, which MPS may limit. 0 if there is no such launch."""
+        if not self._attribute(_COOPERATES):
+            return 0
+        affinity = (ctypes.c_uint * 2)()  # A type, of which 0 is a count of multiprocessors, and its value.
+        with self._primary.beside_capture():
+            unlimited = self._driver.library.cuCtxGetExecAffinity(affinity, 0) or not affinity[1]
+        return self.multiprocessors if unlimited else min(self.multiprocessors, affinity[1])
+
+    def bind_resident(self, fit: Fit) -> Launch:
+        launch = self.bind(*fit(self._room))
+        launch.refit = (lambda room: self.bind(*fit(room))) if self._room else None
+        return launch
 
     def bind(self, kernel: Kernel, signature: Signature, blocks: int, arguments: list[Any]) -> Launch:
         if (kernel, signature) not in self._functions:
-            with self._context.beside_capture():
+            with self._primary.beside_capture():
                 module = self._load(kernel, signature)
                 function = self._driver.get("cuModuleGetFunction", c_void_p, module, kernel.symbol.encode())
                 self._driver.call("cuFuncSetAttribute", c_void_p(function), _MAX_DYNAMIC_SHARED, kernel.shared_bytes)
@@ -96,12 +100,12 @@ class CudaDevice(Gpu):
         return Launch(self._context, function, kernel, blocks, arguments, self.target.overlaps_launches)
 
     def _load(self, kernel: Kernel, signature: Signature) -> c_void_p:
-        """A cached cubin may come from a later CUDA than this driver's, which then gets one of its own."""
-        cubin = functools.partial(kernel.cubin, signature, self.target, functools.partial(assemble, self._driver))
+        """A cubin may come from a later CUDA than this driver's, which then assembles one of its own."""
+        cubin, driver = functools.partial(kernel.cubin, signature, self.target), self._driver
         module, load = c_void_p(), self._driver.library.cuModuleLoadData
-        status = load(byref(module), cubin())
+        status = load(byref(module), cubin(functools.partial(assemble, driver)))
         if status in _FOREIGN_CODE:
-            status = load(byref(module), cubin(driver_version=self._driver.version))
+            status = load(byref(module), cubin(lambda ptx, _: assemble_in_driver(driver, ptx), driver.version))
         self._driver.check(status, "cuModuleLoadData")
         return module
 
@@ -114,32 +118,11 @@ class CudaDevice(Gpu):
         return Program(self._context, ours).run if len(ours) == len(steps) else super().prepare(steps)
 
     @functools.cached_property
-    def _pool(self) -> c_void_p | None:
-        """A pool of our own, so that the settings of the device's default one stay the caller's."""
-        if not self._attribute(_HAS_POOLS):
-            return None
-        pinned, on_device = 1, 1
-        properties = _PoolProperties(pinned, 0, on_device, self._ordinal)
-        pool = c_void_p(self._driver.get("cuMemPoolCreate", c_void_p, byref(properties)))
-        self._driver.call("cuMemPoolSetAttribute", pool, _RELEASE_THRESHOLD, byref(ctypes.c_uint64(_POOL_KEEPS)))
-        return pool
+    def _pool(self) -> Pool:
+        return Pool(self._context, self._primary, self._ordinal, bool(self._attribute(_HAS_POOLS)))
 
-    def allocate(self, nbytes: int, stream: int | None) -> _Allocation:
-        with self._context.beside_capture():
-            if stream is None or self._pool is None:
-                return _Allocation(self._driver.get("cuMemAlloc_v2", c_void_p, c_size_t(nbytes)), self._free_when_idle)
-            address = self._driver.get(
-                "cuMemAllocFromPoolAsync", c_void_p, c_size_t(nbytes), self._pool, c_void_p(stream)
-            )
-        return _Allocation(address, functools.partial(self._free_in_order, stream))
-
-    def _free_when_idle(self, address: int) -> None:
-        with self._context.beside_capture():
-            self._driver.call("cuMemFree_v2", c_void_p(address))  # It waits for the device.
-
-    def _free_in_order(self, stream: int, address: int) -> None:
-        with self._context.beside_capture():
-            self._driver.call("cuMemFreeAsync", c_void_p(address), c_void_p(stream))
+    def allocate(self, nbytes: int, stream: int | None) -> Allocation:
+        return self._pool.allocate(nbytes, stream)
 
     def copy(self, target: int, source: int, nbytes: int, stream: int) -> None:
         """Pooled memory is mapped on its own GPU alone, so a copy between two must name their contexts."""
@@ -160,39 +143,22 @@ class CudaDevice(Gpu):
         return self._driver.primary_context(self._ordinal_holding(address)) if on_device else 0
 
     def synchronize(self, stream: int | None = None) -> None:
-        with self._context:
-            if stream is None:
+        if stream is None:
+            self._pool.flush()
+            with self._primary:
                 self._driver.call("cuCtxSynchronize")
-            else:
+        else:
+            with self._context:
                 self._driver.call("cuStreamSynchronize", c_void_p(stream))
 
     def order(self, first: int, then: int) -> None:
-        with self._context, self._handle_of("cuEventCreate", "cuEventDestroy_v2", _NO_TIMING) as event:
-            self._driver.call("cuEventRecord", event, c_void_p(first))
-            self._driver.call("cuStreamWaitEvent", c_void_p(then), event, 0)
+        self._context.order(first, then)
 
     def mark(self, stream: int) -> Callable[[], bool]:
-        with self._context.beside_capture():
-            if self._has_finished("cuStreamQuery", stream):
-                return lambda: True
-            event = _Allocation(self._driver.get("cuEventCreate", c_void_p, _NO_TIMING), self._destroy_event)
-            self._driver.call("cuEventRecord", c_void_p(event.address), c_void_p(stream))
+        return self._pool.mark(stream)
 
-        def passed() -> bool:
-            with self._context.beside_capture():
-                return self._has_finished("cuEventQuery", event.address)
-
-        return passed
-
-    def _has_finished(self, query: str, handle: int) -> bool:
-        status = getattr(self._driver.library, query)(c_void_p(handle))
-        if status != _NOT_READY:
-            self._driver.check(status, query)
-        return not status
-
-    def _destroy_event(self, event: int) -> None:
-        with self._context:
-            self._driver.call("cuEventDestroy_v2", c_void_p(event))
+    def retire(self, stream: int) -> bool:
+        return self._pool.retire(stream)
 
     def stream_identity(self, stream: int) -> int:
         identity = ctypes.c_uint64()
@@ -207,19 +173,17 @@ class CudaDevice(Gpu):
         return self._driver.get("cuPointerGetAttribute", c_int, _DEVICE_ORDINAL, c_void_p(address))
 
     def is_capturing(self, stream: int) -> bool:
-        status = c_int()
-        if stream:  # The default stream cannot be captured.
-            with self._context:
-                self._driver.call("cuStreamIsCapturing", c_void_p(stream), byref(status))
-        return bool(status.value)
+        return self._context.is_capturing(stream)
 
     def measure(self, work: Callable[[int], None], repeats: int) -> list[float]:
         """By events around replays of a graph, so that the host's time to launch is left out."""
         call, times = self._driver.call, []
         self.synchronize(0)
-        with self._context, contextlib.ExitStack() as stack:
-            stream = stack.enter_context(self._handle_of("cuStreamCreate", "cuStreamDestroy_v2", _NON_BLOCKING))
-            start, end = (stack.enter_context(self._handle_of("cuEventCreate", "cuEventDestroy_v2", 0)) for _ in "se")
+        with self._primary, contextlib.ExitStack() as stack:
+            stream = stack.enter_context(self._primary.made("cuStreamCreate", "cuStreamDestroy_v2", _NON_BLOCKING))
+            start, end = (
+                stack.enter_context(self._primary.made("cuEventCreate", "cuEventDestroy_v2", 0)) for _ in "se"
+            )
             graph = c_void_p()
             call("cuStreamBeginCapture_v2", stream, RELAXED_CAPTURE)
             try:
@@ -229,7 +193,7 @@ class CudaDevice(Gpu):
             stack.callback(call, "cuGraphDestroy", graph)
             flags = ctypes.c_uint64(0)
             ready = stack.enter_context(
-                self._handle_of("cuGraphInstantiateWithFlags", "cuGraphExecDestroy", graph, flags)
+                self._primary.made("cuGraphInstantiateWithFlags", "cuGraphExecDestroy", graph, flags)
             )
             for _ in range(repeats):
                 call("cuGraphLaunch", ready, stream)  # It keeps the GPU busy while the rest is queued.
@@ -239,11 +203,3 @@ class CudaDevice(Gpu):
                 call("cuEventSynchronize", end)
                 times.append(self._driver.get("cuEventElapsedTime", ctypes.c_float, start, end) / 1000)
         return times
-
-    @contextlib.contextmanager
-    def _handle_of(self, create: str, destroy: str, *arguments: Any) -> Iterator[c_void_p]:
-        handle = c_void_p(self._driver.get(create, c_void_p, *arguments))
-        try:
-            yield handle
-        finally:
-            self._driver.call(destroy, handle)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from abc import abstractmethod
+from collections.abc import Callable
 from typing import Any
 
 from numdnn import UnsupportedError
@@ -13,6 +14,9 @@ from .kernel import Kernel
 from .launch import tensors_among
 from .target import Target
 
+# What `bind` takes, for a grid that has so many multiprocessors to itself. With 0, no block may wait for another.
+Fit = Callable[[int], tuple[Kernel, Signature, int, list[Any]]]
+
 
 class Gpu(Device):
     target: Target
@@ -22,6 +26,9 @@ class Gpu(Device):
     @abstractmethod
     def bind(self, kernel: Kernel, signature: Signature, blocks: int, arguments: list[Any]) -> Launch:
         """Compile the kernel if need be, and pack its flattened arguments."""
+
+    def bind_resident(self, fit: Fit) -> Launch:
+        return self.bind(*fit(self.multiprocessors))
 
 
 def gpu_of(plan: Planner) -> Gpu:
@@ -35,3 +42,17 @@ def launch(plan: Planner, kernel: Kernel, blocks: int, *arguments: Any) -> None:
         raise UnsupportedError(f"{kernel.factory} would need {blocks} blocks, which is more than a grid has")
     flat = list(leaves(arguments))
     plan.launch(gpu_of(plan).bind(kernel, signature_of(arguments), blocks, flat), *tensors_among(flat))
+
+
+def launch_resident(plan: Planner, grid: Callable[[int], tuple[Kernel, int, tuple[Any, ...]]]) -> None:
+    """Add a launch whose blocks wait for each other. A stream may have only a part of the card.
+
+    So `grid(multiprocessors)` gives the kernel, blocks and arguments that fit, always with the same tensors.
+    """
+
+    def fit(room: int) -> tuple[Kernel, Signature, int, list[Any]]:
+        kernel, blocks, arguments = grid(room)
+        return kernel, signature_of(arguments), blocks, list(leaves(arguments))
+
+    gpu = gpu_of(plan)
+    plan.launch(gpu.bind_resident(fit), *tensors_among(fit(gpu.multiprocessors)[3]))

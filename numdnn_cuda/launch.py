@@ -6,7 +6,7 @@ import ctypes
 import functools
 import struct
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from numdnn.backend import Tensor
@@ -56,6 +56,8 @@ class Launch:
         self, context: Context, function: int, kernel: Kernel, blocks: int, arguments: list[Any], overlap: bool
     ) -> None:
         self._context, self.function = context, ctypes.c_void_p(function)
+        self.resident = blocks * kernel.cooperative  # The blocks that must all run at once.
+        self.refit: Callable[[int], Launch] | None = None  # Gives its like for fewer multiprocessors.
         attribute, count = (_TOGETHER, 1) if kernel.cooperative else (_OVERLAP, int(overlap))
         self.configuration = _Configuration(
             (blocks, 1, 1), (kernel.threads, 1, 1), kernel.shared_bytes, None, ctypes.pointer(attribute), count
@@ -120,11 +122,22 @@ class Program:
             self._calls.append((ctypes.byref(configuration), launch.function, ctypes.byref(parameters), None))
         self._places = list(slots)
         self._write = struct.Struct(f"{len(slots)}Q").pack_into
+        self._resident = max((launch.resident for launch, _ in steps if launch.refit), default=0)
+        self._refitted: dict[int, Program] = {}
+
+    def _within(self, room: int) -> Program:
+        if room not in self._refitted:
+            steps = [(one.refit(room) if one.refit and one.resident > room else one, at) for one, at in self._steps]
+            self._refitted[room] = Program(self._context, steps)
+        return self._refitted[room]
 
     def run(self, addresses: Sequence[int], stream: int) -> None:
         if not self._context.is_current():
             with self._context:
                 self.run(addresses, stream)
+            return
+        if self._resident and 0 < (room := self._context.share_of(stream)) < self._resident:
+            self._within(room).run(addresses, stream)
             return
         with self._lock:
             self._write(self._block, 0, *[addresses[buffer] + offset for buffer, offset in self._places])

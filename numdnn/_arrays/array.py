@@ -130,7 +130,9 @@ class Array(Viewable):
         if copy or (dl_device is not None and tuple(dl_device) != self.__dlpack_device__()):
             raise BufferError("an Array exports views only; copy it with numdnn.asarray or numdnn.copy")
         if self._device != "cpu" and stream not in (None, -1, 0, dlpack.DEFAULT_STREAM):
-            device_named(self._device).order(0, stream)
+            device = device_named(self._device)
+            if not device.is_capturing(stream):  # A graph waits for nothing outside it.
+                device.order(0, stream)
         carrier = raw_view(self._tensor, self._address, self, self._writable)
         return dlpack.export(carrier, self.dtype, self._device, max_version)
 

@@ -28,8 +28,9 @@ class Export(NamedTuple):
         array = self.array
         if array.device != "cpu" and stream != -1:
             consumer = 0 if stream is None or stream == dlpack.DEFAULT_STREAM else stream
-            if consumer != self.stream:
-                device_named(array.device).order(self.stream, consumer)
+            device = device_named(array.device)
+            if consumer != self.stream and not device.is_capturing(consumer):  # A graph waits for nothing outside it.
+                device.order(self.stream, consumer)
         return dlpack.export(raw_view(array._tensor, array._address, array), array.dtype, array.device, max_version)
 
 

@@ -67,6 +67,6 @@ def _adopt(producer: Any) -> Array:
     tensor = Tensor(shape, strides, dtype_name(dtype, "its dtype"), alignment_of(address))
     device = gpu_holding(address)
     stream = 0 if interface.get("stream") in (None, dlpack.DEFAULT_STREAM) else interface["stream"]
-    if stream:
+    if stream and not device.is_capturing(stream):
         device.order(stream, 0)
     return wrap(tensor, address, device.name, Lease(producer, device, stream), not read_only)

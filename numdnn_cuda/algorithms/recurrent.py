@@ -12,7 +12,7 @@ from numdnn.backend.problems.recurrent import GATES, ClearPadding, Recur, RecurB
 from ..arguments import Long, optional
 from ..geometry.recurrent import SEQUENCES, TEAM, UNITS, Backward, Forward, Loop, Product, Series
 from ..geometry.sweep import WARP, ceil_div
-from ..gpu import Gpu, gpu_of, launch
+from ..gpu import Gpu, gpu_of, launch, launch_resident
 from ..kernel import Kernel
 from .vectors import WIDEST, wide_bytes
 
@@ -69,8 +69,8 @@ def _series(tensor: Tensor | None, dtype: str) -> Series:
 
 def _build(problem: Recur | RecurBackward, product: Product, plan: Planner) -> None:
     (steps, sequences, units), depth, dtype, gpu = _extent(problem), _depth(problem), product.dtype, gpu_of(plan)
-    band = min(ceil_div(units, UNITS), gpu.multiprocessors)
-    bands = min(ceil_div(sequences, product.teams * SEQUENCES), gpu.multiprocessors // band)
+    across = ceil_div(units, UNITS)
+    bands = min(ceil_div(sequences, product.teams * SEQUENCES), max(gpu.multiprocessors // across, 1))
     is_forward = isinstance(problem, Recur)
     weight = problem.weight if is_forward else problem.weight.permute(1, 0)
     if not (weight.is_dense() and weight.has_vectors(1, product.lanes)):
@@ -83,7 +83,7 @@ def _build(problem: Recur | RecurBackward, product: Product, plan: Planner) -> N
         units,
         depth,
         problem.reverse,
-        band,
+        across,
         optional(problem.lengths, "int32"),
         weight,
         _pitch(product, depth),
@@ -94,11 +94,18 @@ def _build(problem: Recur | RecurBackward, product: Product, plan: Planner) -> N
     kind: Any = Forward if is_forward else Backward
     given = {name: getattr(problem, name) for name in kind._fields}
     arrays = kind(*((_series if name in ("y", "dy") else optional)(tensor, dtype) for name, tensor in given.items()))
-    # Every size of resident weight asks for all the shared memory, and so is the same kernel.
-    shared = gpu.target.shared_bytes if product.resident else _shared_bytes(product, depth)
     factory = "recurrent.forward" if is_forward else "recurrent.backward"
-    kernel = Kernel(factory, (problem.cell, product), product.teams * TEAM, 1, shared, cooperative=True)
-    launch(plan, kernel, band * bands, arrays, loop)
+
+    def grid(room: int) -> tuple[Kernel, int, tuple[Any, ...]]:
+        """Any width of band gives the same bits. A block keeps its weights only if it has one tile of units."""
+        band = min(across, room) or 1
+        fitted = product._replace(resident=product.resident and band == across)
+        # Every size of resident weight asks for all the shared memory, and so is the same kernel.
+        shared = gpu.target.shared_bytes if fitted.resident else _shared_bytes(fitted, depth)
+        kernel = Kernel(factory, (problem.cell, fitted), product.teams * TEAM, 1, shared, cooperative=room > 0)
+        return kernel, band * min(bands, room // band or bands), (arrays, loop._replace(band=band))
+
+    launch_resident(plan, grid)
 
 
 def _clear_padding(problem: ClearPadding, plan: Planner) -> None:

@@ -11,14 +11,12 @@ import threading
 from ctypes import c_char_p, c_int, c_size_t, c_uint, c_uint64, c_void_p
 from typing import NamedTuple
 
-INVALID_VALUE, OUT_OF_MEMORY, INVALID_IMAGE, INVALID_CONTEXT, UNKNOWN = 1, 2, 200, 201, 999
+from .fake_streams import IMPLICIT, INVALID_VALUE, Refused, Streams, put, require, takes
+
+OUT_OF_MEMORY, INVALID_IMAGE, INVALID_CONTEXT, UNSUPPORTED_AFFINITY, TOO_LARGE, UNKNOWN = 2, 200, 201, 224, 720, 999
 # Kilobytes of shared memory for one block, by compute capability. From the programming guide.
 SHARED = {52: 48, 60: 48, 61: 48, 70: 96, 75: 64, 80: 163, 86: 99, 87: 163, 89: 99, 90: 227, 100: 227, 120: 99}
 MULTIPROCESSORS, MEMORY = 20, 1 << 30
-
-
-class Refused(Exception):
-    pass
 
 
 class Launched(NamedTuple):
@@ -29,35 +27,22 @@ class Launched(NamedTuple):
     parameters: tuple  # The first eight bytes of each, as many as `Library.parameters` says.
 
 
-def require(condition, status=INVALID_VALUE):
-    if not condition:
-        raise Refused(status)
-
-
-def put(address, value, kind=c_uint64):
-    kind.from_address(address).value = value
-
-
 def read(address, kind, count):
     return list((kind * count).from_address(address))
 
 
-def takes(*kinds, in_context=True):
-    def declare(function):
-        function.kinds, function.in_context = kinds, in_context
-        return function
-
-    return declare
-
-
-class Library:
+class Library(Streams):
     """What `ctypes.CDLL` would return. A GPU's primary context is `context(ordinal)`, and its memory is the host's."""
 
     def __init__(self, capabilities, version=13000):
+        super().__init__()
+        self.cooperates, self.affinity, self.loads_later_minors = True, 0, True
+        self.freed = {}  # The launches that each address's release follows.
+        self._greens, self._graphs_own, self._spent = {}, set(), []
         self.capabilities, self.version, self.init_status = capabilities, version, 0
         self.calls, self.launches, self.blocks, self.parameters = collections.Counter(), [], {}, 0
         self._current, self._handles, self._objects = {}, itertools.count(1 << 40), {}
-        for name, method in vars(Library).items():
+        for name, method in (vars(Streams) | vars(Library)).items():
             if name.startswith("cu"):
                 setattr(self, name, ctypes.CFUNCTYPE(c_int, *method.kinds)(self._entry(method)))
 
@@ -83,9 +68,18 @@ class Library:
     def thread_context(self):
         return self._current.get(threading.current_thread(), 0)
 
+    def new_green(self, multiprocessors):
+        """A green context on the first GPU. The handle also serves as its context."""
+        self._greens[handle := next(self._handles)] = multiprocessors
+        return handle
+
+    @property
+    def thread_green(self):
+        return self.thread_context if self.thread_context in self._greens else 0
+
     @property
     def _ordinal(self):
-        return self.thread_context - self.context(0)
+        return 0 if self.thread_green else self.thread_context - self.context(0)
 
     def _create(self, result, **facts):
         put(result, handle := next(self._handles))
@@ -130,7 +124,7 @@ class Library:
     @takes(c_void_p, c_int, c_int, in_context=False)
     def cuDeviceGetAttribute(self, result, which, device):
         major, minor = divmod(self.capabilities[device], 10)
-        put(result, {16: MULTIPROCESSORS, 75: major, 76: minor, 115: 1}[which], c_int)
+        put(result, {16: MULTIPROCESSORS, 75: major, 76: minor, 95: self.cooperates, 115: 1}[which], c_int)
 
     @takes(c_void_p, c_int, in_context=False)
     def cuDevicePrimaryCtxRetain(self, result, device):
@@ -144,13 +138,19 @@ class Library:
     def cuCtxSetCurrent(self, context):
         self._current[threading.current_thread()] = context
 
-    @takes(c_void_p, in_context=False)
-    def cuThreadExchangeStreamCaptureMode(self, mode):
-        pass
-
     @takes(c_void_p)
-    def cuStreamSynchronize(self, stream):
-        pass
+    def cuCtxGetDevice(self, result):
+        put(result, self._ordinal, c_int)
+
+    @takes(c_void_p, c_int)
+    def cuCtxGetExecAffinity(self, result, kind):
+        require(self.affinity and kind == 0, UNSUPPORTED_AFFINITY)
+        put(result + 4, self.affinity, c_uint)
+
+    @takes(c_void_p, c_void_p, c_int, in_context=False)
+    def cuGreenCtxGetDevResource(self, green, result, kind):
+        require(kind == 1)
+        ctypes.memmove(result, struct.pack("i92xI44x", kind, self._greens[green]), 144)
 
     @takes(c_void_p, c_void_p)
     def cuMemPoolCreate(self, result, properties):
@@ -161,17 +161,48 @@ class Library:
     def cuMemPoolSetAttribute(self, pool, which, value):
         self._own(pool)
 
-    @takes(c_void_p, c_size_t, c_void_p, c_void_p)
-    def cuMemAllocFromPoolAsync(self, result, nbytes, pool, stream):
-        self._own(pool)
+    def _allocate(self, result, nbytes):
         require(nbytes <= MEMORY, OUT_OF_MEMORY)
         block = ctypes.create_string_buffer(nbytes + 256)
         put(result, start := ctypes.addressof(block) + -ctypes.addressof(block) % 256)
         self.blocks[start] = block, self._ordinal
+        return start
+
+    def _free(self, address, after):
+        block, ordinal = self.blocks.pop(address)
+        require(ordinal == self._ordinal)
+        self.freed[address] = after
+        self._spent.append(block)  # So that no address comes twice.
+
+    @takes(c_void_p, c_size_t)
+    def cuMemAlloc_v2(self, result, nbytes):
+        self._unsafe()
+        self._allocate(result, nbytes)
+
+    @takes(c_void_p)
+    def cuMemFree_v2(self, address):
+        """It waits for every stream, the default one too."""
+        self._unsafe()
+        self._spoil(self._captures(blocking=True), IMPLICIT)
+        self._free(address, range(len(self.launches)))
+
+    @takes(c_void_p, c_size_t, c_void_p, c_void_p)
+    def cuMemAllocFromPoolAsync(self, result, nbytes, pool, stream):
+        self._own(pool)
+        if self._queue(stream).capture:
+            self._graphs_own.add(self._allocate(result, nbytes))
+        else:
+            self._unsafe()
+            self._allocate(result, nbytes)
 
     @takes(c_void_p, c_void_p)
-    def cuMemFreeAsync(self, address, stream):
-        require(self.blocks.pop(address)[1] == self._ordinal)
+    def cuMemFreeAsync(self, address, handle):
+        stream = self._queue(handle)
+        if not stream.capture:
+            self._unsafe()
+        elif address not in self._graphs_own:
+            self._spoil([stream.capture], INVALID_VALUE)
+        self._free(address, stream.after)
 
     @takes(c_void_p, c_int, c_void_p, in_context=False)
     def cuPointerGetAttribute(self, result, which, address):
@@ -181,6 +212,7 @@ class Library:
     @takes(c_void_p, c_void_p, c_size_t, c_void_p)
     def cuMemcpyAsync(self, target, source, nbytes, stream):
         require({self._holder(target), self._holder(source)} <= {None, self._ordinal})
+        self._queue(stream)
         ctypes.memmove(target, source, nbytes)
 
     @takes(c_void_p, c_void_p, c_void_p, c_void_p, c_size_t, c_void_p)
@@ -191,8 +223,28 @@ class Library:
     @takes(c_void_p, c_char_p)
     def cuModuleLoadData(self, result, image):
         """Here a cubin is the version of CUDA that assembled it."""
-        require(int(image) // 1000 <= self.version // 1000, INVALID_IMAGE)
+        step = 1000 if self.loads_later_minors else 1
+        require(int(image) // step <= self.version // step, INVALID_IMAGE)
+        require(not self.thread_green, INVALID_CONTEXT)  # The module would go with it.
+        self._unsafe()
         self._create(result)
+
+    @takes(c_uint, c_void_p, c_void_p, c_void_p)
+    def cuLinkCreate_v2(self, count, keys, values, result):
+        self._create(result, cubin=ctypes.create_string_buffer(b"%d" % self.version, 5))
+
+    @takes(c_void_p, c_int, c_char_p, c_size_t, c_char_p, c_uint, c_void_p, c_void_p)
+    def cuLinkAddData_v2(self, state, *rest):
+        self._own(state)
+
+    @takes(c_void_p, c_void_p, c_void_p)
+    def cuLinkComplete(self, state, result, size):
+        put(result, ctypes.addressof(self._own(state)["cubin"]))
+        put(size, 5)
+
+    @takes(c_void_p)
+    def cuLinkDestroy(self, state):
+        del self._objects[state]
 
     @takes(c_void_p, c_void_p, c_char_p)
     def cuModuleGetFunction(self, result, module, name):
@@ -211,9 +263,14 @@ class Library:
         attributes = tuple(read(first + 72 * index, c_int, 1)[0] for index in range(count))
         require(0 < grid[0] < 2**31 and grid[1:] == block[1:] == (1, 1) and 0 < block[0] <= 1024)
         require(shared <= self._own(function)["shared"])
-        require(2 not in attributes or grid[0] <= MULTIPROCESSORS)  # A cooperative grid is resident all at once.
+        if 2 in attributes:  # A cooperative grid is resident all at once.
+            require(self.cooperates)
+            require(
+                grid[0] <= self._greens.get(self._stream(stream).green, self.affinity or MULTIPROCESSORS), TOO_LARGE
+            )
         require(6 not in attributes or self.capabilities[self._ordinal] >= 90)  # Programmatic dependent launch.
         values = tuple(read(place, c_uint64, 1)[0] for place in read(parameters, c_uint64, self.parameters))
+        self._launched(stream, len(self.launches))
         self.launches.append(Launched(self._ordinal, grid[0], stream, attributes, values))
 
     def _check_map(self, target, dtype, rank, address, sizes, strides, steps, run, swizzle):

@@ -2,6 +2,7 @@
 
 import os
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -49,8 +50,14 @@ def test_listing_the_devices_makes_no_context(machine):
 
 
 def test_a_gpu_that_is_too_old_hides_no_other(machine):
-    machine(52, 86)
+    library = machine(52, 86)
     assert numdnn.devices() == ["cpu", "cuda:1"]
+    x = relu_on("cuda")
+    producer = SimpleNamespace(__cuda_array_interface__=x.__cuda_array_interface__)
+    made = numdnn.activation(producer, "relu"), numdnn.zeros(2, device="cuda"), numdnn.constant(VALUES, "cuda")
+    numdnn.synchronize("cuda")
+    assert {array.device for array in (x, *made)} == {"cuda:1"}
+    assert library.calls["cuDevicePrimaryCtxRetain"] == 1 and not library.thread_context
     machine(52)
     with pytest.raises(numdnn.DeviceError, match="sm_52, and numdnn needs sm_60"):
         relu_on("cuda")
@@ -77,6 +84,7 @@ def test_a_thread_stays_on_its_own_device(machine, own, used, left):
 
     with ThreadPoolExecutor(1) as pool:
         assert pool.submit(work).result() == contexts[left]
+    numdnn.synchronize(f"cuda:{used}")
     assert [launch.ordinal for launch in library.launches] == [used] and not library.blocks
 
 
@@ -127,18 +135,19 @@ def test_running_out_of_memory_leaks_nothing_and_leaves_the_device_usable(machin
     x = numdnn.zeros((1, 1, 1), device="cuda")
     with pytest.raises(numdnn.OutOfMemoryError):
         numdnn.interpolate(x, MEMORY)
+    numdnn.synchronize("cuda")
     assert len(library.blocks) == 1
     assert numdnn.interpolate(x, 4).shape == (1, 1, 4)
 
 
-def test_code_from_a_later_cuda_is_assembled_again_once(machine, monkeypatch):
+def test_code_from_a_later_cuda_is_assembled_again_once(machine):
     machine(80, version=13000)
     relu_on("cuda")
-    for _ in range(2):
+    for links in (1, 0):
         library = machine(80, version=12040)
         relu_on("cuda")
         assert len(library.launches) == 1
-        monkeypatch.setattr("numdnn_cuda.device.assemble", lambda *arguments: pytest.fail("it was not cached"))
+        assert library.calls["cuLinkComplete"] == links
 
 
 @pytest.mark.filterwarnings("ignore:.*fork")

@@ -69,8 +69,8 @@ def test_a_new_thread_needs_no_context_of_its_own():
 def test_the_driver_alone_can_assemble_and_a_warm_start_imports_no_numba(python, tmp_path):
     program = """
         import sys, numpy, numdnn
-        from numdnn_cuda import assembler
-        assembler.find_nvjitlink = lambda major: None
+        from numdnn_cuda import nvjitlink
+        nvjitlink.installed = lambda major: ()
         x = numdnn.asarray(numpy.ones((1, 4, 4, 64), "float16"), "cuda")
         y = numdnn.conv(x, numdnn.asarray(numpy.ones((64, 64, 1, 1), "float16"), "cuda"), channel_axis=-1)
         print(numpy.unique(numdnn.asarray(y, "cpu")), "numba" in sys.modules)
