@@ -37,7 +37,7 @@ LAYERS = {
         "__init__",
     ],
     "numdnn_cuda": [
-        "target driver context assembler tensor_map arguments kernel",
+        "target driver context pool nvjitlink assembler tensor_map arguments kernel",
         "geometry",
         "compiler",
         "language",
