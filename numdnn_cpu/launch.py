@@ -13,6 +13,7 @@ from .device import ForeignDevice, as_cpu
 from .encoding import STACK_BYTES, encode
 from .program import Job
 from .variants import Variant
+from .workers import codes as pool_codes
 
 _CYCLES_PER_WORKER = 12_000  # With less to do, a worker costs more to call on than it saves.
 _BYTES_PER_CYCLE = 16  # Between a core and the outer caches.
@@ -70,6 +71,9 @@ def launch(
     device = as_cpu(plan.device)
     target = device.variant.target
     code = loader.Code(factory, options, target, type(geometry), tuple(operand.dtype for operand in operands))
+    caller, worker, member = pool_codes(target)
+    if plan.lacks(*map(loader.recipe, (code, caller, worker, *[member] * isinstance(device, ForeignDevice)))):
+        return
     if isinstance(device, ForeignDevice):
         device.need(code)
         return

@@ -8,7 +8,7 @@ from collections.abc import Hashable
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
-from numdnn.backend import kernel_key, machine_code
+from numdnn.backend import Recipe, kernel_key
 
 from . import system
 from .variants import Target
@@ -44,16 +44,21 @@ def compile_code(code: Code) -> Compiled:
     return compile_kernel(function, code.target, code.geometry, code.dtypes)
 
 
+def _linked(code: Code) -> bytes:
+    from .simd.linker import link
+
+    return link(compile_code(code).object_file())
+
+
+@functools.cache
+def recipe(code: Code) -> Recipe:
+    key = kernel_key([code.module], code)  # `Code` brings in this module, and so the compiler.
+    return Recipe(f"cpu-{code.factory}", key, functools.partial(_linked, code), [SHIPPED])
+
+
 def image(code: Code) -> bytes:
     """The linked code, for any target."""
-
-    def build() -> bytes:
-        from .simd.linker import link
-
-        return link(compile_code(code).object_file())
-
-    key = kernel_key([code.module], code)  # `Code` brings in this module, and so the compiler.
-    return machine_code(f"cpu-{code.factory}", key, build, [SHIPPED])
+    return recipe(code).code()
 
 
 @functools.cache

@@ -10,7 +10,7 @@ from ctypes import byref, c_int, c_size_t, c_void_p
 from typing import Any
 
 from numdnn import DeviceError
-from numdnn.backend import Step
+from numdnn.backend import Recipe, Step
 
 from .arguments import Signature
 from .assembler import assemble, assemble_in_driver
@@ -99,13 +99,20 @@ class CudaDevice(Gpu):
         function = self._functions[kernel, signature]
         return Launch(self._context, function, kernel, blocks, arguments, self.target.overlaps_launches)
 
+    def recipes(self, kernel: Kernel, signature: Signature) -> list[Recipe]:
+        return [] if (kernel, signature) in self._functions else [kernel.recipe(signature, self.target, self._assemble)]
+
+    def _assemble(self, ptx: str, target: Target) -> bytes:
+        with self._primary.beside_capture():  # Any thread may call.
+            return assemble(self._driver, ptx, target)
+
     def _load(self, kernel: Kernel, signature: Signature) -> c_void_p:
         """A cubin may come from a later CUDA than this driver's, which then assembles one of its own."""
-        cubin, driver = functools.partial(kernel.cubin, signature, self.target), self._driver
-        module, load = c_void_p(), self._driver.library.cuModuleLoadData
-        status = load(byref(module), cubin(functools.partial(assemble, driver)))
+        module, load, driver = c_void_p(), self._driver.library.cuModuleLoadData, self._driver
+        status = load(byref(module), kernel.recipe(signature, self.target, self._assemble).code())
         if status in _FOREIGN_CODE:
-            status = load(byref(module), cubin(lambda ptx, _: assemble_in_driver(driver, ptx), driver.version))
+            own = kernel.recipe(signature, self.target, lambda ptx, _: assemble_in_driver(driver, ptx), driver.version)
+            status = load(byref(module), own.code())
         self._driver.check(status, "cuModuleLoadData")
         return module
 

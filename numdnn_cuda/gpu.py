@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 from numdnn import UnsupportedError
-from numdnn.backend import Device, Launch, Planner
+from numdnn.backend import Device, Launch, Planner, Recipe
 
 from .arguments import INT32_MAX, Signature, leaves, signature_of
 from .kernel import Kernel
@@ -22,6 +22,10 @@ class Gpu(Device):
     target: Target
     multiprocessors: int
     driver_version: int | None = None  # As 12040 for CUDA 12.4. None if there is no driver to suit.
+
+    def recipes(self, kernel: Kernel, signature: Signature) -> list[Recipe]:
+        """What `bind` would take from the cache."""
+        return []
 
     @abstractmethod
     def bind(self, kernel: Kernel, signature: Signature, blocks: int, arguments: list[Any]) -> Launch:
@@ -40,8 +44,9 @@ def launch(plan: Planner, kernel: Kernel, blocks: int, *arguments: Any) -> None:
     """Add a launch of `blocks` blocks to the plan."""
     if blocks > INT32_MAX:
         raise UnsupportedError(f"{kernel.factory} would need {blocks} blocks, which is more than a grid has")
-    flat = list(leaves(arguments))
-    plan.launch(gpu_of(plan).bind(kernel, signature_of(arguments), blocks, flat), *tensors_among(flat))
+    gpu, signature, flat = gpu_of(plan), signature_of(arguments), list(leaves(arguments))
+    if not plan.lacks(*gpu.recipes(kernel, signature)):
+        plan.launch(gpu.bind(kernel, signature, blocks, flat), *tensors_among(flat))
 
 
 def launch_resident(plan: Planner, grid: Callable[[int], tuple[Kernel, int, tuple[Any, ...]]]) -> None:

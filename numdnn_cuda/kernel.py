@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import functools
 import importlib
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from numdnn.backend import kernel_key, machine_code
+from numdnn.backend import Recipe, kernel_key
 
 from .arguments import Signature
 from .target import Target
@@ -35,16 +36,18 @@ class Kernel(NamedTuple):
     def function(self) -> Callable[..., None]:
         return getattr(importlib.import_module(self.module), self.factory.rpartition(".")[2])(*self.options)
 
-    def cubin(
+    def recipe(
         self, signature: Signature, target: Target, assemble: Callable[[str, Target], bytes], driver_version: int = 0
-    ) -> bytes:
-        """From the cache, or else compiled, which imports Numba. With `driver_version`, other drivers share none."""
-
-        def build() -> bytes:
-            from .compiler.codegen import to_ptx
-
-            return assemble(to_ptx(self, signature, target), target)
-
+    ) -> Recipe:
+        """For its cubin. With `driver_version`, other drivers share none."""
         # `self` brings in this module, and so the compiler.
         key = kernel_key([self.module, f"{__package__}.assembler"], self, signature, target, driver_version)
-        return machine_code(f"cuda-{self.factory}", key, build, [_PACKAGE / "code"])
+        build = functools.partial(_ptx, self, signature, target)
+        return Recipe(f"cuda-{self.factory}", key, build, [_PACKAGE / "code"], lambda ptx: assemble(ptx, target))
+
+
+def _ptx(kernel: Kernel, signature: Signature, target: Target) -> str:
+    """This imports Numba."""
+    from .compiler.codegen import to_ptx
+
+    return to_ptx(kernel, signature, target)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any, NoReturn
 
 from numdnn import DeviceError
-from numdnn.backend import Launch
+from numdnn.backend import Launch, Recipe
 
 from .arguments import Signature
 from .assembler import assemble_offline
@@ -24,8 +24,12 @@ class OfflineGpu(Gpu):
         self.name, self.model = "cuda:0", self.target.real
         self.multiprocessors = _MULTIPROCESSORS.get(self.target.capability, 80)
 
+    def recipes(self, kernel: Kernel, signature: Signature) -> list[Recipe]:
+        return [kernel.recipe(signature, self.target, lambda ptx, target: assemble_offline(ptx, target)[0])]
+
     def bind(self, kernel: Kernel, signature: Signature, blocks: int, arguments: list[Any]) -> Launch:
-        kernel.cubin(signature, self.target, lambda ptx, target: assemble_offline(ptx, target)[0])
+        for recipe in self.recipes(kernel, signature):
+            recipe.code()
         return self._absent
 
     def _absent(self, *arguments: Any, **keywords: Any) -> NoReturn:

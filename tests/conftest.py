@@ -10,6 +10,7 @@ from pathlib import Path
 
 # Under pytest-xdist, the reference's matrix products would have every worker take every core.
 os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+os.environ["NUMDNN_COMPILE_JOBS"] = "1"  # So would compiling, and a worker process would miss what a test patches.
 
 import numpy as np
 import pytest

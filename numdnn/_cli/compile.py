@@ -12,15 +12,17 @@ from __future__ import annotations
 import argparse
 import functools
 import json
-from pathlib import Path
+from collections.abc import Iterator
 
 from .._config import typed_path
 from .._errors import ArgumentError
 from .._runtime import registry
-from .._runtime.choosing import Offers, Task, make_plan
+from .._runtime.choosing import Offers, Task, choose, missing_for
+from .._runtime.compiling import jobs
 from .._runtime.options import Options
-from ..backend import FLOATS, Device, Problem, cache
-from .jobs import check_jobs, share
+from ..backend import FLOATS, Device, Problem, Recipe, cache
+from ..backend._workers import compile_together
+from .jobs import check_jobs
 from .logs import read_file
 from .output import Progress, table
 from .workload import blaming
@@ -35,7 +37,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--output", metavar="DIR", help="default: the cache")
     add("--dtype", action="append", choices=FLOATS, help="of the common kernels; may be repeated (default: float32)")
     add("--every", action="store_true", help="compile every algorithm that fits, and not only the one chosen")
-    add("--jobs", type=int, default=1, metavar="N", help="processes to use (default: 1)")
+    add("--jobs", type=int, metavar="N", help="processes to use (default: one for each core, up to 8)")
     add("--list", action="store_true", help="print the targets, and compile nothing")
     add("--json", action="store_true", help="print JSON instead of tables")
 
@@ -46,7 +48,8 @@ def run(arguments: argparse.Namespace) -> int:
         listed = [dict(zip(columns, row, strict=True)) for row in rows]
         print(json.dumps(listed, indent=2) if arguments.json else table([columns, *rows]))
         return 0
-    check_jobs(arguments.jobs)
+    if arguments.jobs is not None:
+        check_jobs(arguments.jobs)
     if not arguments.target:
         raise ArgumentError(f"--target is required; the targets are {', '.join(row[0] for row in _targets())}")
     targets = list(dict.fromkeys(arguments.target))
@@ -58,13 +61,17 @@ def run(arguments: argparse.Namespace) -> int:
         cache.make_private(output)
     before = len(cache.stored(output))
 
-    work = [(target, *item) for target in targets for item in wanted]
-    progress = Progress(len(work), "problems")
+    cache.export_to(output)
     try:
-        for _ in share(functools.partial(_compile, output, arguments.every), work, arguments.jobs):
-            progress.advance()
+        missing = {recipe.key: recipe for target in targets for recipe in _missing(target, wanted, arguments.every)}
+        progress = Progress(len(missing), "kernels")
+        try:
+            with blaming("compile a kernel"):
+                compile_together(missing.values(), arguments.jobs or jobs(), progress.advance)
+        finally:
+            progress.clear()
     finally:
-        progress.clear()
+        cache.export_to(None)
     added = len(cache.stored(output)) - before
     if arguments.json:
         print(json.dumps({"targets": targets, "problems": len(wanted), "compiled": added, "output": str(output)}))
@@ -97,14 +104,13 @@ def _wanted(file: str | None, dtypes: list[str] | None) -> list[Wanted]:
     return list(dict.fromkeys((str(line.problem), line.algorithm) for line in read_file(file) if not line.included))
 
 
-def _compile(output: Path, every: bool, target: str, line: str, logged: str | None) -> None:
+def _missing(target: str, wanted: list[Wanted], every: bool) -> Iterator[Recipe]:
     """The target's own choice, and the logged algorithm if the target has it, as it may have been forced or tuned."""
-    problem, device = Problem.parse(line), _device(target)
-    cache.export_to(output)
-    try:
+    device = _device(target)
+    for line, logged in wanted:
+        problem = Problem.parse(line)
         with blaming(f"compile `{line}` for {target}"):
-            names = list(Offers(problem, device).candidates)
-            for name in [None, *(name for name in names[1:] if every or name == logged)]:
-                make_plan([Task(problem, Options(algorithm=name))], device, list(problem.tensors))
-    finally:
-        cache.export_to(None)
+            offers = Offers(problem, device)
+            others = (offer for name, offer in offers.candidates.items() if every or name == logged)
+            for candidate in {one.name: one for one in (choose(problem, device, Options()), *others)}.values():
+                yield from missing_for(Task(problem, Options()), candidate, device)

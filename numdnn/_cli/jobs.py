@@ -25,9 +25,10 @@ def share(function: Callable[..., R], work: Sequence[tuple[Any, ...]], jobs: int
     from concurrent.futures import BrokenExecutor, ProcessPoolExecutor, as_completed
     from multiprocessing import get_context
 
-    for name in ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS"):  # The reference's matrix products would take every core.
+    # The reference's matrix products would take every core, and so would compiling.
+    for name in ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "NUMDNN_COMPILE_JOBS"):
         os.environ.setdefault(name, "1")
-    # Neighbouring items share kernels, so the jobs start far apart, and do not all compile the same ones.
+    # Neighbouring items share kernels, so the jobs start far apart, and seldom wait for the same one.
     part = -(-len(work) // jobs)
     spread = [item for start in range(part) for item in work[start::part]]
     # A GPU's context does not survive a fork. Ctrl-C ends the jobs at once, with no traceback from each.

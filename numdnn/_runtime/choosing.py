@@ -9,9 +9,10 @@ from typing import NamedTuple
 
 from .._errors import ArgumentError, UnsupportedError
 from .._log import log
-from ..backend import Backend, Candidate, Device, Memory, Planner, Problem, Refusal
+from ..backend import Backend, Candidate, Device, Memory, Planner, Problem, Recipe, Refusal
 from ..backend.plan import Packing, Plan
 from . import record, registry
+from .compiling import compile_missing
 from .limits import Limit
 from .options import Options
 
@@ -147,6 +148,25 @@ class Builder:
         candidate.build(self.planner)
 
 
+def _built(device: Device, fill: Callable[[Builder], None], watch: Callable[[Choice], None]) -> Planner:
+    """If the first attempt lacks kernels, they are compiled together for a second."""
+    builder, missing = Builder(device, watch), list[Recipe]()
+    builder.planner._missing = missing
+    fill(builder)
+    if missing:
+        compile_missing(missing, builder.planner.threads)
+        fill(builder := Builder(device, watch=lambda choice: None))
+    return builder.planner
+
+
+def missing_for(task: Task, candidate: Candidate, device: Device) -> list[Recipe]:
+    """The kernels that a candidate lacks, so that those of many plans can be compiled together."""
+    builder, missing = Builder(device, watch=lambda choice: None), list[Recipe]()
+    builder.planner._missing = missing
+    builder.add(task, candidate)
+    return missing
+
+
 def make_plan(
     tasks: Sequence[Task],
     device: Device,
@@ -166,18 +186,21 @@ def make_plan(
     for pattern, problem in unmatched.items():
         names = list(Offers(problem, device).candidates)
         raise ArgumentError(f"algorithm={pattern!r} matches no candidate; {problem.op} has {names}")
-    builder = Builder(device)
-    for count, (task, candidate) in enumerate(zip(tasks, chosen, strict=True), 1):
-        builder.add(task, candidate)
-        for limit in (limit for limit in limits if limit.after == count):
-            builder.planner.launch(limit.check, limit.tensor)
-    return builder.planner.finish(buffers)
+
+    def fill(builder: Builder) -> None:
+        for count, (task, candidate) in enumerate(zip(tasks, chosen, strict=True), 1):
+            builder.add(task, candidate)
+            for limit in (limit for limit in limits if limit.after == count):
+                builder.planner.launch(limit.check, limit.tensor)
+
+    return _built(device, fill, _log_choice).finish(buffers)
 
 
 def choices_of(problem: Problem, device: Device, options: Options) -> list[Choice]:
     """The choice for a problem, and those for the problems that it includes. This builds them."""
     choices: list[Choice] = []
-    Builder(device, choices.append).add(Task(problem, options), choose(problem, device, options))
+    candidate = choose(problem, device, options)
+    _built(device, lambda builder: builder.add(Task(problem, options), candidate), choices.append)
     return choices
 
 

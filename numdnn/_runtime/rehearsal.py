@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import itertools
 import math
 from collections.abc import Callable
@@ -11,12 +12,13 @@ import numpy as np
 
 from .._errors import UnsupportedError
 from .._reference.numbers import encode
-from ..backend import FLOATS, Candidate, Device, Memory, Planner, Problem, Tensor
+from ..backend import FLOATS, Candidate, Device, Memory, Planner, Problem, Recipe, Tensor
 from ..backend.plan import Plan
 from ..backend.problems.conv import Conv
 from ..backend.problems.pool import MaxPool, MaxPoolBackward
 from ..backend.tensor import MAX_ALIGNMENT
-from .choosing import Builder, Offers, Task, choose, pack
+from .choosing import Builder, Offers, Task, choose, missing_for, pack
+from .compiling import compile_missing
 from .options import Options
 
 Run = Callable[[int], None]  # Launches a plan once, on a stream.
@@ -48,6 +50,12 @@ class Rehearsal:
     def _plans(self, task: Task) -> dict[str, Plan]:
         offers, plans, failures = Offers(task.problem, self._device, task.options.backend), {}, []
         offers.first()  # Raises if there is none.
+        missing: list[Recipe] = []
+        for candidate in offers.candidates.values():
+            with contextlib.suppress(UnsupportedError):
+                missing += missing_for(task, candidate, self._device)
+        with contextlib.suppress(UnsupportedError):  # Its own plan will say so again.
+            compile_missing(missing, task.options.threads)
         for name, candidate in offers.candidates.items():
             try:
                 plans[name] = self._plan(task, candidate)

@@ -6,7 +6,7 @@ This package's other modules are private.
 
 from ._sources import kernel_key, source_digest
 from .activations import IDENTITY, Activation, Formula, formula
-from .cache import machine_code
+from .cache import Recipe, machine_code
 from .contract import ENTRY_POINT_GROUP, Backend, Candidate, Device, Memory, Proposals, Refusal
 from .elementary import Arithmetic, Elementary
 from .families import Families
@@ -29,6 +29,6 @@ from .window import Window
 __all__ = [
     "CHANNELS_FIRST", "CHANNELS_LAST", "ENTRY_POINT_GROUP", "FLOATS", "IDENTITY", "ITEMSIZES",
     "Activation", "Arithmetic", "Backend", "Candidate", "Device", "Elementary", "Families", "Formula", "Launch",
-    "Memory", "Order", "Plan", "Planner", "Problem", "Proposals", "Refusal", "Step", "Tensor", "Window",
+    "Memory", "Order", "Plan", "Planner", "Problem", "Proposals", "Recipe", "Refusal", "Step", "Tensor", "Window",
     "accumulator_dtype", "coalesce", "formula", "kernel_key", "machine_code", "source_digest", "sum_dtype",
 ]  # fmt: skip

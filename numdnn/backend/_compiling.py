@@ -19,6 +19,10 @@ _NOTICE_AFTER_SECONDS = 1.0
 _seconds_compiling = 0.0
 
 
+def has_compiled() -> bool:
+    return _seconds_compiling > 0
+
+
 def announce(directory: Path) -> None:
     """Say why the program is slow, once it has been."""
     if _seconds_compiling >= _NOTICE_AFTER_SECONDS:

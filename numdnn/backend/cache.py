@@ -10,7 +10,7 @@ import stat
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from .. import _config
 from .._errors import ArgumentError
@@ -19,12 +19,32 @@ from ._compiling import announce, interrupt_deferred, timed
 from ._sources import edited
 
 _DIGEST_BYTES = hashlib.sha256().digest_size
-_OWN_FILE = re.compile(r".+-[0-9a-f]{32}\.bin(\.\w+\.part)?")  # NUMDNN_CACHE_DIR may hold other things too.
+_OWN_FILE = re.compile(r".+-[0-9a-f]{32}\.bin(\.\w+\.part|\.lock)?")  # NUMDNN_CACHE_DIR may hold other things too.
 _TRIMS_PER_FILL = 16  # Listing the cache takes long, so a trim makes this part of it free.
 _PATIENCE_SECONDS = 60  # For a lock. No kernel takes so long.
 
 _bytes_until_trim = 0
 _export: Path | None = None
+_prepared: dict[str, bytes] = {}  # By key: compiled for a plan, which has yet to ask for it.
+_served: set[str] = set()
+
+
+class Recipe(NamedTuple):
+    """What `machine_code` takes, in a form that lets `Planner.lacks` have it compiled by another process.
+
+    So `build` must be a `functools.partial` of a module's function, with arguments that can be pickled.
+    `finish` makes the code from its result, in any thread of this process.
+    """
+
+    name: str
+    key: str
+    build: Callable[[], Any]
+    shipped: Sequence[Path] = ()
+    finish: Callable[[Any], bytes] = bytes
+
+    def code(self) -> bytes:
+        """From the cache, or else compiled now."""
+        return machine_code(self.name, self.key, lambda: self.finish(self.build()), self.shipped)
 
 
 class Stored(NamedTuple):
@@ -40,18 +60,21 @@ def cache_directory() -> Path:
 
 
 @contextlib.contextmanager
-def locked(path: Path) -> Iterator[None]:
+def locked(path: Path, wait: bool = True) -> Iterator[bool]:
     """Keep other threads and processes from working on `path`. The system releases the lock of one that dies.
 
-    A lock only saves work, so one that cannot be made, or whose holder seems to be stopped, is done without.
+    Gives False if another has the lock, and `wait` is False. A lock only saves work, so one that cannot be made,
+    or whose holder seems to be stopped, is done without.
     """
     import filelock  # Slow to import, and a warm start locks nothing.
 
-    lock = filelock.FileLock(f"{os.path.realpath(path)}.lock", _PATIENCE_SECONDS)
-    with contextlib.suppress(OSError, NotImplementedError):
-        lock.acquire()
+    lock, free = filelock.FileLock(f"{path}.lock", _PATIENCE_SECONDS if wait else 0), True
     try:
-        yield
+        lock.acquire()
+    except (OSError, NotImplementedError) as error:
+        free = wait or not isinstance(error, filelock.Timeout)
+    try:
+        yield free
     finally:
         if lock.is_locked:
             with contextlib.suppress(OSError):
@@ -64,23 +87,69 @@ def machine_code(name: str, key: str, build: Callable[[], bytes], shipped: Seque
 
     `key` must cover all that the code depends on: sources, target and options. `name` labels the
     file and the log. `shipped` folders are read before the user's cache and never written. A cache
-    that cannot be read or written only costs time.
+    that cannot be read or written only costs time. While one thread or process builds it, the others wait.
     """
-    file = f"{name}-{hashlib.sha256(key.encode()).hexdigest()[:32]}.bin"
-    folder = cache_directory() / "code"
-    for layer in (*shipped, folder) if _export is None else (_export,):
-        if (code := _read(layer / file, key)) is not None:
+    recipe = Recipe(name, key, build, shipped)
+    code = _prepared.pop(key, None) or _find(recipe)
+    if code is None:
+        code = _compile(recipe, build, wait=True)
+    assert code is not None
+    _served.add(key)
+    return code
+
+
+def lacks(recipe: Recipe) -> bool:
+    """Whether it would have to be compiled. A backend keeps what it has once been given."""
+    if recipe.key in _served or recipe.key in _prepared:
+        return False
+    file = _file_of(recipe)
+    return not any(os.path.exists(f"{layer}/{file}") for layer in _layers(recipe))
+
+
+def prepare(recipe: Recipe, call: Callable[[Callable[[], Any]], Any], wait: bool) -> bool:
+    """Make the code by `call(recipe.build)`, and hold it for `machine_code`. False if this call has not done that."""
+    if recipe.key in _prepared:
+        return False
+    code = _compile(recipe, lambda: recipe.finish(call(recipe.build)), wait)
+    if code is not None:
+        _prepared[recipe.key] = code
+    return code is not None
+
+
+def _file_of(recipe: Recipe) -> str:
+    return f"{recipe.name}-{hashlib.sha256(recipe.key.encode()).hexdigest()[:32]}.bin"
+
+
+def _layers(recipe: Recipe) -> Sequence[Path]:
+    """The last is the one that is written."""
+    return (*recipe.shipped, cache_directory() / "code") if _export is None else (_export,)
+
+
+def _find(recipe: Recipe) -> bytes | None:
+    file = _file_of(recipe)
+    for layer in _layers(recipe):
+        if (code := _read(layer / file, recipe.key, layer in recipe.shipped)) is not None:
             return code
-    if _export is None:
-        announce(folder.parent)
-    with interrupt_deferred():
-        code = timed(name, build)
-        if edited():
-            log(f"not keeping {name}: a source file has changed while this program ran")
-        elif _export is not None:
-            _write(_export / file, _seal(key, code) + code, 0o644)
-        else:
-            _keep(folder / file, _seal(key, code) + code)
+    return None
+
+
+def _compile(recipe: Recipe, build: Callable[[], bytes], wait: bool) -> bytes | None:
+    path = _layers(recipe)[-1] / _file_of(recipe)
+    with contextlib.suppress(OSError):
+        make_private(path.parents[1])
+    with locked(path, wait) as free:
+        if (code := _find(recipe)) is not None or not free:
+            return code
+        if _export is None:
+            announce(path.parents[1])
+        with interrupt_deferred():
+            code = timed(recipe.name, build)
+            if edited():
+                log(f"not keeping {recipe.name}: a source file has changed while this program ran")
+            elif _export is not None:
+                _write(path, _seal(recipe.key, code) + code, 0o644)
+            else:
+                _keep(path, _seal(recipe.key, code) + code)
     return code
 
 
@@ -93,6 +162,8 @@ def export_to(directory: Path | None) -> None:
         if not _is_trusted(folder.stat()):
             raise ArgumentError(f"code in {folder} would not be loaded, because another user can write to it")
     _export = folder
+    _prepared.clear()
+    _served.clear()
 
 
 def stored(directory: Path) -> list[Stored]:
@@ -156,10 +227,18 @@ def _is_trusted(status: os.stat_result) -> bool:
     return status.st_uid in (0, os.geteuid()) and not status.st_mode & (stat.S_IWGRP | stat.S_IWOTH)
 
 
-def _read(path: Path, key: str) -> bytes | None:
+def _is_like(status: os.stat_result, package: os.stat_result) -> bool:
+    """Whether only those can have written it who can change the package's Python, as an installer leaves it."""
+    writers = status.st_mode & ~package.st_mode & (stat.S_IWGRP | stat.S_IWOTH)
+    owners = (status.st_uid, status.st_gid) == (package.st_uid, package.st_gid)
+    return owners and not writers and not status.st_mode & stat.S_IWOTH
+
+
+def _read(path: Path, key: str, is_shipped: bool) -> bytes | None:
     try:
         with path.open("rb") as file:
-            if not (_is_trusted(os.fstat(file.fileno())) and _is_trusted(path.parent.stat())):
+            doubtful = [status for status in (os.fstat(file.fileno()), path.parent.stat()) if not _is_trusted(status)]
+            if not all(is_shipped and _is_like(status, path.parents[1].stat()) for status in doubtful):
                 log(f"ignoring {path}: another user can write to it")
                 return None
             seal, code = file.read(_DIGEST_BYTES), file.read()

@@ -7,6 +7,7 @@ from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, TypeVar
 
+from .cache import Recipe, lacks
 from .contract import Device
 from .plan import Launch, Packing, Plan, Step
 from .problem import Problem
@@ -54,6 +55,7 @@ class Planner:
     def __init__(self, device: Device, threads: int | None, solve: Callable[[Problem, Planner], None]) -> None:
         self.device, self.threads = device, threads
         self._solve = solve
+        self._missing: list[Recipe] | None = None  # The core gives a list if it can build the plan again.
         self._pending: list[_Pending] = []
         self._packings: dict[_Packed, list[_Pending]] = {}
 
@@ -62,6 +64,16 @@ class Planner:
     def launch(self, launch: Launch, *tensors: Tensor) -> None:
         """At run time, call `launch(stream, *addresses)` with the address of each tensor's first element."""
         self._pending.append(_Pending(launch, tensors))
+
+    def lacks(self, *recipes: Recipe) -> bool:
+        """Whether to leave out a launch that needs this code, because some of it is not compiled yet.
+
+        The core then compiles all that the plan lacks side by side, and builds it again.
+        """
+        if self._missing is None:
+            return False
+        self._missing += (missing := [recipe for recipe in recipes if lacks(recipe)])
+        return bool(missing)
 
     def run(self, problem: Problem) -> None:
         """Include another problem's plan, from whichever backend serves it best."""

@@ -3,7 +3,6 @@
 import os
 import time
 from concurrent.futures import ThreadPoolExecutor
-from types import SimpleNamespace
 
 import pytest
 
@@ -70,7 +69,7 @@ def test_a_folder_that_others_can_write_is_neither_read_nor_written(mode, folder
 def test_only_the_users_and_roots_files_are_loaded(owner, trusted, monkeypatch):
     load(b"first")
     with monkeypatch.context() as patch:
-        patch.setattr(os, "fstat", lambda handle: SimpleNamespace(st_uid=owner, st_mode=0o644))
+        patch.setattr(os, "fstat", lambda handle: os.stat_result((0o100644, 0, 0, 1, owner, 0, 0, 0, 0, 0)))
         assert load(b"second") == (b"first" if trusted else b"second")
 
 
@@ -98,7 +97,7 @@ def test_a_user_without_a_home_does_not_cache_in_the_working_directory(monkeypat
 
 def test_jobs_share_a_cold_cache_after_one_died_while_writing(python, folder):
     python("import os; os.replace = lambda *paths: os._exit(0)\n" + JOB.replace("\n    ", "\n"))
-    assert [file.suffix for file in folder.iterdir()] == [".part"]
+    assert sorted(file.suffix for file in folder.iterdir()) == [".lock", ".part"]
     with ThreadPoolExecutor(4) as pool:
         assert list(pool.map(python, [JOB] * 4)) == ["True"] * 4
     assert machine_code("k", "7", lambda: b"rebuilt") == bytes([7]) * 99999
@@ -124,3 +123,14 @@ def test_the_cache_is_bounded_and_keeps_what_was_used_last(configure, folder, mo
         load(bytes(50_000), str(number))
         assert sum(file.stat().st_size for file in folder.iterdir()) <= 1 << 20
     assert [load(b"new", key)[:3] for key in ("favourite", "59", "0")] == [b"fav", bytes(3), b"new"]
+
+
+def test_a_shipped_layer_is_as_trusted_as_the_package_that_it_came_in(folder, tmp_path):
+    """An installer under the umask 002 makes every folder writable by its group."""
+    load(b"shipped")
+    (package := tmp_path / "package").mkdir(0o755)
+    shipped = folder.rename(package / "code")
+    shipped.chmod(0o775)
+    assert load(b"new", shipped=[shipped]) == b"new"
+    package.chmod(0o775)
+    assert load(b"new", shipped=[shipped]) == b"shipped"

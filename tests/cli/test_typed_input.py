@@ -10,7 +10,7 @@ from numdnn._cli import main
 from numdnn._cli.logs import read_file, read_words
 from numdnn._log import log
 from numdnn._runtime import registry
-from numdnn.backend import machine_code
+from numdnn.backend import Recipe, machine_code
 from numdnn.backend.cache import cache_directory
 
 RELU = "activate x=float32[8]:[1] y=float32[8]:[1] activation=relu"
@@ -55,7 +55,7 @@ def test_commands_read_and_write_there(typed, tmp_path):
 
 
 def test_compile_writes_there(typed, tmp_path, monkeypatch):
-    monkeypatch.setattr("numdnn._cli.compile.make_plan", lambda *arguments: machine_code("k", "key", bytes))
+    monkeypatch.setattr("numdnn._cli.compile.missing_for", lambda *arguments: [Recipe("k", "key", bytes)])
     (tmp_path / "log").write_text(RELU)
     assert main(["compile", typed("log"), "--target=neon", f"--output={typed('out')}"]) == 0
     assert len(list((tmp_path / "out" / "code").iterdir())) == 1

@@ -21,6 +21,9 @@ class Inspector(OfflineGpu):
         super().__init__(architecture)
         self.kernels = {}
 
+    def recipes(self, kernel, signature):
+        return []
+
     def bind(self, kernel, signature, blocks, arguments):
         assert kernel.shared_bytes <= self.target.shared_bytes
         if kernel not in self.kernels:

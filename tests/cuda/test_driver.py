@@ -9,7 +9,7 @@ import pytest
 
 import numdnn
 from numdnn._runtime import registry
-from numdnn.backend import Step, Tensor
+from numdnn.backend import Recipe, Step, Tensor
 from numdnn_cuda.kernel import Kernel
 from numdnn_cuda.tensor_map import TensorMap
 
@@ -92,7 +92,7 @@ def two_steps(machine, monkeypatch):
     """A driver, its device, and steps whose parameters are a number, a map, and two pointers."""
     library = machine(90)
     library.parameters, device = 4, registry.device_named("cuda:0")
-    monkeypatch.setattr(Kernel, "cubin", lambda *arguments: b"13000")
+    monkeypatch.setattr(Kernel, "recipe", lambda *arguments: Recipe("any", "any", lambda: b"13000"))
     x = Tensor((64, 64), (64, 1), "float16")
     first, second = (device.bind(Kernel("any.any", (), 32), (), 1, [n, TensorMap(x, 8), x, x]) for n in (7, 8))
     return library, device, [Step(first, ((0, 0), (1, 16), (0, 32))), Step(second, ((1, 16), (-1, 64), (1, 0)))]
