@@ -1,6 +1,7 @@
 """What a kernel can be passed. Its parameters take their types from the values at its launch.
 
 A Tensor arrives as a pointer, an int as int32, and a tuple, named or not, as one of the same form.
+`as_numba_would` turns the arguments of an ordinary kernel into these.
 """
 
 from __future__ import annotations
@@ -9,7 +10,9 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from numdnn import UnsupportedError
+import numpy as np
+
+from numdnn import ArgumentError, ArgumentTypeError, UnsupportedError
 from numdnn.backend import Tensor
 
 from .tensor_map import TensorMap
@@ -73,6 +76,56 @@ class Divisor(NamedTuple):
         """What a kernel's `divmod(number, divisor)` computes."""
         quotient = ((number * (self.magic % 2**32) >> 32) + number) >> self.shift
         return quotient, number - quotient * self.value
+
+
+class Box(int):
+    """A count of blocks or of threads that lie along several axes."""
+
+    axes: tuple[int, int, int]
+
+    @classmethod
+    def of(cls, x: int, y: int = 1, z: int = 1) -> Box:
+        box = cls(x * y * z)
+        box.axes = x, y, z
+        return box
+
+
+def axes_of(count: int) -> tuple[int, int, int]:
+    return count.axes if isinstance(count, Box) else (count, 1, 1)
+
+
+class Array(NamedTuple):
+    """A Tensor that arrives as an array."""
+
+    data: Tensor
+    shape: tuple[Long, ...]
+    strides: tuple[Long, ...]
+
+
+class Absent(NamedTuple):
+    """It arrives as None."""
+
+
+def as_numba_would(value: Any) -> Any:
+    """An argument with the type that stock Numba gives it. A Tensor stands for an array."""
+    if isinstance(value, Tensor):
+        return Array(value, tuple(map(Long, value.shape)), tuple(map(Long, value.strides)))
+    if isinstance(value, tuple):
+        return getattr(type(value), "_make", tuple)(map(as_numba_would, value))
+    if value is None:
+        return Absent()
+    if isinstance(value, int) and not -(2**63) <= value < 2**63:
+        raise ArgumentError(f"a kernel's argument of {value} does not fit 64 bits")
+    for given, passed in _SCALARS:
+        if isinstance(value, given):
+            return passed(value)
+    raise ArgumentTypeError(
+        f"a kernel takes Tensors, None, bool, int, float, numpy.int32, numpy.float32 and tuples of them, "
+        f"not {type(value).__name__}"
+    )
+
+
+_SCALARS: Any = ((bool | np.bool, bool), (int | np.int64, Long), (np.int32, int), (float, float), (np.float32, Single))
 
 
 def leaves(nest: Any) -> Iterator[Any]:

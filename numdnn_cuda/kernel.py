@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import functools
 import importlib
+import re
 from collections.abc import Callable
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -16,13 +18,27 @@ from .target import Target
 _PACKAGE = Path(__file__).parent
 
 
+@dataclass(frozen=True)
+class _Offered:
+    """A plug-in's kernel. It equals another only while its source and all that it captures do."""
+
+    key: str
+    kernel: Any = field(compare=False, repr=False)
+
+
 class Kernel(NamedTuple):
-    factory: str  # "module.function" under kernels/. Called with `options`, it returns the kernel.
+    factory: str  # "module.name" under kernels/: a kernel, or a function that makes one from `options`.
     options: tuple[Any, ...]  # All that is compiled in.
     threads: int  # In a block.
     resident: int = 1  # Blocks that must fit one multiprocessor, which caps a thread's registers.
     shared_bytes: int = 0
     cooperative: bool = False  # Its blocks wait for each other, so all must be resident at once.
+    plug_in: _Offered | None = None
+
+    @classmethod
+    def offered(cls, kernel: Any, threads: int, shared_bytes: int) -> Kernel:
+        name = re.sub(r"\W", "_", kernel.py_func.__name__, flags=re.ASCII)
+        return cls(name, (), threads, shared_bytes=shared_bytes, plug_in=_Offered(kernel_key([], kernel), kernel))
 
     @property
     def symbol(self) -> str:
@@ -31,10 +47,15 @@ class Kernel(NamedTuple):
 
     @property
     def module(self) -> str:
+        if self.plug_in:
+            return f"{__package__}.language"
         return f"{__package__}.kernels.{self.factory.rpartition('.')[0]}"
 
     def function(self) -> Callable[..., None]:
-        return getattr(importlib.import_module(self.module), self.factory.rpartition(".")[2])(*self.options)
+        if self.plug_in:
+            return self.plug_in.kernel
+        found = getattr(importlib.import_module(self.module), self.factory.rpartition(".")[2])
+        return found if hasattr(found, "py_func") else found(*self.options)
 
     def recipe(
         self, signature: Signature, target: Target, assemble: Callable[[str, Target], bytes], driver_version: int = 0

@@ -11,7 +11,7 @@ from typing import Any
 
 from numdnn.backend import Tensor
 
-from .arguments import Long, Null, Single
+from .arguments import Long, Null, Single, axes_of
 from .context import Context
 from .driver import Driver
 from .kernel import Kernel
@@ -60,7 +60,7 @@ class Launch:
         self.refit: Callable[[int], Launch] | None = None  # Gives its like for fewer multiprocessors.
         attribute, count = (_TOGETHER, 1) if kernel.cooperative else (_OVERLAP, int(overlap))
         self.configuration = _Configuration(
-            (blocks, 1, 1), (kernel.threads, 1, 1), kernel.shared_bytes, None, ctypes.pointer(attribute), count
+            axes_of(blocks), axes_of(kernel.threads), kernel.shared_bytes, None, ctypes.pointer(attribute), count
         )
         self._scalars = ctypes.create_string_buffer(_SLOT * len(arguments))
         self.parameters = [ctypes.addressof(self._scalars) + _SLOT * index for index in range(len(arguments))]

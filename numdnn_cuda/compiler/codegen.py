@@ -12,12 +12,14 @@ from llvmlite import ir
 from numba.core import types
 from numba.core.compiler_lock import global_compiler_lock
 
-from ..arguments import Signature, leaves
+from ..arguments import Absent, Array, Signature, leaves
 from ..kernel import Kernel
-from ..language.operators import OPERATORS
 from ..target import Target
+from .arrays import make_array
+from .dialects import dialect_of
 from .emitter import Emitter
 from .frontend import Frontend
+from .rewrite import Dialect
 from .types import ELEMENTS, GENERIC, GLOBAL, I32, I64, PointerType, Value
 
 _TRIPLE = "nvptx64-nvidia-cuda"
@@ -31,7 +33,7 @@ def to_ptx(kernel: Kernel, signature: Signature, target: Target) -> str:
         parameters = list(leaves(signature))
         entry = ir.Function(module, ir.FunctionType(ir.VoidType(), [parameter_type(p) for p in parameters]), "kernel")
         entry.calling_convention = "ptx_kernel"
-        frontend, builder = _frontend(target.level), ir.IRBuilder(entry.append_basic_block())
+        frontend, builder = _frontend(dialect_of(signature), target.level), ir.IRBuilder(entry.append_basic_block())
         if target.overlaps_launches:
             # Wait for the kernel before this one, and then let the next be scheduled behind us.
             frontend.emitter(builder).ptx("griddepcontrol.wait; griddepcontrol.launch_dependents;", [])
@@ -51,6 +53,11 @@ def call_kernel(
     """Put the flat parameters together as the signature says, call the kernel, and return."""
 
     def assemble(part: Any, values: Iterator[ir.Value]) -> Any:
+        if isinstance(part, Absent):
+            return None
+        if isinstance(part, Array):
+            data, *numbers = (assemble(leaf, values) for leaf in leaves(part))
+            return make_array(builder, data.type.dtype, data.ir, [number.ir for number in numbers])
         if not isinstance(part, str):
             return getattr(type(part), "_make", tuple)([assemble(item, values) for item in part])
         value = next(values)
@@ -62,7 +69,7 @@ def call_kernel(
         return Value(getattr(types, part), value)
 
     arguments = [frontend.pack(builder, argument) for argument in assemble(signature, iter(flat))]
-    frontend.call(builder, function, [a.type for a in arguments], [a.ir for a in arguments])
+    frontend.enter(builder, function, arguments)
     builder.ret_void()
 
 
@@ -79,8 +86,8 @@ def optimise(module: ir.Module, machine: llvm.TargetMachine) -> llvm.ModuleRef:
 
 
 @functools.cache
-def _frontend(level: int) -> Frontend:
-    return Frontend(OPERATORS, lambda builder: Emitter(builder, level))
+def _frontend(dialect: Dialect, level: int) -> Frontend:
+    return Frontend(dialect, lambda builder: Emitter(builder, level))
 
 
 @functools.cache

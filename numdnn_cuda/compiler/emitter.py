@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -18,20 +19,31 @@ class Primitive:
 
     Run-time arguments arrive as Values, tuples as tuples and static ones as themselves. It returns
     a Value, a tuple of Values, or None. Typing runs it too, on IR that is thrown away.
+    A number that the kernel spells out is a run-time argument, but for the parameters in `constants`.
     """
 
-    def __init__(self, emit: Callable[..., Any]) -> None:
-        self.emit, self.__name__, self.__doc__ = emit, emit.__name__, emit.__doc__
+    __name__: str
 
-    def __call__(self, *arguments: Any) -> Any:
+    def __init__(self, emit: Callable[..., Any], constants: Sequence[str] = ()) -> None:
+        functools.update_wrapper(self, emit)
+        self.emit, self.constants = emit, constants
+
+    def __call__(self, *arguments: Any, **keywords: Any) -> Any:
         raise TypeError(f"{self.__name__} can be called only in a kernel")
 
 
 primitive = Primitive
 
 
+def with_constants(*names: str) -> Callable[[Callable[..., Any]], Primitive]:
+    """As `primitive`, for one that must know the values of these parameters."""
+    return functools.partial(Primitive, constants=names)
+
+
 class Emitter:
     """An `ir.IRBuilder` that also writes PTX. `level` is the compute capability that it may assume, as 80."""
+
+    frontend: Any  # For a primitive that calls a Python function, or one of Numba's own operations.
 
     def __init__(self, builder: ir.IRBuilder, level: int) -> None:
         self.builder, self.level = builder, level
@@ -65,7 +77,19 @@ class Emitter:
         return self.builder.call(cgutils.get_or_insert_function(self.builder.module, kind, name), arguments)
 
     def special_register(self, name: str) -> ir.Value:
-        return self.intrinsic(f"llvm.nvvm.read.ptx.sreg.{name}.x", I32)
+        return self.intrinsic(f"llvm.nvvm.read.ptx.sreg.{name}", I32)
+
+    def dynamic_shared_bytes(self) -> ir.Value:
+        return self.ptx("mov.u32 $0, %dynamic_smem_size;", [I32])[0]
+
+    def static_shared_memory(self, nbytes: int) -> ir.Value:
+        module, kind = self.builder.module, ir.ArrayType(ir.IntType(8), nbytes)
+        variable = ir.GlobalVariable(module, kind, f"shared_{len(module.globals)}", SHARED)
+        variable.linkage, variable.align, variable.initializer = "internal", 16, kind(ir.Undefined)
+        return variable
+
+    def local_memory(self, kind: ir.Type, count: int) -> ir.Value:
+        return cgutils.alloca_once(self.builder, kind, size=count)
 
     def shared_memory(self) -> ir.Value:
         module = self.builder.module

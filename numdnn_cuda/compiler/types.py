@@ -5,8 +5,9 @@ from __future__ import annotations
 import math
 from typing import Any, NamedTuple
 
+import numpy as np
 from llvmlite import ir
-from numba.core import types
+from numba.core import errors, types
 from numba.extending import models, register_model
 
 I1, I8, I16, I32, I64 = (ir.IntType(bits) for bits in (1, 8, 16, 32, 64))
@@ -18,6 +19,19 @@ ELEMENTS = {
     "int64": I64, "int32": I32, "int8": I8, "uint8": I8, "bool": I1,
 }  # fmt: skip
 GENERIC, GLOBAL, SHARED = 0, 1, 3  # NVPTX's address spaces.
+DTYPES = (*ELEMENTS, "int16", "uint16", "uint32", "uint64")  # Those of an ordinary kernel.
+HALVES = ("float16", "bfloat16")
+INT32, INT64 = types.int32, types.int64
+
+Mistake = errors.TypingError  # What a primitive raises for a wrong use. The frontend adds the kernel's line.
+
+
+def dtype_name(dtype: Any) -> str | None:
+    """Of a dtype as NumPy, Numba or numdnn spells it. None for anything else."""
+    if isinstance(dtype, type) and issubclass(dtype, np.generic):
+        dtype = np.dtype(dtype)
+    name = getattr(dtype, "name", dtype)
+    return name if isinstance(name, str) and name in DTYPES else None
 
 
 def bits_of(element: ir.Type) -> int:
@@ -47,6 +61,17 @@ class RegistersType(types.Type):
         self.item, self.shape, self.count = item, shape, math.prod(shape)
         self.llvm = (item.llvm if isinstance(item, VectorType) else ir.IntType(item.bitwidth)).as_pointer()
         super().__init__(f"{item}{list(shape)}")
+
+
+class ArrayType(types.Type):
+    """An address, with the size and the stride in elements of each axis."""
+
+    def __init__(self, dtype: str, ndim: int, space: int) -> None:
+        self.dtype, self.ndim, self.space = dtype, ndim, space
+        self.element = I8 if dtype == "bool" else ELEMENTS.get(dtype) or ir.IntType(np.dtype(dtype).itemsize * 8)
+        self.llvm = ir.LiteralStructType([self.element.as_pointer(space), *[I64] * (2 * ndim)])
+        memory = {GENERIC: "local ", GLOBAL: "", SHARED: "shared "}[space]
+        super().__init__(f"{memory}array({dtype}, {ndim}d)")
 
 
 class Static:
@@ -84,6 +109,21 @@ class Value(NamedTuple):
     ir: Any
 
 
-for _kind in (VectorType, PointerType, RegistersType):
+def is_scalar(value: Any) -> bool:
+    return isinstance(value, Value) and isinstance(value.type, types.Number | types.Boolean)
+
+
+def is_a(value: Any, kind: Any) -> bool:
+    return isinstance(value, Value) and isinstance(value.type, kind)
+
+
+def described(value: Any) -> str:
+    """A primitive's argument, for a message."""
+    if isinstance(value, Value):
+        return str(value.type)
+    return f"({', '.join(map(described, value))})" if isinstance(value, tuple) else repr(value)
+
+
+for _kind in (VectorType, PointerType, RegistersType, ArrayType):
     register_model(_kind)(lambda manager, kind: models.PrimitiveModel(manager, kind, kind.llvm))
 register_model(StaticType)(models.OpaqueModel)

@@ -7,14 +7,18 @@ in vectors, which a thread holds in registers; a scalar or a one-lane vector str
 
 from typing import Any
 
+from ..compiler.elementary import arithmetic, exp
+from ..compiler.mathematics import sqrt
+from ..compiler.operators import where
 from ..compiler.rewrite import unroll
+from ..compiler.types import INT32, INT64
 from ..geometry.sweep import WARP
-from .elementary import arithmetic, exp, log
-from .memory import ahead, load, recast, shared, store
+from .elementary import rough_log as log
+from .launching import has_tensor_cores, launch
+from .memory import address, ahead, load, recast, shared, store
+from .tensor_cores import ACCUMULATOR, FRAGMENT, load_fragment, load_fragment_transposed, multiply_add, to_tf32
 from .threads import barrier, block_count, block_index, shuffle, thread_index
 from .vectors import (
-    INT32,
-    INT64,
     convert,
     fill,
     gather,
@@ -27,9 +31,7 @@ from .vectors import (
     registers,
     scalar,
     short,
-    sqrt,
     vector,
-    where,
     within,
     zeros,
 )
@@ -40,8 +42,50 @@ Vector = Any
 Registers = Any
 
 __all__ = [
-    "INT32", "INT64", "WARP", "Pointer", "Registers", "Vector", "ahead", "arithmetic", "barrier", "block_count",
-    "block_index", "convert", "exp", "fill", "gather", "join", "lane_max", "lane_sum", "load", "log", "long",
-    "maximum", "minimum", "recast", "registers", "scalar", "shared", "short", "shuffle", "sqrt", "store",
-    "thread_index", "unroll", "vector", "where", "within", "zeros",
+    "ACCUMULATOR",
+    "FRAGMENT",
+    "INT32",
+    "INT64",
+    "WARP",
+    "Pointer",
+    "Registers",
+    "Vector",
+    "address",
+    "ahead",
+    "arithmetic",
+    "barrier",
+    "block_count",
+    "block_index",
+    "convert",
+    "exp",
+    "fill",
+    "gather",
+    "has_tensor_cores",
+    "join",
+    "lane_max",
+    "lane_sum",
+    "launch",
+    "load",
+    "load_fragment",
+    "load_fragment_transposed",
+    "log",
+    "long",
+    "maximum",
+    "minimum",
+    "multiply_add",
+    "recast",
+    "registers",
+    "scalar",
+    "shared",
+    "short",
+    "shuffle",
+    "sqrt",
+    "store",
+    "thread_index",
+    "to_tf32",
+    "unroll",
+    "vector",
+    "where",
+    "within",
+    "zeros",
 ]  # fmt: skip

@@ -7,10 +7,10 @@ from __future__ import annotations
 
 from typing import Any
 
+from ..compiler.conversion import SIGNS
 from ..compiler.emitter import Emitter, Primitive, operand_list, primitive
+from ..compiler.operators import slot
 from ..compiler.types import I16, I64, Value
-from .conversion import SIGNS
-from .operators import slot
 
 WARPGROUP = 128
 

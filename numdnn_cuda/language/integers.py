@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from llvmlite import ir
 
+from ..compiler.conversion import SIGNS, cast
 from ..compiler.emitter import Emitter, primitive
 from ..compiler.types import I8, I32, Value, VectorType
-from .conversion import SIGNS, cast
 
 QUAD = VectorType("int32", 4)
 

@@ -6,9 +6,24 @@ from collections.abc import Iterator
 
 from llvmlite import ir
 
+from ..compiler.arrays import element_address
+from ..compiler.conversion import cast
 from ..compiler.emitter import Emitter, operand_list, primitive
-from ..compiler.types import ELEMENTS, GLOBAL, I16, I32, I64, SHARED, PointerType, Value, VectorType, bits_of
-from .conversion import cast
+from ..compiler.types import (
+    ELEMENTS,
+    GLOBAL,
+    I16,
+    I32,
+    I64,
+    SHARED,
+    Mistake,
+    PointerType,
+    Value,
+    VectorType,
+    bits_of,
+    described,
+    is_a,
+)
 
 _WIDEST = 128  # Bits in one access.
 
@@ -21,6 +36,13 @@ def shared(b: Emitter, dtype: str) -> Value:
 
 
 @primitive
+def address(b: Emitter, array: Value, *indices: Value) -> Value:
+    """A pointer to `array[indices]`, or to the first element of that if it has further axes."""
+    pointer = element_address(b, array, indices)
+    return Value(PointerType(array.type.dtype, array.type.space), pointer)
+
+
+@primitive
 def recast(b: Emitter, dtype: str, pointer: Value) -> Value:
     kind = PointerType(dtype, pointer.type.space)
     return Value(kind, b.bitcast(pointer.ir, kind.llvm))
@@ -28,13 +50,20 @@ def recast(b: Emitter, dtype: str, pointer: Value) -> Value:
 
 def _accesses(b: Emitter, pointer: Value, lanes: int) -> Iterator[tuple[ir.Value, ir.VectorType, ir.VectorType]]:
     """For each access: its address, what it holds, and that as the machine words that move."""
+    if not is_a(pointer, PointerType):
+        raise Mistake(f"{described(pointer)} is not a pointer; address(array, *indices) gives one")
     element = ELEMENTS[pointer.type.dtype]
     each = min(lanes, _WIDEST // bits_of(element))
     bits = each * bits_of(element)
     words = ir.VectorType(I32, bits // 32) if bits >= 32 else ir.VectorType(ir.IntType(bits), 1)
     for first in range(0, lanes, each):
-        address = b.bitcast(b.gep(pointer.ir, [I32(first)]), words.as_pointer(pointer.type.space))
-        yield address, ir.VectorType(element, each), words
+        place = b.bitcast(b.gep(pointer.ir, [I32(first)]), words.as_pointer(pointer.type.space))
+        yield place, ir.VectorType(element, each), words
+
+
+def _require_global(pointer: Value) -> None:
+    if pointer.type.space != GLOBAL:
+        raise Mistake("only an access to global memory takes a condition")
 
 
 def _suffix(words: ir.VectorType) -> str:
@@ -60,16 +89,16 @@ def load(b: Emitter, kind: VectorType, pointer: Value, inside: Value | None = No
     Unless `inside` there is no access, and memory reads as zeros, or as copies of a 32-bit `word`.
     """
     lanes = []
-    for address, piece, words in _accesses(b, pointer, kind.lanes):
+    for place, piece, words in _accesses(b, pointer, kind.lanes):
         if inside is None:
-            got = b.load(address, align=_size(words))
+            got = b.load(place, align=_size(words))
         else:
             # A predicate, not a branch, so that ptxas can issue a thread's loads together.
-            assert pointer.type.space == GLOBAL
+            _require_global(pointer)
             count, register = words.count, _register(words)
             text = _guarded(f"ld.global{_suffix(words)} {operand_list(0, count)}, [${count}];", count + 1)
             outside = [register(0) if word is None else word.ir] * count
-            parts = b.ptx(text, [register] * count, address, b.zext(inside.ir, I32), tied=outside)
+            parts = b.ptx(text, [register] * count, place, b.zext(inside.ir, I32), tied=outside)
             got = b.vector_of([b.trunc(part, words.element) for part in parts])
         lanes += b.lanes_of(cast(b, b.bitcast(got, piece), pointer.type.dtype, kind.dtype))
     return Value(kind, b.vector_of(lanes))
@@ -79,15 +108,16 @@ def load(b: Emitter, kind: VectorType, pointer: Value, inside: Value | None = No
 def store(b: Emitter, pointer: Value, value: Value, inside: Value | None = None) -> None:
     """The inverse of `load`, rounding to the pointer's dtype."""
     lanes = iter(b.lanes_of(value.ir))
-    for address, piece, words in _accesses(b, pointer, value.type.lanes):
+    for place, piece, words in _accesses(b, pointer, value.type.lanes):
         part = cast(b, b.vector_of([next(lanes) for _ in range(piece.count)]), value.type.dtype, pointer.type.dtype)
         if inside is None:
-            b.store(b.bitcast(part, words), address, align=_size(words))
+            b.store(b.bitcast(part, words), place, align=_size(words))
         else:
             # Behind a branch, LLVM would put off computing the value, and keep all its inputs in registers.
+            _require_global(pointer)
             parts = [b.zext(word, _register(words)) for word in b.lanes_of(b.bitcast(part, words))]
             text = f"st.global{_suffix(words)} [$0], {operand_list(2, words.count)};"
-            b.ptx(_guarded(text, 1), [], address, b.zext(inside.ir, I32), *parts)
+            b.ptx(_guarded(text, 1), [], place, b.zext(inside.ir, I32), *parts)
 
 
 @primitive
@@ -100,8 +130,8 @@ def prefetch(b: Emitter, pointer: Value, inside: Value) -> None:
 def ahead(b: Emitter, pointer: Value, count: Value) -> Value:
     """`pointer + count` for an int32, as one instruction that LLVM cannot take apart."""
     size = bits_of(ELEMENTS[pointer.type.dtype]) // 8
-    (address,) = b.ptx(f"mad.wide.s32 $0, $1, {size}, $2;", [I64], count.ir, pointer.ir)
-    return Value(pointer.type, b.inttoptr(address, pointer.ir.type))
+    (moved,) = b.ptx(f"mad.wide.s32 $0, $1, {size}, $2;", [I64], count.ir, pointer.ir)
+    return Value(pointer.type, b.inttoptr(moved, pointer.ir.type))
 
 
 @primitive

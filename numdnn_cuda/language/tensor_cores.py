@@ -9,9 +9,9 @@ from __future__ import annotations
 
 from llvmlite import ir
 
+from ..compiler.conversion import cast
 from ..compiler.emitter import Emitter, operand_list, primitive
-from ..compiler.types import F32, I32, Value, VectorType
-from .conversion import cast
+from ..compiler.types import F32, I32, SHARED, Mistake, PointerType, Value, VectorType, described, is_a
 
 FRAGMENT = VectorType("int32", 4)
 ACCUMULATOR = VectorType("float32", 8)
@@ -25,7 +25,15 @@ _SHAPES = {
 }
 
 
+def _require_tensor_cores(b: Emitter) -> None:
+    if b.level < 80:
+        raise Mistake("tensor cores need sm_80 or later: ask has_tensor_cores(device) first")
+
+
 def _matrices(b: Emitter, modifier: str, row: Value) -> Value:
+    _require_tensor_cores(b)
+    if not (is_a(row, PointerType) and row.type.space == SHARED):
+        raise Mistake(f"a fragment comes from an address in shared memory, not from {described(row)}")
     text = f"ldmatrix.sync.aligned.m8n8.x4{modifier}.shared.b16 {operand_list(0, 4)}, [$4];"
     return Value(FRAGMENT, b.vector_of(b.ptx(text, [I32] * 4, row.ir)))
 
@@ -55,6 +63,9 @@ def multiply_add(b: Emitter, dtype: str, total: Value, left: Value, right: Value
 
     `right` may have just 8 rows, in two words, and `total` then has four sums a thread.
     """
+    _require_tensor_cores(b)
+    if dtype not in _SHAPES:
+        raise Mistake(f"tensor cores take {', '.join(_SHAPES)}, not {described(dtype)}")
     operands = ", ".join([operand_list(0, 4), operand_list(4, 4), operand_list(8, 2), operand_list(10, 4)])
     sums, rows, columns = (b.lanes_of(value.ir) for value in (total, left, right))
     text, kinds, count = f"mma.sync.aligned.{_SHAPES[dtype]} {operands};", [sums[0].type] * 4, len(columns) // 2

@@ -3,25 +3,24 @@
 from __future__ import annotations
 
 from llvmlite import ir
-from numba.core import types
 
 from ..compiler.emitter import Emitter, primitive
-from ..compiler.types import I32, Value, bits_of
+from ..compiler.types import I32, INT32, Value, bits_of
 
 
 @primitive
 def thread_index(b: Emitter) -> Value:
-    return Value(types.int32, b.special_register("tid"))
+    return Value(INT32, b.special_register("tid.x"))
 
 
 @primitive
 def block_index(b: Emitter) -> Value:
-    return Value(types.int32, b.special_register("ctaid"))
+    return Value(INT32, b.special_register("ctaid.x"))
 
 
 @primitive
 def block_count(b: Emitter) -> Value:
-    return Value(types.int32, b.special_register("nctaid"))
+    return Value(INT32, b.special_register("nctaid.x"))
 
 
 @primitive

@@ -7,14 +7,11 @@ from collections.abc import Callable
 from typing import Any
 
 from llvmlite import ir
-from numba.core import cgutils, types
 
+from ..compiler.conversion import cast, dtype_of, lanes_in, promote, stretch, type_of
 from ..compiler.emitter import Emitter, primitive
+from ..compiler.operators import slot
 from ..compiler.types import F32, I32, RegistersType, Value, VectorType
-from .conversion import cast, dtype_of, lanes_in, promote, stretch, type_of
-from .operators import slot
-
-INT32, INT64 = types.int32, types.int64
 
 
 def vector(dtype: str, lanes: int = 1) -> Any:
@@ -32,7 +29,7 @@ def zeros(b: Emitter, kind: Any) -> Value:
     """A vector or a register array of zeros."""
     if isinstance(kind, VectorType):
         return Value(kind, kind.llvm(None))
-    array = Value(kind, cgutils.alloca_once(b.builder, kind.llvm.pointee, size=kind.count))
+    array = Value(kind, b.local_memory(kind.llvm.pointee, kind.count))
     for index in range(kind.count):
         b.store(kind.llvm.pointee(None), b.gep(array.ir, [I32(index)], inbounds=True))
     return array
@@ -88,15 +85,6 @@ def within(b: Emitter, index: Value, size: Value) -> Value:
     return Value(type_of("bool", lanes), b.icmp_unsigned("<", *operands))
 
 
-@primitive
-def where(b: Emitter, condition: Value, chosen: Value, otherwise: Value) -> Value:
-    """A choice without a branch, lane by lane."""
-    dtype, lanes, _ = promote(b, chosen, otherwise)
-    lanes = max(lanes or 0, lanes_in(condition) or 0) or None
-    mask = stretch(b, condition, "bool", lanes) if lanes_in(condition) else condition.ir
-    return Value(type_of(dtype, lanes), b.select(mask, *(stretch(b, v, dtype, lanes) for v in (chosen, otherwise))))
-
-
 def _extreme(b: Emitter, name: str, x: ir.Value, y: ir.Value) -> ir.Value:
     if b.level >= 80 and x.type == F32:
         return b.ptx(f"{name}.NaN.f32 $0, $1, $2;", [F32], x, y)[0]
@@ -140,12 +128,6 @@ def lane_sum(b: Emitter, value: Value) -> Value:
 @primitive
 def lane_max(b: Emitter, value: Value) -> Value:
     return _across(b, value, functools.partial(_extreme, b, "max"))
-
-
-@primitive
-def sqrt(b: Emitter, value: Value) -> Value:
-    name = f"llvm.sqrt.v{value.type.lanes}f{value.type.dtype[-2:]}"
-    return Value(value.type, b.intrinsic(name, value.ir.type, value.ir))
 
 
 @primitive

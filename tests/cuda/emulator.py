@@ -12,12 +12,12 @@ from numba.core import cgutils
 from numba.core.compiler_lock import global_compiler_lock
 
 from numdnn.backend import Tensor
-from numdnn_cuda.arguments import Long, Null, Single, leaves
+from numdnn_cuda.arguments import Long, Null, Single, axes_of, leaves
 from numdnn_cuda.compiler.codegen import call_kernel, parameter_type
+from numdnn_cuda.compiler.dialects import dialect_of
 from numdnn_cuda.compiler.frontend import Frontend
 from numdnn_cuda.compiler.types import I64
 from numdnn_cuda.gpu import Gpu
-from numdnn_cuda.language.operators import OPERATORS
 from numdnn_cuda.target import Target
 
 from .twins import CONTEXT_BYTES, SLOTS, STATE, HostEmitter
@@ -41,24 +41,24 @@ def fibers():
 
 
 @functools.cache
-def frontend(level):
-    return Frontend(OPERATORS, lambda builder: HostEmitter(builder, level, ctypes.addressof(state)))
+def frontend(dialect, level):
+    return Frontend(dialect, lambda builder: HostEmitter(builder, level, ctypes.addressof(state)))
 
 
 @functools.cache
 def compiled(kernel, signature, level):
     """An engine whose function `thread` runs one thread of every block in turn."""
     with global_compiler_lock:
-        module = ir.Module()
+        module, front = ir.Module(), frontend(dialect_of(signature), level)
         kinds = [parameter_type(leaf) for leaf in leaves(signature)]
         body = ir.Function(module, ir.FunctionType(ir.VoidType(), kinds), "body")
-        call_kernel(frontend(level), ir.IRBuilder(body.append_basic_block()), kernel.function(), signature, body.args)
+        call_kernel(front, ir.IRBuilder(body.append_basic_block()), kernel.function(), signature, body.args)
 
         thread = ir.Function(module, ir.FunctionType(ir.VoidType(), []), "thread")
-        b = frontend(level).emitter(ir.IRBuilder(thread.append_basic_block()))
+        b = front.emitter(ir.IRBuilder(thread.append_basic_block()))
         block = b.load(b.field("parameters"))
         arguments = [b.load(b.at(b.add(block, I64(8 * index)), kind)) for index, kind in enumerate(kinds)]
-        with cgutils.for_range(b.builder, b.load(b.field("nctaid"))) as loop:
+        with cgutils.for_range(b.builder, b.load(b.field("blocks"))) as loop:
             b.store(loop.index, b.field("ctaid"))
             b.call(body, arguments)
             b.hand_over()
@@ -89,7 +89,7 @@ def run_grid(function, kernel, blocks, parameters):
         libc.makecontext(context, ctypes.c_void_p(function), 0)
     block = ctypes.create_string_buffer(parameters)
     places = contexts, shared.ctypes.data, memory.exchange.ctypes.data, ctypes.addressof(block)
-    state[:] = (0, 0, blocks, kernel.threads, *places)
+    state[:] = (0, 0, blocks, kernel.threads, kernel.shared_bytes, *places, *axes_of(blocks), *axes_of(kernel.threads))
     libc.swapcontext(ctypes.c_void_p(main), ctypes.c_void_p(contexts))
     assert (shared[kernel.shared_bytes :] == 0xFF).all(), f"{kernel} wrote past its shared memory"
 

@@ -4,8 +4,10 @@ Compiling for the host is slow, so these are the rows that reach every kernel wi
 A GPU runs the whole table.
 """
 
+import numpy as np
 import pytest
 
+import numdnn
 from numdnn import testing
 
 from .emulator import EmulatedGpu
@@ -50,3 +52,11 @@ def test_portable_tier(pattern, as_cuda):
 def test_mma_tier(pattern, as_cuda):
     as_cuda(EmulatedGpu(80))
     assert any("/mma/" in name for outcome in check(pattern, first=True) for _, name in outcome.choices)
+
+
+def test_the_lowest_float_masks_a_softmax(as_cuda):
+    """Its product with log2(e) overflows."""
+    as_cuda(EmulatedGpu(75))
+    x = np.zeros((37, 33), np.float32)
+    x[:, 2:] = np.finfo(np.float32).min
+    np.testing.assert_array_equal(numdnn.softmax(numdnn.asarray(x, "cuda")).to_numpy("cpu"), np.where(x, 0, 0.5))

@@ -4,18 +4,20 @@ A block's threads are fibers that run in turn. A barrier hands over to the next 
 and a warp-wide instruction to the next lane, so all have arrived when control comes round again.
 """
 
+import functools
 import re
 
 from llvmlite import ir
 
+from numdnn_cuda.compiler.conversion import cast, narrow_portably
 from numdnn_cuda.compiler.emitter import Emitter
 from numdnn_cuda.compiler.types import F32, I8, I16, I32, I64, SHARED
-from numdnn_cuda.language.conversion import cast, narrow_portably
 from numdnn_cuda.language.integers import dot_portably
 
 CONTEXT_BYTES = 8192  # Room for a ucontext_t.
 SLOTS = 8  # What one thread can offer its warp at a time.
-STATE = ("tid", "ctaid", "nctaid", "threads", "contexts", "shared", "exchange", "parameters")
+STATE = ("tid", "ctaid", "blocks", "threads", "shared_bytes", "contexts", "shared", "exchange", "parameters")
+STATE += tuple(f"{count}.{axis}" for count in ("nctaid", "ntid") for axis in "xyz")
 
 
 class HostEmitter(Emitter):
@@ -30,7 +32,21 @@ class HostEmitter(Emitter):
         return self.at(I64(self._state + 8 * STATE.index(name)), I64)
 
     def special_register(self, name):
-        return self.trunc(self.load(self.field(name)), I32)
+        def read(name):
+            return self.trunc(self.load(self.field(name)), I32)
+
+        if name == "laneid":
+            return self.and_(read("tid"), I32(31))
+        if name in STATE:
+            return read(name)
+        index, axis = name.split(".")
+        place = read(index)
+        for faster in "xyz"[: "xyz".index(axis)]:
+            place = self.udiv(place, read(f"n{index}.{faster}"))
+        return self.urem(place, read(f"n{name}"))
+
+    def dynamic_shared_bytes(self):
+        return self.special_register("shared_bytes")
 
     def shared_memory(self):
         return self.inttoptr(self.load(self.field("shared")), I8.as_pointer(SHARED))
@@ -64,15 +80,16 @@ class HostEmitter(Emitter):
     def ptx(self, text, results, *operands, tied=()):
         if "fence.acq_rel" in text:  # A grid's barrier. With one multiprocessor, such a grid is one block.
             return []
-        opcode = re.search(r"(ld\.global|[a-z0-9]+\.[\w.]+)", re.split("@p |outside, .2, 0;", text)[-1])[1]
+        after_predicate = re.split("@p |outside, .2, 0;| (?=vote)", text)[-1]
+        opcode = re.search(r"(ld\.global|[a-z0-9]+\.[\w.]+)", after_predicate)[1]
         if opcode.startswith("ld.global") and tied:
             words = self.twin_ld(text, results, *operands)
             inside = self.trunc(operands[1], ir.IntType(1))
             return [self.select(inside, *choices) for choices in zip(words, tied, strict=True)]
         return getattr(self, "twin_" + opcode.partition(".")[0])(text, results, *operands) or []
 
-    def twin_bar(self, text, results):
-        self.hand_over()
+    def twin_bar(self, text, results, *mask):
+        self.hand_over(within_warp=".warp" in text)
 
     def twin_ld(self, text, results, address, inside):
         nothing = ir.GlobalVariable(self.module, ir.ArrayType(I32, 4), self.module.get_unique_name("nothing"))
@@ -146,8 +163,19 @@ class HostEmitter(Emitter):
     def twin_rcp(self, text, results, x):
         return [self.fdiv(F32(1), x)]
 
-    def twin_shfl(self, text, results, word, distance):
-        return self.exchange([word], lambda lane, peek: [peek(self.xor(lane, self.zext(distance, I64)), 0, I32)])
+    def twin_shfl(self, text, results, word, other, *mask):
+        def read(lane, peek):
+            move = {"bfly": self.xor, "up": self.sub, "down": self.add, "idx": lambda lane, other: other}
+            source = move[text.split(".")[2]](lane, self.zext(self.and_(other, I32(31)), I64))
+            return [peek(self.select(self.icmp_unsigned("<", source, I64(32)), source, lane), 0, I32)]
+
+        return self.exchange([word], read)
+
+    def twin_vote(self, text, results, truth, *mask):
+        def read(lane, peek):
+            return [functools.reduce(self.or_, (self.shl(peek(I64(k), 0, I32), I32(k)) for k in range(32)))]
+
+        return self.exchange([truth], read)
 
     def twin_ldmatrix(self, text, results, row):
         def read(lane, peek):

@@ -1,4 +1,4 @@
-"""Python's operators and built-in functions, as kernels have them."""
+"""Python's operators and built-in functions on vectors, pointers, and the 32-bit integers of tile kernels."""
 
 from __future__ import annotations
 
@@ -7,11 +7,11 @@ from collections.abc import Callable
 from typing import Any
 
 from llvmlite import ir
-from numba.core import errors, types
+from numba.core import types
 
-from ..compiler.emitter import Emitter, Primitive, primitive
-from ..compiler.types import I32, I64, PointerType, RegistersType, Value, VectorType
 from .conversion import constant, dtype_of, lanes_in, promote, stretch, type_of
+from .emitter import Emitter, Primitive, primitive
+from .types import I32, I64, Mistake, PointerType, RegistersType, Value, VectorType
 
 _FUSED = ("contract",)  # a * b + c may become one instruction; nothing is reordered, and NaN is kept.
 
@@ -24,7 +24,7 @@ def _arithmetic(integer: str | None, real: str | None = None) -> Primitive:
         dtype, lanes, operands = promote(b, left, right)
         name = real if dtype.startswith("float") else integer
         if name is None:
-            raise errors.TypingError(f"no {integer or real} of {left.type} and {right.type}")
+            raise Mistake(f"no {integer or real} of {left.type} and {right.type}")
         flags = _FUSED if name in ("fadd", "fsub", "fmul") else ("nsw",) if name in ("add", "sub", "mul") else ()
         return Value(type_of(dtype, lanes), getattr(b, name)(*operands, flags=flags))
 
@@ -52,7 +52,7 @@ def _extreme(symbol: str) -> Primitive:
 def _truth(b: Emitter, value: Value) -> Value:
     """Of a number or a pointer: an absent array is a null pointer."""
     if lanes_in(value):
-        raise errors.TypingError("a vector has no truth value; use where()")
+        raise Mistake("a vector has no truth value; use where()")
     return Value(types.boolean, b.icmp_unsigned("!=", value.ir, value.ir.type(None)))
 
 
@@ -86,11 +86,20 @@ def _divmod(b: Emitter, number: Value, by: Any) -> tuple[Value, Value]:
     return Value(types.int32, quotient), Value(types.int32, b.sub(number.ir, b.mul(quotient, by.value.ir)))
 
 
+@primitive
+def where(b: Emitter, condition: Value, chosen: Value, otherwise: Value) -> Value:
+    """A choice without a branch, lane by lane."""
+    dtype, lanes, _ = promote(b, chosen, otherwise)
+    lanes = max(lanes or 0, lanes_in(condition) or 0) or None
+    mask = stretch(b, condition, "bool", lanes) if lanes_in(condition) else condition.ir
+    return Value(type_of(dtype, lanes), b.select(mask, *(stretch(b, v, dtype, lanes) for v in (chosen, otherwise))))
+
+
 def slot(b: Emitter, array: Value, index: Any) -> ir.Value:
     """The address of one item of a register array."""
     flat = I32(0)
     for size, part in zip(array.type.shape, index if type(index) in (tuple, list) else (index,), strict=True):
-        flat = b.add(b.mul(flat, I32(size)), part.ir if isinstance(part, Value) else I32(part))
+        flat = b.add(b.mul(flat, I32(size)), stretch(b, part, "int32", None) if isinstance(part, Value) else I32(part))
     return b.gep(array.ir, [flat], inbounds=True)
 
 

@@ -5,24 +5,23 @@ from __future__ import annotations
 from typing import Any
 
 from llvmlite import ir
-from numba.core import errors, types
+from numba.core import types
 
 from numdnn.backend.problems.quantized import RANGES, ROUNDER
 
-from ..compiler.emitter import Emitter
-from ..compiler.types import ELEMENTS, F32, I8, I16, I32, Value, VectorType, bits_of
+from .emitter import Emitter
+from .types import ELEMENTS, F32, HALVES, I8, I16, I32, Mistake, Value, VectorType, bits_of, described, is_a, is_scalar
 
 SIGNS = {"int8": "s", "uint8": "u"}  # As PTX writes them.
-_HALVES = ("float16", "bfloat16")
 _RANKS = ("bool", "uint8", "int8", "int32", "int64", "float32", "float64")
 
 
 def dtype_of(value: Value) -> str:
-    if isinstance(value.type, VectorType):
+    if is_a(value, VectorType):
         return value.type.dtype
-    if isinstance(value.type, types.Boolean | types.Number):
-        return "bool" if isinstance(value.type, types.Boolean) else value.type.name
-    raise errors.TypingError(f"{value.type} is not a number or a vector")
+    if is_scalar(value):
+        return value.type.name
+    raise Mistake(f"{described(value)} is not a number or a vector")
 
 
 def type_of(dtype: str, lanes: int | None) -> Any:
@@ -31,7 +30,7 @@ def type_of(dtype: str, lanes: int | None) -> Any:
 
 
 def lanes_in(value: Value) -> int | None:
-    return value.type.lanes if isinstance(value.type, VectorType) else None
+    return value.type.lanes if is_a(value, VectorType) else None
 
 
 def stretch(b: Emitter, value: Value, dtype: str, lanes: int | None) -> ir.Value:
@@ -40,7 +39,7 @@ def stretch(b: Emitter, value: Value, dtype: str, lanes: int | None) -> ir.Value
     if lanes is None or has == lanes:
         return converted
     if has not in (None, 1):
-        raise errors.TypingError(f"{value.type} does not stretch to {lanes} lanes")
+        raise Mistake(f"{value.type} does not stretch to {lanes} lanes")
     return b.vector_of([b.lanes_of(converted)[0] if has else converted] * lanes)
 
 
@@ -64,9 +63,9 @@ def cast(b: Emitter, value: ir.Value, source: str, target: str) -> ir.Value:
     """A scalar or vector in another dtype, rounded once, to nearest even. Half types are vectors of bits."""
     if source == target:
         return value
-    if source in _HALVES:
+    if source in HALVES:
         return cast(b, _widen(b, value, source), "float32", target)
-    if target in _HALVES:
+    if target in HALVES:
         single = _round_to_odd(b, value) if source == "float64" else cast(b, value, source, "float32")
         return _narrow(b, single, target)
     if target in RANGES and source == "float32":
