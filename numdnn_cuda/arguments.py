@@ -136,6 +136,12 @@ def leaves(nest: Any) -> Iterator[Any]:
         yield nest
 
 
+def tensors_among(arguments: list[Any]) -> list[Tensor]:
+    """The tensors whose addresses a launch takes: those passed as pointers, then those behind maps."""
+    maps = [argument.tensor for argument in arguments if isinstance(argument, TensorMap)]
+    return [*(argument for argument in arguments if isinstance(argument, Tensor)), *maps]
+
+
 def signature_of(value: Any) -> Any:
     if isinstance(value, Divisor):
         value = value._replace(magic=0)  # It is no count, and may be any int32.

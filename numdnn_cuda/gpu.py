@@ -9,9 +9,8 @@ from typing import Any
 from numdnn import UnsupportedError
 from numdnn.backend import Device, Launch, Planner, Recipe
 
-from .arguments import INT32_MAX, Signature, leaves, signature_of
+from .arguments import INT32_MAX, Signature, leaves, signature_of, tensors_among
 from .kernel import Kernel
-from .launch import tensors_among
 from .target import Target
 
 # What `bind` takes, for a grid that has so many multiprocessors to itself. With 0, no block may wait for another.

@@ -43,12 +43,6 @@ class _Configuration(ctypes.Structure):
 _OVERLAP, _TOGETHER = (_Attribute(name, (1,)) for name in (_PROGRAMMATIC_STREAM_SERIALIZATION, _COOPERATIVE))
 
 
-def tensors_among(arguments: list[Any]) -> list[Tensor]:
-    """The tensors whose addresses a launch takes: those passed as pointers, then those behind maps."""
-    maps = [argument.tensor for argument in arguments if isinstance(argument, TensorMap)]
-    return [*(argument for argument in arguments if isinstance(argument, Tensor)), *maps]
-
-
 class Launch:
     """One kernel. A Program fills in the parameters that depend on addresses."""
 
