@@ -28,7 +28,7 @@ from numdnn._runtime.choosing import Offers, choices_of
 from numdnn._runtime.options import Options
 from numdnn._runtime.registry import device_named
 from numdnn._runtime.rehearsal import Rehearsal
-from numdnn._runtime.tuning import best_rounds, race
+from numdnn._runtime.tuning import best_rounds, choose_by_timing, race
 from numdnn.backend import Device, Problem
 
 # Inputs, outputs, side, filter size, and then stride and groups unless they are 1.
@@ -78,7 +78,7 @@ def measure(problem: Problem, device: Device, blank: tuning_record.Record, tuned
     with tuning_record.only(blank):
         guess = [choice.algorithm for choice in choices_of(problem, device, Options())]
     with tuning_record.only(tuned):
-        choices = choices_of(problem, device, Options(tune=True))
+        choices = choices_of(problem, device, Options(tune=True), choose_by_timing)
         entries = [Offers(part.problem, device).recorded() for part in choices]
     choice = [part.algorithm for part in choices]
     row = {"first_guess": guess, "tuned": choice, "ratio": 1.0, "races": [entry.seconds for entry in entries if entry]}

@@ -1,4 +1,5 @@
 """Writes the pages that come from the code: reference.md from the docstrings, and support.md from the case table.
+It also writes the stubs that show type checkers the names which numdnn finds at run time.
 
 Run `python docs/generate.py` with numdnn and PyTorch installed.
 """
@@ -12,13 +13,16 @@ from pathlib import Path
 from typing import Any
 
 import numdnn
-from numdnn import testing
+from numdnn import _ops, testing
+from numdnn._ops import registry
 from numdnn._runtime.choosing import proposals
 from numdnn.backend import Candidate, Problem
 from numdnn.testing._calls import calls_of
 
 MODULES = ("numdnn", "numdnn.torch", "numdnn.testing", "numdnn.backend")
 TARGETS = {"cpu": ("haswell",), "cuda": ("sm_75", "sm_80", "sm_90a")}
+
+_BACKWARD = "(dy: Any, saved: Any, needs: Any = None, *, out: Any = None, accumulate: bool = False) -> Any: ..."
 
 _REFERENCE = """\
 # Reference
@@ -99,11 +103,12 @@ def support() -> str:
     for case in sorted(testing.cases(), key=lambda case: case.op):
         by_op.setdefault(case.op, []).append(case)
     targets = [(backend, target) for backend, names in TARGETS.items() for target in names]
-    ops, algorithms = [["Op", "dtypes", "Ranks", "Gradient"]], [["Op", *(target for _, target in targets)]]
+    ops, algorithms = [["Op", "dtypes", "Ranks", "Arrays", "Gradients"]], [["Op", *(target for _, target in targets)]]
     for op, cases in by_op.items():
         ranks = _listed(str(len(next(iter(case.inputs.values())).shape)) for case in cases)
-        gradient = "yes" if any(case.gradients for case in cases) else "no"
-        ops.append([f"`{op}`", _listed(case.dtype for case in cases), ranks, gradient])
+        entry = registry.entry(op)
+        traits = [", ".join(names) or "none" for names in (entry.arrays, entry.gradients)]
+        ops.append([f"`{op}`", _listed(case.dtype for case in cases), ranks, *traits])
         problems = _problems(cases)
         algorithms.append([f"`{op}`", *(_algorithms(*target, problems) for target in targets)])
     return _page([_SUPPORT, "## Ops", _OPS, _table(ops), "## Algorithms", _ALGORITHMS, _table(algorithms)])
@@ -122,6 +127,26 @@ def _page(blocks: list[str]) -> str:
     return "\n\n".join(filter(None, blocks)) + "\n"
 
 
+def stubs() -> dict[Path, str]:
+    package, heading = Path(numdnn.__file__).parent, "# Written by docs/generate.py.\n# ruff: noqa\n# fmt: off\n"
+    lines = ["from typing import Any", "", "__version__: str", ""]
+    for name in numdnn.__all__:
+        if (value := getattr(numdnn, name)).__module__ == "numdnn" and inspect.isfunction(value):
+            lines.append(f"def {name}{_BACKWARD}")
+        else:
+            home = {"Array": "numdnn._arrays.array"}.get(
+                name, "numdnn._errors" if "Error" in name else value.__module__
+            )
+            lines.append(f"from {home} import {name} as {name}")
+    problems = {
+        package / f"backend/problems/{family}.pyi": f"{heading}from numdnn._ops.{family}.problems import *\n"
+        for family in _ops.families("problems")
+    }
+    return {package / "__init__.pyi": heading + "\n".join(lines) + "\n", **problems}
+
+
 if __name__ == "__main__":
+    for path, text in stubs().items():
+        path.write_text(text, "utf-8")
     for page in (reference, support):
         Path(__file__).with_name(f"{page.__name__}.md").write_text(page(), "utf-8")

@@ -17,54 +17,33 @@ needs: the names of the gradients to compute; by default, all. They come as a na
     one that is not needed or whose argument was absent.
 """
 
+import typing as _typing
+
 from ._arrays.array import Array
 from ._errors import ArgumentError, ArgumentTypeError, DeviceError, Error, OutOfMemoryError, UnsupportedError
-from ._ops.arithmetic import add, add_backward, multiply, multiply_backward
-from ._ops.concat import concat, concat_backward
-from ._ops.conv import (
-    conv,
-    conv_backward,
-    conv_backward_input,
-    conv_backward_weight,
-    conv_transpose,
-    conv_transpose_backward,
-)
-from ._ops.elementwise import activation, activation_backward, transform, transform_backward
-from ._ops.group_norm import group_norm, group_norm_backward
-from ._ops.interpolate import interpolate, interpolate_backward
-from ._ops.layer_norm import layer_norm, layer_norm_backward, rms_norm, rms_norm_backward
-from ._ops.linear import linear, linear_backward
+from ._graph.capture import capture
+from ._ops import registry as _registry
 from ._ops.memory import asarray, constant, copy, empty, synchronize, zeros
-from ._ops.norm import batch_norm, batch_norm_backward
-from ._ops.pool import (
-    adaptive_avg_pool,
-    adaptive_avg_pool_backward,
-    adaptive_max_pool,
-    adaptive_max_pool_backward,
-    avg_pool,
-    avg_pool_backward,
-    max_pool,
-    max_pool_backward,
-)
-from ._ops.quantized import dequantize, quantize, quantized_conv, quantized_linear
-from ._ops.recurrent import gru, gru_backward, lstm, lstm_backward, rnn, rnn_backward
-from ._ops.reduction import sum, sum_backward
-from ._ops.softmax import log_softmax, log_softmax_backward, softmax, softmax_backward
-from ._runtime.capture import capture
 from ._runtime.options import options
 from ._runtime.registry import add_backend_path, backends, devices
 
 __version__ = "0.1.0"
 
-__all__ = [
+_BESIDE_THE_OPS = [
     "ArgumentError", "ArgumentTypeError", "Array", "DeviceError", "Error", "OutOfMemoryError", "UnsupportedError",
-    "activation", "activation_backward", "adaptive_avg_pool", "adaptive_avg_pool_backward", "adaptive_max_pool",
-    "adaptive_max_pool_backward", "add", "add_backend_path", "add_backward", "asarray", "avg_pool", "avg_pool_backward",
-    "backends", "batch_norm", "batch_norm_backward", "capture", "concat", "concat_backward", "constant", "conv",
-    "conv_backward", "conv_backward_input", "conv_backward_weight", "conv_transpose", "conv_transpose_backward", "copy",
-    "dequantize", "devices", "empty", "group_norm", "group_norm_backward", "gru", "gru_backward", "interpolate",
-    "interpolate_backward", "layer_norm", "layer_norm_backward", "linear", "linear_backward", "log_softmax",
-    "log_softmax_backward", "lstm", "lstm_backward", "max_pool", "max_pool_backward", "multiply", "multiply_backward",
-    "options", "quantize", "quantized_conv", "quantized_linear", "rms_norm", "rms_norm_backward", "rnn", "rnn_backward",
-    "softmax", "softmax_backward", "sum", "sum_backward", "synchronize", "transform", "transform_backward", "zeros",
+    "add_backend_path", "asarray", "backends", "capture", "constant", "copy", "devices", "empty", "options",
+    "synchronize", "zeros",
 ]  # fmt: skip
+
+
+def __getattr__(name: str) -> _typing.Any:
+    """An op's family is imported when the op is first named. `__init__.pyi` lists them all for type checkers."""
+    if name == "__all__":
+        return sorted([*_BESIDE_THE_OPS, *_registry.names()])
+    if name.startswith("_") or (function := _registry.function(name)) is None:
+        raise AttributeError(f"module 'numdnn' has no attribute {name!r}")
+    return globals().setdefault(name, function)
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *_registry.names()})

@@ -1,4 +1,4 @@
-"""What the framework integrations share. An op's gradient is the Pullback that its `describe` saves."""
+"""What the framework integrations share. They name no op: each comes from the registry, and its traits from its Op."""
 
 from __future__ import annotations
 
@@ -7,11 +7,13 @@ import inspect
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from ._arrays.library import Facts
 from ._errors import ArgumentTypeError, UnsupportedError
-from ._ops.gradients import LayerGradients
+from ._ops import registry
 from ._runtime import calling, description
-from ._runtime.description import Description, Op, Pullback
+from ._runtime.description import Description, Op, Pullback, argument_of
 from ._runtime.options import Options, current
 from .backend import Tensor
 
@@ -26,12 +28,15 @@ class Layout(NamedTuple):
     dtype: str
 
 
-class Invocation(NamedTuple):
-    """A call apart from its arrays."""
+class Call(NamedTuple):
+    """A call apart from its arrays, which are one flat tuple in the order of `op.inputs`."""
 
     op: Op
     attributes: Attributes
     options: Options
+
+
+Run = Callable[[Call, tuple[Any, ...]], Any]
 
 
 @functools.lru_cache(maxsize=1024)
@@ -59,29 +64,41 @@ def pull(options: Options, pullback: Pullback, names: tuple[str, ...], dy: Any, 
     return execute_with(options, pullback.op, (dy, *saved), (names, *pullback.attributes))
 
 
-def differentiated(call: Invocation, needed: Sequence[bool]) -> tuple[str, ...]:
-    """The gradients to ask the Pullback for, given which of the op's inputs the framework tracks."""
-    names = [name for name, need in zip(call.op.inputs, needed, strict=True) if need]
-    statistics = [name for name in names if name not in LayerGradients._fields]
-    if statistics and not call.attributes[0]:  # In training, the result does not depend on them.
-        raise UnsupportedError(f"{call.op.name}: there is no gradient for {statistics[0]}; stop its gradient")
-    return tuple([name for name in names if name not in statistics])
+@functools.lru_cache(maxsize=1024)
+def differentiated(op: Op, tracked: tuple[bool | None, ...]) -> tuple[tuple[str, ...], tuple[int, ...]]:
+    """The `needs` of the backward call, and the place among the inputs of each gradient that it then gives.
+
+    `tracked` says of each input whether the framework wants its gradient, and is None for an absent one.
+    """
+    names = [name for name, wanted in zip(op.inputs, tracked, strict=True) if wanted and name not in op.state]
+    if others := [name for name in names if name not in op.gradients]:
+        raise UnsupportedError(f"{op.name}: there is no gradient for {others[0]}; stop its gradient")
+    needs = tuple(dict.fromkeys(map(argument_of, names)))
+    places = (op.inputs.index(name) for name in op.gradients if argument_of(name) in needs)
+    return needs, tuple(place for place in places if tracked[place] is not None)
+
+
+def backward_inputs(op: Op, gradients: Sequence[Any], saved: Sequence[Any]) -> tuple[Any, ...]:
+    """The inputs of a Pullback's `op`, from the gradients of the forward call's results, and its saved arrays."""
+    given = (*gradients, None)[: len(op.inputs) - len(saved)]
+    return (*given, *saved) if op.inputs[0] == "dy" else (*saved, *given)
 
 
 class _Listener:
     """Stands in for a capture's recorder, to learn how a public function spells its call."""
 
     def record(self, op: Op, inputs: tuple[Any, ...], attributes: Attributes, *_: Any) -> Any:
-        return Invocation(op, attributes, current.options), inputs
+        return Call(op, attributes, current.options), inputs
+
+    def beside(self, x: Any, integers: tuple[int, ...]) -> Any:
+        return np.array(integers, np.int64)  # The framework puts it on the device.
 
 
 _LISTENER = _Listener()
 
 
-def lift(
-    function: Callable[..., Any], run: Callable[[Invocation, tuple[Any, ...]], Any], module: str, note: str = ""
-) -> Callable[..., Any]:
-    """One of the core's functions, with its signature, as `module` offers it through `run`."""
+def lift(function: Callable[..., Any], run: Run, module: str) -> Callable[..., Any]:
+    """One of the core's functions, with its signature, as `module` offers it through `run(call, inputs)`."""
 
     def lifted(*arguments: Any, **keywords: Any) -> Any:
         for name in _CORE_ONLY:
@@ -100,5 +117,10 @@ def lift(
     kept = [parameter for name, parameter in signature.parameters.items() if name not in _CORE_ONLY]
     vars(lifted)["__signature__"] = signature.replace(parameters=kept)
     lifted.__module__, lifted.__name__, lifted.__qualname__ = module, function.__name__, function.__name__
-    lifted.__doc__ = f"`numdnn.{function.__name__}`, with gradients. {note}".strip()
+    lifted.__doc__ = f"`numdnn.{function.__name__}`, for `{module}`.\n\n{inspect.getdoc(function)}"
     return lifted
+
+
+def lift_all(run: Run, module: str) -> dict[str, Callable[..., Any]]:
+    """Every op of the registry, by name."""
+    return {name: lift(entry.function, run, module) for name, entry in registry.entries().items()}

@@ -25,7 +25,7 @@ import ctypes, time
 from types import SimpleNamespace
 import numpy as np
 from numdnn import backend
-from numdnn._reference import Backend as Reference
+from numdnn._runtime.reference import Backend as Reference
 
 class Backend(backend.Backend):
     kinds = ("cpu",)

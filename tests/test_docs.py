@@ -119,3 +119,8 @@ def test_a_generated_page_is_current(name):
         load("torch")
     page = runpy.run_path(str(ROOT / "docs/generate.py"))[name]()
     assert page == PAGES[f"{name}.md"].read_text("utf-8"), "run `python docs/generate.py`"
+
+
+def test_the_generated_stubs_are_current():
+    stubs = runpy.run_path(str(ROOT / "docs/generate.py"))["stubs"]()
+    assert stubs == {path: path.read_text("utf-8") for path in (ROOT / "numdnn").rglob("*.pyi")}

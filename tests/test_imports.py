@@ -4,6 +4,7 @@ import ast
 import graphlib
 import inspect
 import re
+from fnmatch import fnmatchcase
 from pathlib import Path
 
 import pytest
@@ -15,15 +16,16 @@ ROOT = Path(__file__).parents[1]
 # From the bottom up. A module imports only from its own layer and those below it.
 LAYERS = {
     "numdnn": [
-        "_errors _log _config",
-        "backend",
+        "_errors _log _config _numbers _ops.__init__",
+        "backend _ops.*.__init__ _ops.*.problems",
+        "_ops.*.reference _ops.elementwise.activations",
+        "_arrays.host _runtime.reference",
         "_runtime.state _runtime.discovery _runtime.registry",
         "_arrays",
-        "_reference",
         "_runtime",
         "_ops",
-        "_integration __init__",
-        "testing torch jax paddle",
+        "_graph _integration __init__",
+        "testing _ops.*.bounds _ops.*.*cases _ops.*.calls torch jax paddle",
         "_bench",
         "_cli __main__",
     ],
@@ -49,12 +51,7 @@ LAYERS = {
 }
 # Imports that a function makes when it is called, of a module that builds on its own.
 DEFERRED = {
-    "numdnn": {
-        ("_arrays.array", "_arrays.adapters"),  # An Array converts itself to any library's.
-        ("_arrays.array", "_runtime.transfer"),  # `to_numpy(device="cpu")` copies.
-        ("_runtime.registry", "_reference"),  # The built-in backend.
-        ("_runtime.choosing", "_runtime.tuning"),  # Timing a candidate means choosing for the problems it includes.
-    },
+    "numdnn": set(),
     "numdnn_cpu": set(),
     "numdnn_cuda": {("kernel", "compiler.codegen")},  # Only a cache miss loads Numba.
 }
@@ -62,8 +59,6 @@ DEFERRED = {
 # What each part may not import.
 RULES = {
     "numdnn": r"(numba|llvmlite|cuda|nvidia|pytest|numdnn_cpu|numdnn_cuda|numdnn\._cpu|numdnn\._cuda)\b",
-    "numdnn/_ops": r"numdnn\._reference\b",
-    "numdnn/_reference": r"numdnn\.backend\.(formula|elementary|Elementary|activations)\b",
     "numdnn_cpu": r"numdnn_(cpu|cuda)\b|numdnn\.(?!backend\b|\w*Error\b)",
     "numdnn_cuda": r"numdnn_(cpu|cuda)\b|numdnn\.(?!backend\b|\w*Error\b)",
 }
@@ -92,6 +87,12 @@ def longest(name, known):
     return max((other for other in known if f"{name}.".startswith(f"{other}.")), key=len, default=None)
 
 
+def entry_for(package, module, entries):
+    """The most exact of the entries, which may be globs, that is the module or a package of it."""
+    name = f"{module}.__init__" if (ROOT / package / module.replace(".", "/")).is_dir() else module
+    return max((entry for entry in entries if fnmatchcase(f"{name}.", f"{entry}.*")), key=len)
+
+
 def graph_of(package, walk=ast.walk):
     """Each module, and the package's others that it imports."""
     paths = {
@@ -109,7 +110,7 @@ def graph_of(package, walk=ast.walk):
 def test_imports_go_down_the_layers(package):
     heights = {name: height for height, layer in enumerate(LAYERS[package]) for name in layer.split()}
     graph = graph_of(package)
-    height = {module: heights[longest(module, heights)] for module in graph}
+    height = {module: heights[entry_for(package, module, heights)] for module in graph}
     upward = {(module, other) for module in graph for other in graph[module] if height[other] > height[module]}
     assert upward <= DEFERRED[package]
 
@@ -139,6 +140,21 @@ def test_parts_keep_apart(part):
     assert found and not [(path, name) for path, name in found if re.match(RULES[part], name)]
 
 
+def test_the_reference_shares_no_formula_with_the_kernels():
+    paths = [*ROOT.glob("numdnn/_ops/*/reference.py"), ROOT / "numdnn/_ops/elementwise/activations.py"]
+    formulas = r"numdnn\.backend\.(formula|elementary|Elementary|activations)\b"
+    assert not [(path, name) for path in paths for name in imports(path) if re.match(formulas, name)]
+
+
+def test_an_op_loads_only_its_own_family_and_nothing_that_tests_it(python):
+    loaded = python("import sys, numdnn; numdnn.softmax; print(*sys.modules)").split()
+    assert sorted(name for name in loaded if re.fullmatch(r"numdnn\._ops\.\w+\.\w+", name)) == [
+        "numdnn._ops.elementwise.problems",  # Copies, which any call may need.
+        "numdnn._ops.softmax.functions",
+        "numdnn._ops.softmax.problems",
+    ]
+
+
 def test_importing_loads_no_compiler_framework_or_backend(python):
     loaded = python("import sys, numdnn, numdnn.testing; print(*{name.partition('.')[0] for name in sys.modules})")
     assert not {"numba", "llvmlite", "torch", "pytest", "ml_dtypes", "numdnn_cpu", "numdnn_cuda"} & set(loaded.split())
@@ -158,7 +174,7 @@ def test_a_cpu_op_does_not_start_the_gpu_driver(python):
 
 def test_public_names_are_listed_and_documented():
     modules = {"backend", "testing", "torch", "jax", "paddle"}
-    assert {name for name in vars(numdnn) if name[0] != "_"} - modules == set(numdnn.__all__)
+    assert {name for name in dir(numdnn) if name[0] != "_"} - modules == set(numdnn.__all__)
     members = [getattr(numdnn.Array, name) for name in dir(numdnn.Array) if name[0] != "_"]
     assert all(thing.__doc__ for thing in (*members, *(getattr(numdnn, name) for name in numdnn.__all__)))
 

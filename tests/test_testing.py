@@ -6,7 +6,7 @@ import pytest
 
 import numdnn
 from numdnn import testing
-from numdnn.testing._cases.recurrent import recurrent
+from numdnn._ops.recurrent.cases import recurrent
 
 CASE = "conv/2x24x9x7,to40,k3,float32,last,padding=1,bias,activation=relu"
 

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 
@@ -42,6 +43,9 @@ class Array(Viewable):
     _packs: dict[int, Packs] | None  # A constant's packed forms, by the address of the view they are of.
     _signature: tuple[Any, ...]
     _writable: bool
+    # These run ops, so `_runtime.transfer` supplies them.
+    _copied: ClassVar[Callable[[Array], Array]]
+    _exported: ClassVar[Callable[[Array, str, Any], Any]]
 
     def __init__(self) -> None:
         raise ArgumentTypeError("make an Array with numdnn.asarray, empty, zeros or constant")
@@ -77,15 +81,11 @@ class Array(Viewable):
         return self._to("cupy", device, "cuda")
 
     def _to(self, name: str, device: Any, only_on: str = "") -> Any:
-        from .._runtime.transfer import moved  # Both modules build on this one.
-        from .adapters import adapter
-
         if not (self._device if device is None else device_name(device)).startswith(only_on):
             raise ArgumentError(
                 f'to_{name}: the array is on {self._device} and device={device!r}; {name} needs device="{only_on}"'
             )
-        library = adapter(name)
-        return library.view_of(moved(self, device, library.row_major))
+        return self._exported(name, device)
 
     def __reduce__(self) -> Any:
         raise ArgumentTypeError("an Array cannot be pickled or copied as an object; use numdnn.copy")
@@ -178,9 +178,7 @@ class Own(Library):
     def snapshot(self, array: Any) -> Any:
         if type(getattr(array, "_owner", None)) is not Versioned:
             return array
-        from .._runtime.transfer import COPY, run_unforced
-
-        return run_unforced(COPY, array)
+        return array._copied()
 
     def allocator(self, shape: Shape, strides: Shape, dtype: str, device: Device) -> Allocator:
         tensor, nbytes = Tensor(shape, strides, dtype), max(math.prod(shape) * ITEMSIZES[dtype], 1)

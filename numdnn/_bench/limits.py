@@ -5,8 +5,8 @@ from __future__ import annotations
 import math
 from typing import NamedTuple
 
+from .._ops.conv.problems import Conv, ConvBackwardWeight
 from ..backend import Problem
-from ..backend.problems.conv import Conv, ConvBackwardWeight
 
 # Bounds on |result - reference| / |reference| for one layer, and for the logits of a whole network.
 LAYER_TOLERANCES = {"float32": 1e-4, "tf32": 2e-3, "float16": 2e-3, "bfloat16": 8e-3, "int8": 1e-3}

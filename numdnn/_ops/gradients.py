@@ -7,11 +7,11 @@ from typing import Any, NamedTuple
 
 from .._errors import ArgumentError, ArgumentTypeError
 from .._runtime.calling import execute
-from .._runtime.description import Description, Op, Pullback
+from .._runtime.description import Description, Op, Pullback, argument_of
 from .._runtime.saved import Saved, unchanged
 from ..backend import IDENTITY, Activation, Order, Tensor
-from ..backend.problems.elementwise import Activate
 from ..backend.tensor import Shape
+from .elementwise.problems import Activate
 
 
 class InputGradient(NamedTuple):
@@ -49,9 +49,13 @@ class Form(NamedTuple):
         return None if tensor is None else cls(tensor.shape, tensor.dtype, tensor.order)
 
 
-def backward_op(name: str, describe: Callable[..., None], saved: str = "", gather: Any = InputGradient) -> Op:
-    """`describe(call, dy, *saved, needs, *attributes)` is the gradient of the op `name`."""
-    return Op(f"{name}_backward", describe, ("dy", *(f"the saved {word}" for word in saved.split())), gather)
+def with_gradient(op: Op, describe: Callable[..., None], saved: str = "", gather: Any = InputGradient) -> Op:
+    """`op` with the gradient `describe(call, dy, *saved, needs, *attributes)`. `saved` names what `call.save` keeps.
+
+    `gather` is a named tuple, with a field for each of its results that is named after one of the op's inputs.
+    """
+    inputs = ("dy", *(f"the saved {word}" for word in saved.split()))
+    return op._replace(backward=Op(f"{op.name}_backward", describe, inputs, gather, fields=gather._fields))
 
 
 def pullback_of(name: str, saved: Any) -> Pullback:
@@ -60,9 +64,19 @@ def pullback_of(name: str, saved: Any) -> Pullback:
     return saved._pullback
 
 
-def backward(name: str, dy: Any, saved: Saved, needs: Any, out: Any, accumulate: bool) -> Any:
-    op, attributes = pullback_of(name, saved)
-    return execute(op, (dy, *unchanged(saved)), (needs, *attributes), out, accumulate)
+def backward_function(forward: Op, note: str = "") -> Callable[..., Any]:
+    """The public `<op>_backward`."""
+    name, fields = forward.name, [f"`{field}`" for field in dict.fromkeys(map(argument_of, forward.gradients))]
+
+    def backward(dy: Any, saved: Saved, needs: Any = None, *, out: Any = None, accumulate: bool = False) -> Any:
+        op, attributes = pullback_of(name, saved)
+        return execute(op, (dy, *unchanged(saved)), (needs, *attributes), out, accumulate)
+
+    several = f"The gradients {', '.join(fields[:-1])} and {fields[-1]} of `{name}`, or those named in `needs`."
+    backward.__doc__ = f"{several if fields[1:] else f'The gradient {fields[0]} of `{name}`.'} {note}".strip()
+    backward.__module__ = "numdnn"
+    backward.__name__ = backward.__qualname__ = f"{name}_backward"
+    return backward
 
 
 def wanted(needs: Any, **forms: Form | None) -> list[Form | None]:

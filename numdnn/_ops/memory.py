@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import functools
 from dataclasses import replace
 from typing import Any
+
+import numpy as np
 
 from .._arrays import lifetime
 from .._arrays.adapters import LIBRARIES
@@ -16,8 +19,10 @@ from .._runtime.options import current
 from .._runtime.registry import device_name, device_named
 from .._runtime.transfer import COPY, allocate, device_of, moved, run_unforced, transfer, view
 from ..backend import Tensor
-from ..backend.problems.elementwise import Zero
 from .arguments import check_matches
+from .elementwise.problems import Zero
+
+_KEPT_LISTS = 64  # Of lengths, whose copy on the device is kept for the next call.
 
 
 def asarray(x: Any, device: Any = None) -> Array:
@@ -65,6 +70,11 @@ def constant(weight: Any, device: Any = None) -> Array:
         current.recorder = outer
     device_named(place).synchronize(0)
     return wrap(held._tensor, held._address, place, held._owner, writable=False, packs={})
+
+
+@functools.lru_cache(_KEPT_LISTS)
+def listed(integers: tuple[int, ...], device: str) -> Array:
+    return constant(np.array(integers, np.int64), device)
 
 
 def copy(x: Any, out: Any) -> Any:

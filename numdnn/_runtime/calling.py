@@ -15,9 +15,9 @@ from .._errors import ArgumentTypeError, Error, OutOfMemoryError, UnsupportedErr
 from ..backend.plan import Packing
 from ..backend.tensor import MAX_BYTES
 from . import limits, overlap, registry, state
-from .choosing import make_plan, pack
+from .choosing import Chooser, Offers, choose, make_plan, pack
 from .description import Description, Op, argument_names, describe
-from .options import current
+from .options import Options, current
 from .saved import Saved
 from .spares import Spares
 
@@ -47,15 +47,15 @@ def execute(
         arrays.append(held)
         parts.append(signature)
     try:
-        call = _calls[tuple(parts)]
+        launcher = _calls[tuple(parts)]
     except (KeyError, TypeError):  # New, or with a list among its attributes.
-        call = None
-    if call is None or not same_types(attributes, call.attributes):  # To a dictionary, 2.0 is 2.
-        call = _look_up(op, inputs, arrays, parts)
-    return call.run([*inputs], arrays, addresses)
+        launcher = None
+    if launcher is None or not same_types(attributes, launcher.attributes):  # To a dictionary, 2.0 is 2.
+        launcher = _look_up(op, inputs, arrays, parts)
+    return launcher.run([*inputs], arrays, addresses)
 
 
-def planned(op: Op, inputs: tuple[Any, ...], attributes: tuple[Any, ...], save: bool) -> Call:
+def planned(op: Op, inputs: tuple[Any, ...], attributes: tuple[Any, ...], save: bool) -> Launcher:
     """What `execute` would run, for a caller that has a quicker way to recognise the next call of its kind."""
     borrowed = [(0, None, None) if array is None else LIBRARIES[type(array)].borrow(array) for array in inputs]
     _, signatures, arrays = zip(*borrowed, strict=True)
@@ -93,14 +93,14 @@ def _types(value: Any) -> object:
     return tuple(map(_types, value)) if type(value) is tuple else type(value)
 
 
-def _look_up(op: Op, inputs: tuple[Any, ...], arrays: list[Any], parts: list[Any]) -> Call:
+def _look_up(op: Op, inputs: tuple[Any, ...], arrays: list[Any], parts: list[Any]) -> Launcher:
     """Find a call that the first glance missed, or else plan it."""
     parts[1:4] = attributes, accumulate, save = _frozen(op, parts[1:4])
     key = tuple(parts)
     with state.lock:
-        if (call := _calls.get(key)) and not same_types(attributes, call.attributes):
-            call = _calls.get(key := (*key, _types(attributes)))
-        if call is None:
+        if (launcher := _calls.get(key)) and not same_types(attributes, launcher.attributes):
+            launcher = _calls.get(key := (*key, _types(attributes)))
+        if launcher is None:
             libraries = [None if array is None else LIBRARIES[type(array)] for array in inputs]
             named = zip(libraries, arrays, argument_names(op, len(inputs)), strict=True)
             facts = [library and library.inspect(array, name) for library, array, name in named]
@@ -108,22 +108,28 @@ def _look_up(op: Op, inputs: tuple[Any, ...], arrays: list[Any], parts: list[Any
             row_major = bool(libraries[0] and libraries[0].row_major)
             description = describe(op, facts, attributes, accumulate, save, current.options, row_major)
             try:
-                call = Call(op, attributes, description, facts, libraries)
+                launcher = Launcher(op, attributes, description, facts, libraries)
             except MemoryError as error:
                 raise _out_of_memory(error) from None
             except (OverflowError, struct.error) as error:  # A backend derived a size that no argument can hold.
                 raise UnsupportedError(f"{op.name}: its sizes are too large for the kernel's integers") from error
-            if not call.awaits_tuning:
-                state.remember(key, call)
-        return call
+            if not launcher.awaits_tuning:
+                state.remember(key, launcher)
+        return launcher
+
+
+def _tune(offers: Offers, options: Options) -> Any:
+    from .tuning import tune  # Most programs never need it.
+
+    return tune(offers, options)
 
 
 def _out_of_memory(error: MemoryError) -> Exception:
     return error if isinstance(error, Error) else OutOfMemoryError(str(error) or "the host is out of memory")
 
 
-class Call:
-    """A planned call, for any arrays with the signatures that it was made for."""
+class Launcher:
+    """Runs a call's plan, on any arrays with the signatures that it was made for."""
 
     def __init__(
         self, op: Op, attributes: tuple[Any, ...], call: Description, facts: list[Any], libraries: list[Any]
@@ -135,9 +141,10 @@ class Call:
         self._lead, self._stream = lead, lead.stream(device)
         # Nothing can be timed while a graph is recorded, so such a plan serves once.
         self.awaits_tuning = any(task.options.tune for task in call.tasks) and device.is_capturing(self._stream())
+        chooser: Chooser = choose if self.awaits_tuning else partial(choose, tune=_tune)
         readable = [limit for limit in call.limits if device.name == "cpu" or limit.tensor.constant]
         later = [limit for limit in readable if limit.after]
-        self._plan = make_plan(call.tasks, device, buffers, may_time=not self.awaits_tuning, limits=later)
+        self._plan = make_plan(call.tasks, device, buffers, chooser, later)
         if self._plan.workspace > MAX_BYTES:
             raise OutOfMemoryError(f"{op.name} needs a workspace of {self._plan.workspace} bytes")
         self._launch = device.prepare(self._plan.steps)

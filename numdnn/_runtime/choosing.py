@@ -106,8 +106,13 @@ def proposals(problem: Problem, device: Device, backend: str | None = None) -> I
     return iter(Offers(problem, device, backend).all)
 
 
-def choose(problem: Problem, device: Device, options: Options) -> Candidate:
-    """The forced candidate, else the recorded one, else the fastest if tuning is on, else the first."""
+def choose(
+    problem: Problem,
+    device: Device,
+    options: Options,
+    tune: Callable[[Offers, Options], record.Entry | None] | None = None,
+) -> Candidate:
+    """The forced candidate, else the recorded one, else the one that `tune` finds if tuning is on, else the first."""
     offers = Offers(problem, device, options.backend)
     if (pinned := dict(options.pinned).get(problem)) in offers.candidates:
         return offers.candidates[pinned]
@@ -115,12 +120,11 @@ def choose(problem: Problem, device: Device, options: Options) -> Candidate:
         return forced
     if len(offers.candidates) < 2:
         return offers.first()
-    entry = offers.recorded()
-    if entry is None and options.tune:
-        from .tuning import tune  # It plans with this module, and most programs never need it.
+    entry = offers.recorded() or (tune(offers, options) if tune and options.tune else None)
+    return offers.candidates[entry.algorithm] if entry else offers.first()
 
-        entry = tune(offers, options)
-    return offers.first() if entry is None else offers.candidates[entry.algorithm]
+
+Chooser = Callable[[Problem, Device, Options], Candidate]
 
 
 def _log_choice(choice: Choice) -> None:
@@ -130,9 +134,9 @@ def _log_choice(choice: Choice) -> None:
 class Builder:
     """Adds candidates to one planner, and tells `watch` of each and of those that it includes."""
 
-    def __init__(self, device: Device, watch: Callable[[Choice], None] = _log_choice) -> None:
+    def __init__(self, device: Device, watch: Callable[[Choice], None] = _log_choice, choose: Chooser = choose) -> None:
         self.planner = Planner(device, None, self._include)
-        self._watch, self._inherited = watch, Options()
+        self._watch, self._choose, self._inherited = watch, choose, Options()
 
     def add(self, task: Task, candidate: Candidate) -> None:
         # A forced backend or algorithm is for the task's own problem, and may well not fit the included ones.
@@ -141,21 +145,23 @@ class Builder:
         self._build(task.problem, candidate, included=False)
 
     def _include(self, problem: Problem, planner: Planner) -> None:
-        self._build(problem, choose(problem, planner.device, self._inherited), included=True)
+        self._build(problem, self._choose(problem, planner.device, self._inherited), included=True)
 
     def _build(self, problem: Problem, candidate: Candidate, included: bool) -> None:
         self._watch(Choice(problem, self.planner.device, candidate.name, included))
         candidate.build(self.planner)
 
 
-def _built(device: Device, fill: Callable[[Builder], None], watch: Callable[[Choice], None]) -> Planner:
+def _built(
+    device: Device, fill: Callable[[Builder], None], watch: Callable[[Choice], None], choose: Chooser
+) -> Planner:
     """If the first attempt lacks kernels, they are compiled together for a second."""
-    builder, missing = Builder(device, watch), list[Recipe]()
+    builder, missing = Builder(device, watch, choose), list[Recipe]()
     builder.planner._missing = missing
     fill(builder)
     if missing:
         compile_missing(missing, builder.planner.threads)
-        fill(builder := Builder(device, watch=lambda choice: None))
+        fill(builder := Builder(device, lambda choice: None, choose))
     return builder.planner
 
 
@@ -171,12 +177,10 @@ def make_plan(
     tasks: Sequence[Task],
     device: Device,
     buffers: Sequence[Hashable],
-    may_time: bool = True,
+    choose: Chooser = choose,
     limits: Sequence[Limit] = (),
 ) -> Plan:
-    """Plan the tasks in order, over `buffers`. Without `may_time` nothing runs on the device, even under `tune`."""
-    if not may_time:
-        tasks = [Task(problem, options._replace(tune=False)) for problem, options in tasks]
+    """Plan the tasks in order, over `buffers`. `limits` become steps among them."""
     unmatched = {options.algorithm: problem for problem, options in tasks if options.algorithm is not None}
     chosen = []
     for problem, options in tasks:
@@ -193,14 +197,14 @@ def make_plan(
             for limit in (limit for limit in limits if limit.after == count):
                 builder.planner.launch(limit.check, limit.tensor)
 
-    return _built(device, fill, _log_choice).finish(buffers)
+    return _built(device, fill, _log_choice, choose).finish(buffers)
 
 
-def choices_of(problem: Problem, device: Device, options: Options) -> list[Choice]:
+def choices_of(problem: Problem, device: Device, options: Options, choose: Chooser = choose) -> list[Choice]:
     """The choice for a problem, and those for the problems that it includes. This builds them."""
     choices: list[Choice] = []
     candidate = choose(problem, device, options)
-    _built(device, lambda builder: builder.add(Task(problem, options), candidate), choices.append)
+    _built(device, lambda builder: builder.add(Task(problem, options), candidate), choices.append, choose)
     return choices
 
 

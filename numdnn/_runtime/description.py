@@ -8,9 +8,9 @@ from typing import Any, NamedTuple, TypeVar
 
 from .._arrays.library import Facts
 from .._errors import ArgumentError, ArgumentTypeError, Error
+from .._ops.elementwise.problems import Transform
 from ..backend import FLOATS, Order, Problem, Tensor
 from ..backend.planner import scratch
-from ..backend.problems.elementwise import Transform
 from ..backend.tensor import Shape, dense_strides, is_addressable, overlaps_itself
 from . import overlap
 from .choosing import Task
@@ -21,13 +21,26 @@ P = TypeVar("P", bound=Problem)
 
 
 class Op(NamedTuple):
-    """`describe(call, *tensors, *attributes)` validates a call, and tells `call` its results and problems."""
+    """An op's traits. `describe(call, *tensors, *attributes)` validates a call, and names its results and problems."""
 
     name: str
     describe: Callable[..., None]
-    inputs: tuple[str, ...]  # The names of its array arguments. An absent one is None.
+    inputs: tuple[str, ...]  # The names of its arrays, such as "x" or, in a nest, "arrays[0]". An absent one is None.
     gather: Callable[..., Any] | None = None  # Makes the return value from several results.
+    backward: Op | None = None  # Its gradient.
+    state: tuple[str, ...] = ()  # The inputs that it updates in place. The results do not depend on them.
+    fields: tuple[str, ...] = ()  # Of a gradient: the forward op's input for each result, in order.
     keeps_workspace: bool = False
+
+    @property
+    def gradients(self) -> tuple[str, ...]:
+        """The inputs that have gradients, in the order in which `backward` gives them."""
+        return tuple(name for name in self.backward.fields if name in self.inputs) if self.backward else ()
+
+
+def argument_of(name: str) -> str:
+    """The public function's argument that holds an input: "weights" for "w_ih of weights[0]"."""
+    return name.rpartition(" ")[2].partition("[")[0]
 
 
 class Fresh(NamedTuple):
@@ -40,7 +53,7 @@ class Fresh(NamedTuple):
 
 
 class Pullback(NamedTuple):
-    """How to differentiate a call: an op whose first input is `dy`, and whose first attribute is `needs`."""
+    """How to differentiate a call: an op that takes `dy` and the saved arrays, and then `needs` and these."""
 
     op: Op
     attributes: tuple[Hashable, ...]
@@ -50,11 +63,17 @@ class Description:
     """The `call` that an op's `describe` receives. Each tensor lies in the buffer of its argument's name."""
 
     def __init__(
-        self, options: Options, outs: Sequence[Tensor | None] | None, accumulate: bool, save: bool, row_major: bool
+        self,
+        op: Op,
+        options: Options,
+        outs: Sequence[Tensor | None] | None,
+        accumulate: bool,
+        save: bool,
+        row_major: bool,
     ) -> None:
         if accumulate and not any(out is not None and out.dtype in FLOATS for out in outs or ()):
             raise ArgumentError("accumulate=True needs an `out` of a float dtype to add to")
-        self.options, self.saving = options, save
+        self.op, self.options, self.saving = op, options, save
         self._outs, self._accumulate = outs, accumulate
         self._row_major = row_major  # The library of the new arrays has no other memory order.
         self.tasks: list[Task] = []
@@ -65,6 +84,8 @@ class Description:
         self.could_be: dict[Hashable, Collection[str]] = {}  # Likewise for a new result, had it been given as `out`.
         self.unchecked: set[Hashable] = set()  # Buffers whose overlaps with each other were checked before.
         self.limits: list[Limit] = []
+        self.samples: set[Hashable] = set()  # For `vmap`, as `batched` and `stackable` say.
+        self.stacking: tuple[Any, ...] | None = None
         self.pullback: Pullback | None = None
         self.saved: tuple[Hashable | None, ...] = ()
 
@@ -158,10 +179,20 @@ class Description:
         """Whether `tensor` is an array that can be saved, and not scratch."""
         return isinstance(tensor.buffer, str)
 
-    def save(self, op: Op, tensors: Sequence[Tensor | None], *attributes: Hashable) -> None:
-        """Say how to differentiate this call. `op` will get the whole arrays that `tensors` lie in."""
+    def batched(self, *tensors: Tensor | None) -> None:
+        """Declare that axis 0 of these arguments, and of the results, runs over independent samples."""
+        self.samples = {tensor.buffer for tensor in tensors if tensor is not None}
+
+    def stackable(self, tensors: Sequence[Tensor | None], *attributes: Any) -> None:
+        """Declare that a call with these attributes does the same for each index of a new first axis of `tensors`."""
+        self.batched(*tensors)
+        self.stacking = attributes
+
+    def save(self, tensors: Sequence[Tensor | None], *attributes: Hashable) -> None:
+        """Keep what the op's `backward` needs. It will get the whole arrays that `tensors` lie in."""
         if self.saving:
-            self.pullback = Pullback(op, attributes)
+            assert self.op.backward is not None
+            self.pullback = Pullback(self.op.backward, attributes)
             self.saved = tuple(None if tensor is None else tensor.buffer for tensor in tensors)
 
     def finish(self) -> None:
@@ -212,7 +243,7 @@ def describe(
                     "copy one with numdnn.asarray(x, device)"
                 )
         outs = tensors[len(op.inputs) :] or None
-        call = Description(options, outs, flag("accumulate", accumulate), flag("save", save), row_major)
+        call = Description(op, options, outs, flag("accumulate", accumulate), flag("save", save), row_major)
         op.describe(call, *tensors[: len(op.inputs)], *attributes)
         call.finish()
         call.limits = [limit._replace(name=f"{op.name}: {limit.name}") for limit in call.limits]

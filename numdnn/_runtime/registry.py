@@ -94,7 +94,7 @@ def search_path() -> list[str]:
 
 def backend_named(name: str) -> Backend:
     if name == REFERENCE:
-        from .._reference import Backend as Reference
+        from .reference import Backend as Reference
 
         return Reference()
     loaded = backends()

@@ -11,13 +11,13 @@ from dataclasses import replace
 import numpy as np
 
 from .._errors import UnsupportedError
-from .._reference.numbers import encode
+from .._numbers import encode
+from .._ops.conv.problems import Conv
+from .._ops.pool.problems import MaxPool, MaxPoolBackward
 from ..backend import FLOATS, Candidate, Device, Memory, Planner, Problem, Recipe, Tensor
 from ..backend.plan import Plan
-from ..backend.problems.conv import Conv
-from ..backend.problems.pool import MaxPool, MaxPoolBackward
 from ..backend.tensor import MAX_ALIGNMENT
-from .choosing import Builder, Offers, Task, choose, missing_for, pack
+from .choosing import Builder, Chooser, Offers, Task, choose, missing_for, pack
 from .compiling import compile_missing
 from .options import Options
 
@@ -34,9 +34,9 @@ _WEIGHT_COPIES, _WEIGHT_BYTES = 16, 64 << 20
 class Rehearsal:
     """`runs` has each candidate that can be built. They share the buffers, which live as long as this does."""
 
-    def __init__(self, problem: Problem, device: Device, options: Options) -> None:
+    def __init__(self, problem: Problem, device: Device, options: Options, choose: Chooser = choose) -> None:
         self._tensors = {name: replace(tensor, buffer=name, offset=0) for name, tensor in problem.tensors.items()}
-        self._device = device
+        self._device, self._choose = device, choose
         self._memories: list[Memory] = []
         problem = replace(problem, **self._tensors)
         plans = self._plans(Task(problem, options))
@@ -66,7 +66,7 @@ class Rehearsal:
         return plans
 
     def _plan(self, task: Task, candidate: Candidate) -> Plan:
-        builder = Builder(self._device, watch=lambda choice: None)  # The log is for what the program runs.
+        builder = Builder(self._device, lambda choice: None, self._choose)  # The log is for what the program runs.
         builder.add(task, candidate)
         return builder.planner.finish(list(self._tensors))
 

@@ -6,11 +6,11 @@ from dataclasses import replace
 from typing import Any
 
 from .._arrays import lifetime
-from .._arrays.adapters import LIBRARIES
+from .._arrays.adapters import LIBRARIES, adapter
 from .._arrays.array import Array, Versioned, wrap
 from .._errors import ArgumentError
+from .._ops.elementwise.problems import Transform
 from ..backend import Order, Tensor
-from ..backend.problems.elementwise import Transform
 from ..backend.tensor import Shape, dense_strides, is_addressable
 from .calling import execute
 from .description import Description, Op
@@ -55,6 +55,11 @@ def moved(array: Array, device: Any, row_major: bool = False) -> Array:
     return transfer(array, allocate(array.shape, array.dtype, device, None if row_major else array._tensor.order))
 
 
+def _exported(array: Array, name: str, device: Any) -> Any:
+    library = adapter(name)
+    return library.view_of(moved(array, device, library.row_major))
+
+
 def transfer(source: Array, target: Array) -> Array:
     """Copy to a dense Array on another device, and wait for it."""
     if current.recorder is not None:
@@ -84,3 +89,6 @@ def _describe_copy(call: Description, x: Tensor) -> None:
 
 
 COPY = Op("copy", _describe_copy, ("x",))
+
+Array._copied = lambda array: run_unforced(COPY, array)
+Array._exported = _exported

@@ -8,9 +8,9 @@ import warnings
 from collections.abc import Mapping
 
 from .._log import log
-from ..backend import Device, Problem
+from ..backend import Candidate, Device, Problem
 from . import record, state
-from .choosing import Offers
+from .choosing import Offers, choose
 from .options import Options
 from .record import Entry
 from .rehearsal import Rehearsal, Run
@@ -24,6 +24,11 @@ _RESOLUTION = 1e-9  # Seconds. No time is less, so that there is always a ratio.
 _HOPELESS, _FEWEST_ROUNDS = 2.0, 3  # A candidate that is so many times the best one's time, after so many, retires.
 _ABSURD = 4.0  # And one that is so many times, at once. The slowest take most of a race.
 _CLEARLY = 0.95  # To displace the first guess, a rival takes at most this part of its time, in all rounds but one.
+
+
+def choose_by_timing(problem: Problem, device: Device, options: Options) -> Candidate:
+    """As `choose`, but under `options.tune` a problem that the records lack is timed first."""
+    return choose(problem, device, options, tune)
 
 
 def tune(offers: Offers, options: Options) -> Entry | None:
@@ -45,7 +50,7 @@ def tune(offers: Offers, options: Options) -> Entry | None:
 
 def time_candidates(problem: Problem, device: Device, options: Options) -> Times:
     """Time each candidate that can be built, on scratch buffers."""
-    rehearsal = Rehearsal(problem, device, options)
+    rehearsal = Rehearsal(problem, device, options, choose_by_timing)
     start = time.perf_counter()
     times = race(rehearsal.runs, device)
     log(f"timed {len(times)} algorithms for {problem.op} in {time.perf_counter() - start:.2f} s")

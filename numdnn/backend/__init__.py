@@ -4,6 +4,7 @@ A backend imports the names below, `numdnn.backend.problems.*` and the errors, a
 This package's other modules are private.
 """
 
+from . import problems as problems
 from ._sources import kernel_key, source_digest
 from .activations import IDENTITY, Activation, Formula, formula
 from .cache import Recipe, machine_code

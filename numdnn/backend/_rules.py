@@ -5,7 +5,7 @@ from __future__ import annotations
 import operator
 from typing import TYPE_CHECKING
 
-from .tensor import ITEMSIZES, accumulator_dtype
+from .tensor import FLOATS, ITEMSIZES, accumulator_dtype
 from .window import Window, window_counts
 
 if TYPE_CHECKING:
@@ -41,3 +41,14 @@ def check_geometry(problem: Problem, window: Window, x: str, weight: str, y: str
     # With `output_padding`, a transposed convolution leaves the last windows out.
     counts = window_counts(window, tensors[x].shape[2:])
     require(all(map(operator.le, tensors[y].shape[2:], counts)), f"{y} is larger than the {counts} windows of {x}")
+
+
+def check_norm(problem: Problem, shape: Pattern, statistics: Pattern, dense: bool = False) -> None:
+    """Any norm, or its gradient. The data have `shape`, and the parameters run along its axis 1."""
+    tensors, x = problem.tensors, problem.tensors["x"]
+    data = [name for name in ("y", "residual", "dy", "dx", "dresidual") if name in tensors]
+    vectors = tensors.keys() - {"x", "mean", "rstd", *data}
+    problem._expect("x", shape, FLOATS, dense)
+    problem._expect(" ".join(data), x.shape, [x.dtype], dense)
+    problem._expect(" ".join(sorted(vectors)), x.shape[1:2], or_wider(x.dtype), dense=True)
+    problem._expect("mean rstd", statistics, [accumulator_dtype(x.dtype)], dense=True)

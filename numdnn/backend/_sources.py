@@ -16,6 +16,7 @@ from typing import Any
 # `ast` would take longer than all the rest of a warm start. A match in a docstring only adds a source.
 _IMPORT = re.compile(r"\n[ \t]*+(?:from +(\S+) +)?import\b *(\([^)]*|.*)")
 _CONTRACT = __name__.rpartition(".")[0]
+_PROBLEMS = f"{_CONTRACT}.problems"
 # The parts of the contract that plan, launch and store. Nothing of them is compiled.
 _MACHINERY = {"_compiling", "_sources", "_workers", "cache", "contract", "families", "plan", "planner"}
 _LIBRARIES = {"llvmlite", "numba", "numba_cuda", "numpy", *sys.stdlib_module_names} - {"__main__"}
@@ -80,6 +81,9 @@ def _uses(module: str) -> list[str]:
 
 def _defining(module: str, listed: str) -> Sequence[str]:
     """The modules that `from module import listed` draws on."""
+    if module.startswith(_PROBLEMS):  # A family's are written with the rest of its op.
+        families = [module.removeprefix(f"{_PROBLEMS}.")] if module != _PROBLEMS else _names(listed)
+        return [f"numdnn._ops.{family}.problems" for family in families]
     path = _locate(module)
     if path is not None and not path.endswith("__init__.py"):
         return [module] if _is_compiled(module) else []
@@ -100,7 +104,7 @@ def _is_compiled(module: str) -> bool:
     """Of the core, a kernel can hold only the contract's formulas and constants."""
     if module.startswith(f"{_CONTRACT}."):
         return module.split(".")[2] not in _MACHINERY
-    return _package_of(module) != "numdnn"
+    return _package_of(module) != "numdnn" or module.endswith(".problems")
 
 
 def _package_of(module: str) -> str:

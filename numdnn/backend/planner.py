@@ -7,11 +7,11 @@ from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, TypeVar
 
+from .._ops.elementwise.problems import Transform
 from .cache import Recipe, lacks
 from .contract import Device
 from .plan import Launch, Packing, Plan, Step
 from .problem import Problem
-from .problems.elementwise import Transform
 from .tensor import ITEMSIZES, Order, Tensor, dense_strides
 
 P = TypeVar("P", bound=Problem)

@@ -2,15 +2,13 @@
 
 from __future__ import annotations
 
-import functools
-import importlib
 import math
-import pkgutil
 import typing
 from collections.abc import Collection, Iterator
 from dataclasses import MISSING, dataclass, fields, replace
 from typing import Any, ClassVar
 
+from .. import _ops
 from .._errors import ArgumentError
 from ._rules import Pattern, require
 from .activations import Activation
@@ -39,7 +37,7 @@ class Problem:
 
     @property
     def family(self) -> str:
-        """The name of the module that defines this problem. Backends name their modules alike."""
+        """The name of its module in `numdnn.backend.problems`. Backends name their modules alike."""
         return family_of(type(self))
 
     @property
@@ -118,7 +116,7 @@ class Problem:
 
 
 def family_of(kind: type[Problem]) -> str:
-    return kind.__module__.rpartition(".")[2]
+    return kind.__module__.removesuffix(".problems").rpartition(".")[2]
 
 
 def fields_of(kind: type[Problem], revision: float = math.inf) -> str:
@@ -131,12 +129,10 @@ def kind_of(op: str) -> type[Problem]:
     return _KINDS.get(op) or problem_kinds()[op]
 
 
-@functools.cache
 def problem_kinds() -> dict[str, type[Problem]]:
     """Every kind of problem, by its `op`."""
-    package = importlib.import_module(".problems", __package__)
-    for module in pkgutil.iter_modules(package.__path__):
-        importlib.import_module(f"{package.__name__}.{module.name}")
+    for family in _ops.families("problems"):
+        _ops.part(family, "problems")
     return _KINDS
 
 

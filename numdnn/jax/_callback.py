@@ -14,7 +14,7 @@ from .._arrays import dlpack
 from .._arrays.adapters import LIBRARIES
 from .._arrays.library import Allocator, Borrowed, Facts, Library, describe
 from .._arrays.lifetime import StreamMemory
-from .._integration import Invocation, Layout, execute_with
+from .._integration import Call, Layout, execute_with
 from .._integration import describe as describe_call
 from .._runtime.description import Description
 from .._runtime.transfer import COPY
@@ -85,7 +85,7 @@ def _carrier(layout: Layout) -> jax.ShapeDtypeStruct:
 class CustomCall:
     """Making one validates the call, so that errors come while tracing, and not wrapped from inside XLA."""
 
-    def __init__(self, call: Invocation, inputs: Layouts, save: bool) -> None:
+    def __init__(self, call: Call, inputs: Layouts, save: bool) -> None:
         self.description: Description = describe_call(call.op, inputs, call.attributes, save, True)
         self._call, self._save = call, save
         self._inputs = {name: layout for name, layout in zip(call.op.inputs, inputs, strict=True) if layout}
@@ -93,6 +93,7 @@ class CustomCall:
         self._outputs |= {name: layout for name, layout in self._inputs.items() if name in self.description.written}
         self.layouts: dict[Hashable, Layout] = {**self._outputs}
         self.layouts.update(self._inputs.items())
+        self.returned = [*filter(None, self.description.results), *self.description.written]
         carriers = [_carrier(layout) for layout in self._outputs.values()]
         launch = buffer_callback(self._run, carriers, vmap_method="sequential")
         # One step, or outside `jit` a `shard_map` would take the first device's results for those of all.

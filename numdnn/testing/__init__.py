@@ -5,8 +5,8 @@ for case in numdnn.testing.cases("conv/*"):
 """
 
 from ._case import Case
-from ._cases import cases
-from ._cases.shapes import shape_cases
 from ._runner import Outcome, run, verify
+from ._shapes import shape_cases
+from ._table import cases
 
 __all__ = ["Case", "Outcome", "cases", "run", "shape_cases", "verify"]

@@ -13,7 +13,7 @@ import numpy as np
 import numdnn
 
 from .._arrays.array import wrap
-from .._reference.numbers import FORMATS
+from .._numbers import FORMATS
 from .._runtime.nesting import leaves_of
 from .._runtime.saved import Saved
 from ..backend import Problem, Tensor
@@ -141,7 +141,7 @@ class _Forward:
 
 def _backward(case: Case, like: Saved, arrays: Arrays) -> Arrays:
     saved = Saved(like._pullback, tuple(arrays.get(f"saved[{index}]") for index in range(len(like._arrays))))
-    names = [f"d{field}" for field in like._pullback.op.gather._fields]  # type: ignore[union-attr]
+    names = [f"d{field}" for field in like._pullback.op.fields]
     given = any(name in arrays for name in names)
     settings = {"out": tuple(map(arrays.get, names)), "accumulate": case.accumulate} if given else {}
     gradients = getattr(numdnn, f"{case.op}_backward")(arrays["dy"], saved, case.needs, **settings)

@@ -16,8 +16,8 @@ import numpy as np
 from numpy.lib.stride_tricks import as_strided
 
 from .._arrays.array import Array, wrap
+from .._numbers import encode, rounded, storage
 from .._ops.memory import asarray, copy, synchronize
-from .._reference.numbers import encode, rounded, storage
 from ..backend import Order, Tensor
 from ..backend.tensor import MAX_ALIGNMENT, dense_strides
 

@@ -11,13 +11,13 @@ from typing import NamedTuple
 
 import numpy as np
 
-from .._reference import solve
-from .._reference.numbers import FORMATS, rounded
+from .._numbers import FORMATS, rounded
+from .._ops import part
+from .._runtime.reference import solve
 from ..backend import Problem, Tensor
 from ..backend.planner import Scratch
-from ._bounds import Terms, bounds_of
 from ._memory import strided
-from ._trials import left_open
+from ._terms import Terms
 
 DIRECT = 32  # Sums in any order, elementary functions, and tensor cores that truncate as they add.
 WINOGRAD = 1024  # Its transforms multiply by up to 8 and divide by up to 24 on each axis, and then cancel.
@@ -90,7 +90,8 @@ class Oracle:
         arithmetic = FORMATS["float64" if any(t.dtype == "float64" for t in tensors.values()) else "float32"]
         results = solve(problem, values)
         terms = Terms(values, errors, results, factor * arithmetic.eps, _UNDERFLOW * arithmetic.smallest_normal)
-        bounds = bounds_of(problem, terms)
+        family = part(problem.family, "bounds")
+        bounds = getattr(family, problem.op)(problem, terms)
         for name, result in results.items():
             dtype, error = tensors[name].dtype, bounds[name]
             if getattr(problem, "accumulate", False):  # The result may be rounded first, and added by a later pass.
@@ -100,7 +101,7 @@ class Oracle:
             shadow = self[tensors[name]]
             shadow.values[...], shadow.tolerance[...] = _stored(result, error, dtype)
             self.written.add(tensors[name].buffer)
-        for name, mask in left_open(problem, values).items():
+        for name, mask in (family.left_open(problem, values) if hasattr(family, "left_open") else {}).items():
             self[tensors[name]].tolerance[mask] = np.inf
 
 

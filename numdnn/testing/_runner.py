@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from .._errors import UnsupportedError
-from .._reference.numbers import decode
+from .._numbers import decode
 from .._runtime import registry
 from .._runtime.choosing import Offers, algorithms_of, matches
 from .._runtime.options import changed, current, options

@@ -13,10 +13,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from .._reference import solve
-from .._reference.numbers import FORMATS, Values
+from .._numbers import FORMATS
 from ..backend import Problem
-from ..backend.problems.conv import ConvBackwardWeight
 from ._case import Case, Fill, whole
 
 _DATA = ("x", "dy")  # The operands that get the awkward values.
@@ -62,12 +60,3 @@ def further_trials(case: Case, problems: Iterable[Problem]) -> list[Trial]:
     """Those after the ordinary one, for a case whose calls have these problems."""
     is_local = any(hasattr(problem, "window") for problem in problems)
     return [INTEGERS] * case.exact + [NON_FINITE, UNEVEN] * is_local
-
-
-def left_open(problem: Problem, values: Values) -> Values:
-    """Masks of the results that have padding times a NaN or an infinity as a term, which may be left out or not."""
-    if not isinstance(problem, ConvBackwardWeight) or np.isfinite(values["dy"]).all():
-        return {}
-    wild = ~np.isfinite(values["dy"])
-    inside = solve(problem, {"dy": wild * 1.0, "x": np.ones_like(values["x"])})["dweight"]
-    return {"dweight": inside < wild.sum((0, 2, 3, 4)).reshape(*inside.shape[:2], 1, 1, 1, 1)}

@@ -10,7 +10,15 @@ from typing import Any, NamedTuple
 
 import torch
 
-from .._ops import conv, elementwise, group_norm, interpolate, layer_norm, linear, norm, pool, softmax
+from .._ops.conv import functions as conv
+from .._ops.elementwise import functions as elementwise
+from .._ops.group_norm import functions as group_norm
+from .._ops.interpolate import functions as interpolate
+from .._ops.layer_norm import functions as layer_norm
+from .._ops.linear import functions as linear
+from .._ops.norm import functions as norm
+from .._ops.pool import functions as pool
+from .._ops.softmax import functions as softmax
 from .._runtime.description import Op
 from .._runtime.options import Options
 
@@ -97,7 +105,7 @@ def _row_norm(op: Op, statistics: int) -> Operator:
 CONV = Operator("conv", conv._CONV, _conv_shape, kept=1, bilinear="conv", activation_at=5)
 CONV_TRANSPOSE = Operator("conv_transpose", conv._TRANSPOSE, _transpose_shape, bilinear="conv")
 LINEAR = Operator("linear", linear._LINEAR, _linear_shape, kept=1, bilinear="matmul", activation_at=0)
-BATCH_NORM = Operator("batch_norm", norm._BATCH_NORM, _same_shape, kept=2, statistics=True, activation_at=3)
+BATCH_NORM = Operator("batch_norm", norm._INFERENCE, _same_shape, kept=2, statistics=True, activation_at=3)
 BATCH_NORM_UPDATE = BATCH_NORM._replace(name="batch_norm_update", updates=("running_mean", "running_var"))
 GROUP_NORM = Operator(
     "group_norm",

@@ -12,7 +12,7 @@ from torch.compiler import is_compiling
 from torch.nn.utils.rnn import PackedSequence
 
 from .._errors import ArgumentError, ArgumentTypeError, UnsupportedError
-from .._ops import recurrent as ops
+from .._ops.recurrent import functions as ops
 from .._runtime.nesting import leaves_of
 from .._runtime.options import Options, changed, current
 from .._runtime.saved import Saved

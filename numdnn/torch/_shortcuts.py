@@ -27,7 +27,7 @@ _TensorGuards = getattr(GUARDS, "TensorGuards", None)
 class _Shortcut(NamedTuple):
     fits: Callable[..., bool]  # Whether tensors have the class, device, dtype, shape and strides that it is for.
     alignments: list[int]
-    call: calling.Call
+    call: calling.Launcher
     pullback: Pullback | None  # Held, because its identity is in the key.
 
 
@@ -52,7 +52,7 @@ def pull(options: Options, pullback: Pullback, names: tuple[str, ...], dy: Any, 
     return _learn(key, options, pullback.op, tuple(inputs), (names, *pullback.attributes), False, pullback)
 
 
-def _find(key: tuple[Any, ...], inputs: Sequence[Any], tensors: list[Any]) -> tuple[calling.Call | None, list[int]]:
+def _find(key: tuple[Any, ...], inputs: Sequence[Any], tensors: list[Any]) -> tuple[calling.Launcher | None, list[int]]:
     """The call that suits the `tensors` among `inputs`, if one is known, and the addresses of `inputs`."""
     try:
         shortcuts = state.calls[_TABLE][key] if current.recorder is None else ()

@@ -10,10 +10,10 @@ from hypothesis import strategies as st
 
 import numdnn
 from numdnn import testing
-from numdnn._reference import solve
 from numdnn._runtime import registry
 from numdnn._runtime.choosing import choices_of
 from numdnn._runtime.options import Options
+from numdnn._runtime.reference import solve
 from numdnn.backend import ITEMSIZES, Problem, Tensor
 from numdnn.backend.problem import problem_kinds
 from numdnn.backend.tensor import dense_strides

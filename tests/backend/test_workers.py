@@ -20,7 +20,7 @@ BACKEND = """
 import functools, os, time
 from pathlib import Path
 from numdnn import backend
-from numdnn._reference import Backend as Reference
+from numdnn._runtime.reference import Backend as Reference
 
 BUILT = Path(__file__).with_name("built")
 

@@ -6,13 +6,12 @@ import dataclasses
 import importlib
 import inspect
 import itertools
-import pkgutil
 import re
 import sys
 from pathlib import Path
 
 import numdnn
-from numdnn import _cli, _config, testing
+from numdnn import _cli, _config, _ops, testing
 from numdnn.backend import ENTRY_POINT_GROUP, Problem, problems
 from numdnn.backend.problem import family_of, fields_of, problem_kinds
 
@@ -54,7 +53,9 @@ def _class(name, kind):
         yield f"{name} prints {' '.join(field.name for field in dataclasses.fields(kind))}"
     if kind is Problem:
         yield from (f"{name}.op", f"{name}.outputs")
-    private = [base for base in kind.__mro__[1:] if base.__module__.startswith("numdnn._")]
+    private = [
+        base for base in kind.__mro__[1:] if base.__module__.startswith("numdnn._") and not issubclass(base, Problem)
+    ]
     for member, value in (item for owner in (kind, *private) for item in vars(owner).items()):
         if not member.startswith("_") and member not in (*inspect.get_annotations(kind), "op", "outputs"):
             is_method = inspect.isroutine(value) and callable(getattr(kind, member))
@@ -63,7 +64,9 @@ def _class(name, kind):
 
 def _module(name):
     module = importlib.import_module(name)
-    own = (n for n, value in vars(module).items() if getattr(value, "__module__", "") == name and n[0] != "_")
+    own = (
+        n for n, value in vars(module).items() if getattr(value, "__module__", "") == module.__name__ and n[0] != "_"
+    )
     constants = re.findall(r"^([A-Z]\w*) = ", inspect.getsource(module), re.MULTILINE)
     for public in getattr(module, "__all__", [*own, *constants]):
         value, full = getattr(module, public), f"{name}.{public}"
@@ -93,7 +96,7 @@ def _revisions():
 
 
 def _core():
-    families = (f"{problems.__name__}.{found.name}" for found in pkgutil.iter_modules(problems.__path__))
+    families = (f"{problems.__name__}.{family}" for family in _ops.families("problems"))
     for name in ("numdnn", "numdnn.testing", "numdnn.backend", *families):
         yield from _module(name) if "._" not in name else ()
     yield from _revisions()

@@ -46,7 +46,7 @@ class Card(backend.Device):
 
 @pytest.fixture
 def card(plugin, monkeypatch, reference):
-    monkeypatch.setattr("numdnn._reference.Backend.kinds", ("cpu", "cuda"))
+    monkeypatch.setattr("numdnn._runtime.reference.Backend.kinds", ("cpu", "cuda"))
     numdnn.add_backend_path(plugin("unused"))  # It drops the plans, and the fixture restores the devices.
     return registry._devices.setdefault("cuda:0", Card())
 

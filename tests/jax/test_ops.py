@@ -131,7 +131,7 @@ def test_forward_mode_and_second_derivatives_raise(jax, ops, normal):
 def test_signatures_are_the_cores(ops):
     for name in ops.__all__:
         ours, core = (list(inspect.signature(getattr(module, name)).parameters.values()) for module in (ops, numdnn))
-        assert ours == core[:-3] and [parameter.name for parameter in core[-3:]] == ["out", "accumulate", "save"]
+        assert ours == [parameter for parameter in core if parameter.name not in ("out", "accumulate", "save")]
 
 
 def test_the_cores_results_are_row_major_and_keep_their_type(jax, normal):

@@ -8,7 +8,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from numdnn._reference.numbers import FORMATS
+from numdnn._numbers import FORMATS
 from numdnn.testing._case import normal, repeating, whole
 
 # Each side of the widths of vectors, tiles and warps.

@@ -5,9 +5,11 @@ from dataclasses import replace
 
 from hypothesis import assume
 
+from numdnn._ops.quantized import cases as quantized
+from numdnn._ops.recurrent import cases as recurrent
 from numdnn.backend.problems.quantized import RANGES
+from numdnn.testing import _rows as rows
 from numdnn.testing._case import Input, named, normal, repeating
-from numdnn.testing._cases import quantized, recurrent, rows
 
 from .drawing import FINITE, LONG, ORDERS, thinned
 

@@ -2,13 +2,15 @@
 
 import math
 
+from numdnn._ops.arithmetic import cases as arithmetic
+from numdnn._ops.concat import cases as joins
+from numdnn._ops.elementwise import cases as elementwise
+from numdnn._ops.group_norm import cases as groups
+from numdnn._ops.layer_norm import cases as rows
+from numdnn._ops.norm import cases as batches
 from numdnn.backend.activations import CLAMPS, KINDS
 from numdnn.testing._case import normal
-from numdnn.testing._cases import arithmetic, elementwise
-from numdnn.testing._cases import group_norm as groups
-from numdnn.testing._cases import layer_norm as rows
-from numdnn.testing._cases import norm as batches
-from numdnn.testing._cases.rows import unary
+from numdnn.testing._rows import unary
 
 from .drawing import FINITE, ORDERS
 
@@ -179,5 +181,5 @@ def concat(draw):
     axis = draw.between(0, len(shape) - 1)
     sizes = shape[axis], *draw.each(draw.between(0, 3), 1, 0, 2, 3, 8, shape[axis])
     shapes = tuple((*shape[:axis], size, *shape[axis + 1 :]) for size in sizes)
-    case = arithmetic.concat(shapes, draw.dtype(), draw.pick(*ORDERS), axis=axis - draw.pick(0, len(shape)))
+    case = joins.concat(shapes, draw.dtype(), draw.pick(*ORDERS), axis=axis - draw.pick(0, len(shape)))
     return draw.varied(case, dict.fromkeys(("x0", "x1", "dy"), ANY))

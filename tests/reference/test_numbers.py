@@ -2,7 +2,7 @@ import ml_dtypes
 import numpy as np
 import pytest
 
-from numdnn._reference.numbers import FORMATS, decode, encode
+from numdnn._numbers import FORMATS, decode, encode
 
 
 def test_every_bfloat16_survives_float64():

@@ -12,7 +12,7 @@ import ctypes
 from pathlib import Path
 import numpy as np
 from numdnn import backend
-from numdnn._reference import Backend as Reference
+from numdnn._runtime.reference import Backend as Reference
 
 class Block:
     def __init__(self, nbytes):

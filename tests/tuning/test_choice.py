@@ -7,7 +7,7 @@ import pytest
 
 import numdnn
 from numdnn._arrays.host import raw_view
-from numdnn._reference.numbers import decode
+from numdnn._numbers import decode
 from numdnn._runtime.tuning import race, winner
 from numdnn.backend.problems.elementwise import Zero
 

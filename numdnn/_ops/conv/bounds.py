@@ -1,0 +1,37 @@
+"""The bounds of convolution and its gradients."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from ..._numbers import Values
+from ..._runtime.reference import solve
+from ...backend import Problem
+from ...testing._terms import Terms, activated
+from . import reference as convolutions
+from .problems import Conv, ConvBackwardInput, ConvBackwardWeight
+
+
+def conv(problem: Conv, terms: Terms) -> Values:
+    doubts = terms.doubts("x", "bias", "residual") | {"weight": abs(terms.values["weight"])}
+    error = convolutions.before_activation(problem, doubts)
+    if problem.activation.kind == "identity":
+        return {"y": error}
+    return {"y": activated(problem.activation, convolutions.before_activation(problem, terms.values), error, terms)}
+
+
+def conv_backward_input(problem: ConvBackwardInput, terms: Terms) -> Values:
+    return solve(problem, terms.doubts("dy", "bias") | {"weight": abs(terms.values["weight"])})
+
+
+def conv_backward_weight(problem: ConvBackwardWeight, terms: Terms) -> Values:
+    return solve(problem, terms.doubts("dy") | {"x": abs(terms.values["x"])})
+
+
+def left_open(problem: Problem, values: Values) -> Values:
+    """Masks of the results that have padding times a NaN or an infinity as a term, which may be left out or not."""
+    if not isinstance(problem, ConvBackwardWeight) or np.isfinite(values["dy"]).all():
+        return {}
+    wild = ~np.isfinite(values["dy"])
+    inside = solve(problem, {"dy": wild * 1.0, "x": np.ones_like(values["x"])})["dweight"]
+    return {"dweight": inside < wild.sum((0, 2, 3, 4)).reshape(*inside.shape[:2], 1, 1, 1, 1)}

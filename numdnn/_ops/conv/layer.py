@@ -1,0 +1,185 @@
+"""The forward and backward passes that `conv`, `conv_transpose` and `linear` share."""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+from ..._runtime.description import Description
+from ...backend import IDENTITY, Activation, Tensor, Window, coalesce
+from ...backend.planner import scratch
+from ..arguments import check_matches
+from ..dense import read_dense, write_dense
+from ..elementwise.problems import ActivateBackward, Transform, Zero
+from ..gradients import Form, accumulating_gradient, activate_saving, can_fuse, gradient, wanted
+from ..norm.problems import ChannelSum
+from ..spatial import Axes
+from .problems import Conv, ConvBackwardInput, ConvBackwardWeight
+
+_PIXEL_AXES = 4  # The batch, and three spatial axes.
+
+
+class Layer(NamedTuple):
+    """One layer, apart from its arrays."""
+
+    axes: Axes | None  # None for `linear`.
+    window: Window
+    groups: int
+    x: Form
+    y: Form
+    activation: Activation = IDENTITY
+    transposed: bool = False
+
+
+def grouped(weight: Tensor, groups: int) -> Tensor:
+    """The view of `(out, in, *kernel)` with six axes."""
+    (outputs, inputs, *kernel), (step, input_step, *steps) = weight.shape, weight.strides
+    missing = 3 - len(kernel)
+    shape = (groups, outputs // groups, inputs, *(1,) * missing, *kernel)
+    return weight.view(shape, (step * shape[1], step, input_step, *(0,) * missing, *steps))
+
+
+def fold(
+    call: Description, layer: Layer, *inputs: Tensor | None, output: Tensor | None = None, accumulate: bool = False
+) -> list[Any]:
+    """Views with five axes of the activations that one problem reads, and last of any that it writes."""
+    if layer.axes is not None:
+        return layer.axes(*inputs, output)
+    tensors = [*inputs, output]
+    if _rows(tensors)[0].ndim > _PIXEL_AXES:  # Dense copies have only one.
+        if output is not None and not output.is_dense():
+            output = call.staged(output, read=accumulate)
+        tensors = [*(read_dense(call, tensor) for tensor in inputs), output]
+    rows = iter(_rows(tensors))
+    return [tensor and _as_pixels(tensor, next(rows)) for tensor in tensors]
+
+
+def _rows(tensors: list[Tensor | None]) -> tuple[Tensor, ...]:
+    """The leading axes of those that are present, merged where all allow it."""
+    given = filter(None, tensors)
+    return coalesce(*(t.view(t.shape[:-1], t.strides[:-1]) if t.size else t.view((0,), (0,)) for t in given))
+
+
+def _as_pixels(tensor: Tensor, rows: Tensor) -> Tensor:
+    """The view in which the last axis is the channels, and `rows` are the pixels."""
+
+    def five(values: tuple[int, ...], channel: int, filler: int) -> tuple[int, ...]:
+        batch, *spatial = values if len(values) > 1 else (filler, *values)
+        return (batch, channel, *(filler,) * (3 - len(spatial)), *spatial)
+
+    return tensor.view(five(rows.shape, tensor.shape[-1], 1), five(rows.strides, tensor.strides[-1], 0))
+
+
+def forward(
+    call: Description, layer: Layer, x: Tensor, weight: Tensor, bias: Tensor | None, residual: Tensor | None
+) -> None:
+    check_matches(residual, layer.y.shape, x.dtype)
+    y, accumulate = call.accumulating_result(*layer.y, may_be=("residual",))
+    fused = layer.activation
+    if not can_fuse(call, fused, y, accumulate):
+        y, accumulate, fused = activate_saving(call, layer.y, y, fused, accumulate), False, IDENTITY
+    if layer.transposed:
+        convolve_backwards(call, layer, x, weight, y, accumulate, bias)
+    else:
+        convolve(call, layer, x, weight, y, accumulate, bias, residual, fused)
+    gate = None if layer.activation == IDENTITY else y
+    call.save((x, weight, gate), layer, Form.of(bias), None if residual is None else layer.y)
+
+
+def convolve(
+    call: Description,
+    layer: Layer,
+    x: Tensor,
+    weight: Tensor,
+    y: Tensor,
+    accumulate: bool,
+    bias: Tensor | None = None,
+    residual: Tensor | None = None,
+    activation: Activation = IDENTITY,
+) -> None:
+    x, residual, y = fold(call, layer, x, residual, output=y, accumulate=accumulate)
+    call.run(
+        Conv(
+            x=x,
+            weight=grouped(weight, layer.groups),
+            bias=bias,
+            residual=residual,
+            y=y,
+            window=layer.window,
+            activation=activation,
+            accumulate=accumulate,
+            precision=call.options.precision,
+        )
+    )
+
+
+def convolve_backwards(
+    call: Description,
+    layer: Layer,
+    dy: Tensor,
+    weight: Tensor,
+    dx: Tensor,
+    accumulate: bool,
+    bias: Tensor | None = None,
+) -> None:
+    dy, dx = fold(call, layer, dy, output=dx, accumulate=accumulate)
+    call.run(
+        ConvBackwardInput(
+            dy=dy,
+            weight=grouped(weight, layer.groups),
+            bias=bias,
+            dx=dx,
+            window=layer.window,
+            accumulate=accumulate,
+            precision=call.options.precision,
+        )
+    )
+
+
+def correlate(call: Description, layer: Layer, dy: Tensor, x: Tensor, dweight: Tensor, accumulate: bool) -> None:
+    """The weight gradient."""
+    if dy.size:
+        dy, x, _ = fold(call, layer, dy, x)
+        call.run(
+            ConvBackwardWeight(
+                dy=dy,
+                x=x,
+                dweight=grouped(dweight, layer.groups),
+                window=layer.window,
+                accumulate=accumulate,
+                precision=call.options.precision,
+            )
+        )
+    elif not accumulate:
+        call.run(Zero(y=dweight))
+
+
+def describe_backward(
+    call: Description,
+    dy: Tensor,
+    x: Tensor,
+    weight: Tensor,
+    gate: Tensor | None,
+    needs: Any,
+    layer: Layer,
+    bias: Form | None,
+    residual: Form | None,
+) -> None:
+    """`gate` is the activation's input, or its output if that shows the slope as well."""
+    check_matches(dy, layer.y.shape, layer.y.dtype)
+    forms = wanted(needs, x=layer.x, weight=Form.of(weight), bias=bias, residual=residual)
+    dx, add_dx = accumulating_gradient(call, forms[0])
+    dweight, add_dweight = accumulating_gradient(call, forms[1])
+    dbias, dresidual = gradient(call, forms[2]), gradient(call, forms[3])
+    if gate is not None:
+        dz = dresidual or scratch(*layer.y)
+        call.run(ActivateBackward(dy=dy, x=gate, dx=dz, activation=layer.activation))
+        dy = dz
+    elif dresidual is not None:
+        call.run(Transform(x=dy, y=dresidual))
+    if dx is not None:
+        (convolve if layer.transposed else convolve_backwards)(call, layer, dy, weight, dx, add_dx)
+    if dweight is not None:
+        correlate(call, layer, *((x, dy) if layer.transposed else (dy, x)), dweight, add_dweight)
+    if dbias is not None:
+        dbias = write_dense(call, dbias)
+        call.run(ChannelSum(x=fold(call, layer, dy)[0], y=dbias) if dy.size else Zero(y=dbias))

@@ -1,0 +1,1 @@
+"""Activations, and changes of memory order and dtype."""

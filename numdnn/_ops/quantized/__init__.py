@@ -1,0 +1,1 @@
+"""Inference on 8-bit integers."""

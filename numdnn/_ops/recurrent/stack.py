@@ -1,0 +1,250 @@
+"""The forward and backward passes of a stack of recurrent layers, as matrix products round time loops."""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+from ..._runtime.description import Description
+from ...backend import Tensor, Window
+from ...backend.planner import scratch
+from ..arguments import check_matches
+from ..conv.layer import grouped
+from ..conv.problems import Conv, ConvBackwardInput, ConvBackwardWeight
+from ..dense import write_dense
+from ..elementwise.problems import Transform, Zero
+from ..gradients import Form, accumulating_gradient, gradient, wanted
+from ..norm.problems import ChannelSum
+from .problems import GATES, REMEMBERED, ClearPadding, Recur, RecurBackward
+
+Target = tuple[Tensor | None, bool]  # Where a gradient goes, if it is wanted, and whether it is added there.
+
+
+class Parameters(NamedTuple):
+    """Of one layer in one direction."""
+
+    w_ih: Tensor
+    w_hh: Tensor
+    b_ih: Tensor | None = None
+    b_hh: Tensor | None = None
+
+
+class Stack(NamedTuple):
+    """The layers, apart from their arrays."""
+
+    cell: str
+    directions: int
+    batch_first: bool
+    hidden: int
+    weights: tuple[tuple[Form | None, ...], ...]
+    state: tuple[Form | None, ...]  # Of the initial h, and in an LSTM of c.
+
+    def by_time(self, tensor: Tensor) -> Tensor:
+        return tensor.permute(1, 0, 2) if self.batch_first else tensor
+
+    def part(self, tensor: Tensor, direction: int) -> Tensor:
+        """One direction's columns of a layer's output."""
+        return tensor.slice(2, direction * self.hidden, self.hidden)
+
+
+class Trace(NamedTuple):
+    """What the gradient needs, beside the weights."""
+
+    x: Tensor
+    lengths: Tensor | None
+    c0: Tensor | None
+    memory: Tensor | None  # This and `previous` have a leading axis over layers and directions.
+    previous: Tensor | None
+    between: Tensor | None  # The outputs of all layers but the last.
+
+
+def forward(
+    call: Description, stack: Stack, x: Tensor, lengths: Tensor | None, h0: Any, c0: Any, weights: list[Parameters]
+) -> Trace:
+    """Declare the results, and plan each layer and direction as a projection of all steps and then a time loop."""
+    (steps, batch, _), dtype, hidden = stack.by_time(x).shape, x.dtype, stack.hidden
+    layers, width, state = len(weights) // stack.directions, stack.directions * hidden, (len(weights), batch, hidden)
+    y = stack.by_time(call.result((*x.shape[:2], width), dtype, x.order))
+    y = y if _has_rows(y) else call.staged(y)
+    h = _final_state(call, Form(state, dtype), h0)
+    c = _final_state(call, Form(state, dtype), c0) if stack.cell == "lstm" else None
+    trace = Trace(x, lengths, c0, None, None, None)
+    if call.saving:
+        trace = trace._replace(
+            memory=call.kept((len(weights), steps, batch, REMEMBERED[stack.cell] * hidden), dtype),
+            previous=call.kept((len(weights), steps, batch, hidden), dtype),
+            between=call.kept((layers - 1, steps, batch, width), dtype) if layers > 1 else None,
+        )
+        if c0 is not None and call.written:  # `out` may be about to overwrite it.
+            trace = trace._replace(c0=(kept := call.kept(state, dtype)))
+            call.run(Transform(x=c0, y=kept))
+
+    source, lengths, h0, c0 = (_dense(call, tensor) for tensor in (stack.by_time(x), lengths, h0, c0))
+    precision = call.options.precision
+    for layer in range(layers):
+        target = y if layer == layers - 1 else _entry(trace.between, layer) or scratch(y.shape, dtype)
+        for direction in range(stack.directions):
+            index = layer * stack.directions + direction
+            w_ih, w_hh, b_ih, b_hh = weights[index]
+            inputs = scratch((steps, batch, GATES[stack.cell] * hidden), dtype)
+            projection = grouped(w_ih, 1)
+            call.run(
+                Conv(
+                    x=_rows(source), weight=projection, bias=b_ih, y=_rows(inputs), window=Window(), precision=precision
+                )
+            )
+            call.run(
+                Recur(
+                    cell=stack.cell,
+                    reverse=bool(direction),
+                    inputs=inputs,
+                    weight=_dense(call, w_hh),
+                    bias=_dense(call, b_hh, dtype),
+                    lengths=lengths,
+                    h0=_entry(h0, index),
+                    c0=_entry(c0, index),
+                    y=stack.part(target, direction),
+                    h=_entry(h, index),
+                    c=_entry(c, index),
+                    memory=_entry(trace.memory, index),
+                    previous=_entry(trace.previous, index),
+                    precision=precision,
+                )
+            )
+        source = target
+    return trace
+
+
+def backward(
+    call: Description, stack: Stack, trace: Trace, weights: list[Parameters], given: tuple[Any, ...], needs: Any
+) -> None:
+    """`given` holds the gradients of `y`, `h` and `c`, or None for zeros. The last layer goes first."""
+    x, (dy, dh, dc) = trace.x, given
+    (steps, batch, _), dtype, hidden = stack.by_time(x).shape, x.dtype, stack.hidden
+    width, state = stack.directions * hidden, (len(weights), batch, hidden)
+    check_matches(dy, (*x.shape[:2], width), dtype)
+    check_matches(dh, state, dtype)
+    check_matches(dc, state, dtype)
+    dx, dweights, (dh0, dc0) = _declare_gradients(call, stack, x, needs, state)
+
+    if dy is not None:
+        dy = stack.by_time(dy) if _has_rows(dy) else call.copy(stack.by_time(dy))
+    dh, dc, lengths, c0 = (_dense(call, tensor) for tensor in (dh, dc, trace.lengths, trace.c0))
+    precision = call.options.precision
+    for layer in reversed(range(len(weights) // stack.directions)):
+        dsource = scratch((steps, batch, width), dtype) if layer else dx
+        if dweights:
+            source = _entry(trace.between, layer - 1) if layer else _without_padding(call, stack, x, lengths)
+        for direction in range(stack.directions):
+            index = layer * stack.directions + direction
+            dinputs = scratch((steps, batch, GATES[stack.cell] * hidden), dtype)
+            loop = RecurBackward(
+                cell=stack.cell,
+                reverse=bool(direction),
+                dy=dy and stack.part(dy, direction),
+                dh=_entry(dh, index),
+                dc=_entry(dc, index),
+                weight=_dense(call, weights[index].w_hh),
+                lengths=lengths,
+                memory=_entry(trace.memory, index),
+                previous=_entry(trace.previous, index),
+                c0=_entry(c0, index),
+                dinputs=dinputs,
+                dhidden=scratch(dinputs.shape, dtype) if stack.cell == "gru" else None,
+                dh0=_entry(dh0, index),
+                dc0=_entry(dc0, index),
+                precision=precision,
+            )
+            call.run(loop)
+            if dsource is not None:
+                call.run(
+                    ConvBackwardInput(
+                        dy=_rows(dinputs),
+                        weight=grouped(weights[index].w_ih, 1),
+                        dx=_rows(dsource),
+                        window=Window(),
+                        accumulate=bool(direction),
+                        precision=precision,
+                    )
+                )
+            if dweights:
+                _parameter_gradients(call, loop, source, dweights[index])
+        dy = dsource
+
+
+def _final_state(call: Description, form: Form, initial: Tensor | None) -> Tensor:
+    return write_dense(call, call.result(*form, may_be=[str(initial.buffer)] if initial else []))
+
+
+def _declare_gradients(
+    call: Description, stack: Stack, x: Tensor, needs: Any, state: tuple[int, ...]
+) -> tuple[Tensor | None, list[list[Target]], list[Any]]:
+    """A dense `dx` by time, each entry's targets if they are wanted, and dense room for `dh0` and `dc0` in any case."""
+    form = Form.of(x)
+    x_form, with_weights, with_state = wanted(needs, x=form, weights=form, state=form)
+    dx = gradient(call, x_form)
+    dweights = [
+        [accumulating_gradient(call, with_weights and matrix) for matrix in entry[:2]]
+        + [(gradient(call, with_weights and bias), False) for bias in entry[2:]]
+        for entry in stack.weights
+    ]
+    dstate = [write_dense(call, gradient(call, with_state and part) or scratch(state, x.dtype)) for part in stack.state]
+    return dx and write_dense(call, stack.by_time(dx)), dweights if with_weights else [], [*dstate, None][:2]
+
+
+def _parameter_gradients(call: Description, loop: RecurBackward, source: Tensor, targets: list[Target]) -> None:
+    """Sums over all steps and sequences, to which the padding adds zeros."""
+    sides = (loop.dinputs, loop.dhidden or loop.dinputs)
+    if not source.size:
+        for target, accumulate in targets:
+            if target is not None and not accumulate:
+                call.run(Zero(y=target))
+        return
+    for (dweight, accumulate), dy, x in zip(targets, sides, (source, loop.previous), strict=False):
+        assert dweight is not None
+        call.run(
+            ConvBackwardWeight(
+                dy=_rows(dy),
+                x=_rows(x),
+                dweight=grouped(dweight, 1),
+                window=Window(),
+                accumulate=accumulate,
+                precision=loop.precision,
+            )
+        )
+    done = None
+    for (dbias, _), dy in zip(targets[2:], sides, strict=False):
+        if dbias is not None and done is not None and loop.dhidden is None and done.dtype == dbias.dtype:
+            call.run(Transform(x=done, y=dbias))
+        elif dbias is not None:
+            call.run(ChannelSum(x=_rows(dy), y=(done := write_dense(call, dbias))))
+
+
+def _without_padding(call: Description, stack: Stack, x: Tensor, lengths: Tensor | None) -> Tensor:
+    """The gradient of `w_ih` multiplies the padding by zeros, which would not rid it of a NaN."""
+    if lengths is None:
+        return _dense(call, stack.by_time(x))
+    copy = call.copy(stack.by_time(x))
+    call.run(ClearPadding(y=copy, lengths=lengths))
+    return copy
+
+
+def _rows(tensor: Tensor) -> Tensor:
+    """A dense `(steps, batch, features)` as one row of channels-last pixels."""
+    steps, batch, features = tensor.shape
+    return tensor.view((1, features, 1, 1, steps * batch), (0, 1, 0, 0, features))
+
+
+def _has_rows(tensor: Tensor) -> bool:
+    return tensor.shape[2] == 1 or tensor.strides[2] == 1
+
+
+def _entry(tensor: Tensor | None, index: int) -> Any:
+    return tensor and tensor.view(tensor.shape[1:], tensor.strides[1:], index * tensor.strides[0])
+
+
+def _dense(call: Description, tensor: Tensor | None, dtype: str | None = None) -> Any:
+    if tensor is None or (tensor.is_dense() and dtype in (None, tensor.dtype)):
+        return tensor
+    copy = scratch(tensor.shape, dtype or tensor.dtype)
+    call.run(Transform(x=tensor, y=copy))
+    return copy

@@ -1,5 +1,0 @@
-"""The bounds of interpolation, whose weights are never negative."""
-
-from .terms import positive_sum
-
-interpolate = interpolate_backward = positive_sum
