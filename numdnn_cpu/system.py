@@ -99,8 +99,10 @@ def quotas(membership: str, root: Path) -> Iterator[float]:
         _, controllers, name = line.split(":", 2)
         if controllers and "cpu" not in controllers.split(","):
             continue
-        group = Path(name.lstrip("/"))
-        for folder in (root / controllers / part for part in (group, *group.parents)):
+        # Version 1 lists its controllers in any order, and its mount may spell them another way.
+        mounts = (root / spelling for spelling in (controllers, "cpu", "cpu,cpuacct", "cpuacct,cpu"))
+        mount, group = next(filter(Path.is_dir, mounts), root), Path(name.lstrip("/"))
+        for folder in (mount / part for part in (group, *group.parents)):
             files = ("cpu.cfs_quota_us", "cpu.cfs_period_us") if controllers else ("cpu.max",)
             words = [word for file in files for word in _read(folder / file).split()]
             if len(words) == 2 and all(word.isdecimal() and int(word) for word in words):  # Not "max" or -1.

@@ -8,7 +8,7 @@ from numdnn.backend import Planner, Tensor, accumulator_dtype
 from numdnn.backend.problems.conv import Conv, ConvBackwardWeight
 from numdnn.backend.problems.elementwise import Transform
 
-from ..geometry.contraction import Winograd, WinogradFilters, WinogradGradient
+from ..geometry.contraction import CHAIN, Winograd, WinogradFilters, WinogradGradient
 from ..launch import Private, Work, launch, threads_of, variant_of
 from ..variants import Shape
 from .blocking import ceil_div, channels_adjacent, cut, cut_into, round_up
@@ -89,6 +89,7 @@ def forward(problem: Conv, shape: Shape, size: int, plan: Planner) -> None:
         g = Winograd(
             sliding(conv.x, conv.y, conv.window),
             epilogue(conv),
+            filters_of(conv.weight),
             inputs,
             conv.y.shape[1],
             patch_rows=ceil_div(conv.y.shape[3], size),
@@ -102,13 +103,15 @@ def forward(problem: Conv, shape: Shape, size: int, plan: Planner) -> None:
         )
         spectra = Private(coefficients * g.plane, weights.dtype)
         products = Private(coefficients * g.product_plane, weights.dtype)
+        lists = [Private(count, "int64") for count in (patches.block, patches.block, tiles * shape.rows * size**2)]
+        packed = Private((min(inputs, CHAIN) + shape.lanes) * shape.columns, weights.dtype)
         launch(
             plan,
             "winograd.forward",
             (shape, weights.dtype, size, conv.activation.formula),
             Work(patches.blocks * g.panels.blocks, conv.bytes_moved, conv.flops // size),
             g,
-            [*operands(plan, conv, weights), spectra, products],
+            [*operands(plan, conv, weights), conv.weight, *lists, packed, spectra, products],
         )
 
 
@@ -152,6 +155,9 @@ def backward_weight(problem: ConvBackwardWeight, shape: Shape, size: int, plan: 
             product_plane=shape.rows * shape.columns + shape.lanes,
         )
         scratch = [Private(coefficients * plane, dtype) for plane in (g.x_plane, g.dy_plane, g.product_plane)]
+        taps = conv.window.taps * (inputs.block + shape.rows)
+        scratch += [Private(2 * inputs.block, dtype), Private(2 * outputs.block, dtype)]
+        scratch += [Private(taps, "int64"), Private(taps * shape.columns, dtype)]
         work = Work(splits.blocks * inputs.blocks * outputs.blocks, conv.bytes_moved, conv.flops // size)
         with split_weights(plan, conv, TAPS_THEN_INPUTS, splits.blocks) as parts:
             launch(plan, "winograd.backward_weight", (shape, dtype, size), work, g, [conv.dy, conv.x, parts, *scratch])

@@ -54,6 +54,7 @@ class PlanarGemm(NamedTuple):
 class Winograd(NamedTuple):
     window: Sliding
     epilogue: Epilogue
+    filters: Filters  # Of the weights as they were given.
     inputs: int
     outputs: int
     patch_rows: int  # Of one image.

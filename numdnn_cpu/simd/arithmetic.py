@@ -109,6 +109,7 @@ for _define, *_functions in _OPERATORS:
         implement(_function, _define, (Tile, Tile), (Tile, types.Number), (types.Number, Tile))
 
 maximum = primitive(_lanewise(_maximum))  # One instruction. A NaN on the left is kept, one on the right is not.
+minimum = primitive(_lanewise(lambda b, x, y: b.select(b.fcmp_ordered("<", y, x), y, x)))  # Likewise.
 
 
 def _unary(emit: Callable[[Builder, ir.Value], ir.Value]) -> Callable[..., Definition]:
@@ -186,6 +187,18 @@ def _reduction(combine: Binary) -> Callable[..., Definition]:
 
 total = primitive(_reduction(_add))  # Of all the tile's elements, in a fixed order.
 largest = primitive(_reduction(_maximum))
+
+
+@primitive
+def largest_by_column(tile: Tile) -> Definition:
+    """One row, with the maximum of each column."""
+
+    def emit(b: Builder, values: Values) -> Values:
+        return [
+            functools.reduce(functools.partial(_maximum, b), values[v :: tile.vectors]) for v in range(tile.vectors)
+        ]
+
+    return tile.with_rows(1), emit
 
 
 def _horner(b: Builder, x: ir.Value, coefficients: Values) -> ir.Value:
