@@ -43,3 +43,11 @@ def check(results: Sequence[torch.Tensor], expected: Sequence[torch.Tensor], tol
         if not error <= tolerance:
             raise WrongResultError(f"result {index} has a relative error of {error:.2g}, above {tolerance:.2g}")
     return max(errors)
+
+
+def device_works(device: str) -> bool:
+    """False once a kernel has faulted, after which CUDA refuses all work in this process."""
+    try:
+        return torch.ones(1, device=device).item() == 1
+    except RuntimeError:
+        return False

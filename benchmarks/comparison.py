@@ -10,9 +10,8 @@ from typing import Any
 import torch
 
 import numdnn
-from benchmarks.checking import check, reference_settings, widened
+from benchmarks.checking import check, device_works, reference_settings, widened
 from benchmarks.operations import BatchNormRelu, Call
-from benchmarks.precompile import algorithm_of, plan_of
 from benchmarks.record import Row, failure_of
 from benchmarks.recurrent import Recurrent, eager_seconds
 from benchmarks.sets import SETS, Case
@@ -20,7 +19,7 @@ from numdnn._bench import timing
 from numdnn._bench.alternation import alternate
 from numdnn._bench.limits import LAYER_TOLERANCES, Limits
 from numdnn._bench.torch_timing import allow_tf32, graph_seconds, measure_limits
-from numdnn._runtime.choosing import algorithms_of, proposals
+from numdnn._runtime.choosing import Task, algorithms_of, choose, make_plan, proposals
 from numdnn._runtime.options import Options
 from numdnn._runtime.registry import device_named
 from numdnn.backend import Candidate, Problem
@@ -53,6 +52,11 @@ def problems_of(case: Case, device: str) -> list[Problem]:
     return sorted(problems, key=lambda problem: problem.family == "recurrent")
 
 
+def workspace_of(problem: Problem, device: str) -> int:
+    alone = Problem.parse(str(problem))
+    return make_plan([Task(alone, Options())], device_named(device), list(alone.tensors)).workspace
+
+
 def candidates_of(case: Case, device: str) -> list[str]:
     offers = proposals(problems_of(case, device)[-1], device_named(device))
     return [offer.name for offer in offers if isinstance(offer, Candidate)]
@@ -61,14 +65,6 @@ def candidates_of(case: Case, device: str) -> list[str]:
 def peer_call(case: Case, device: str) -> Call:
     allow_tf32(case.dtype == "tf32")
     return case.operation.peer(case.kind, *case.tensors(device))
-
-
-def device_works(device: str) -> bool:
-    """False once a kernel has faulted, after which CUDA refuses all work in this process."""
-    try:
-        return torch.ones(1, device=device).item() == 1
-    except RuntimeError:
-        return False
 
 
 class Comparison:
@@ -93,20 +89,16 @@ class Comparison:
         cache = torch.cuda.get_device_properties(self.device).L2_cache_size
         return min(max(math.ceil(_CACHE_MULTIPLE * cache / read), _FEWEST_COPIES), _MOST_COPIES)
 
-    def measure(self, known_peer: Row | None = None) -> None:
+    def measure(self) -> None:
         row, calls = self.row, self._our_calls()
         with _options(self.case):
             row["error"] = self._checked(calls[0])
-            times = self._seconds({"ours": calls} | ({} if known_peer else self._peer_calls()))
+            times = self._seconds({"ours": calls} | self._peer_calls())
         row["ours"] = times.pop("ours")
-        if known_peer:
-            row |= {name: known_peer.get(name) for name in ("peer", "peer_layout", "peer_kernel")}
-            row["peer_reused"] = True
-        else:
-            row["peer"], row["peer_layout"] = min((seconds, layout) for layout, seconds in times.items())
+        row["peer"], row["peer_layout"] = min((seconds, layout) for layout, seconds in times.items())
         _, *included = algorithms_of(self.problem, device_named(self.device), Options())
         row["includes"] = list(dict.fromkeys(included))
-        row["workspace"] = plan_of(self.problem, self.device).workspace
+        row["workspace"] = workspace_of(self.problem, self.device)
         row["ratio"], row["share"] = row["peer"] / row["ours"], self.limit / row["ours"]
 
     def measure_candidates(self, faulted: Collection[str]) -> None:
@@ -154,22 +146,15 @@ class Comparison:
         return {name: seconds(calls) for name, calls in rivals.items()}
 
 
-def compare(case: Case, device: str, known_peer: Row | None, candidates: bool, faulted: Collection[str]) -> Row:
-    """The row of a case. It has `faulted`, an algorithm's name, if the device can no longer be used."""
-    row, comparison = case.identity, None
+def compare(case: Case, device: str, candidates: bool, faulted: Collection[str], row: Row) -> None:
+    """`faulted` names the algorithms that have ruined the device in earlier rows."""
+    row["algorithm"] = choose(problems_of(case, device)[-1], device_named(device), Options()).name
+    row["run"].setdefault("limits", {})[case.dtype] = limits_of(device, case.dtype)._asdict()
+    comparison = Comparison(case, device, row)
     try:
-        row["algorithm"] = algorithm_of(problems_of(case, device)[-1], device)
-        comparison = Comparison(case, device, row)
         if row["algorithm"] in faulted:
             raise RuntimeError("not run, since this algorithm faulted in an earlier row")
-        comparison.measure(known_peer)
-    except Exception as error:
-        row["failure"] = failure_of(error)
-        if not device_works(device):
-            return row | {"faulted": row.get("algorithm")}
-    if candidates and comparison is not None:
-        try:
+        comparison.measure()
+    finally:
+        if candidates and device_works(device):
             comparison.measure_candidates(faulted)
-        except Exception as error:
-            row.setdefault("failure", failure_of(error))
-    return row

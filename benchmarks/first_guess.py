@@ -1,6 +1,6 @@
 """What tuning is worth: each layer's time with no tuning record, over its time once it is tuned.
 
-The sets are those of benchmarks.layers, and layers of other networks, which must not be used to shape the
+The sets are those of the suite `layers`, and layers of other networks, which must not be used to shape the
 rules. No other record is read or written. Where tuning changes a plan, the two plans are timed afresh, so
 that the luck that picked a winner does not count again. Where it changes nothing, the ratio is 1.
 """
@@ -8,21 +8,21 @@ that the luck that picked a winner does not count again. Where it changes nothin
 from __future__ import annotations
 
 import argparse
-import sys
+import functools
 import tempfile
-import time
 from collections.abc import Iterator
 from dataclasses import replace
 from fnmatch import fnmatchcase
 from pathlib import Path
 
-from benchmarks import harness
 from benchmarks.comparison import problems_of
+from benchmarks.harness import Job
 from benchmarks.operations import Convolution
-from benchmarks.record import Record, Row, failure_of, load
+from benchmarks.record import Row
 from benchmarks.sets import Case, cases
-from benchmarks.tables import guess_table, print_table
+from benchmarks.tables import guess_table
 from numdnn._bench.limits import LAYER_TOLERANCES
+from numdnn._config import typed_path
 from numdnn._runtime import record as tuning_record
 from numdnn._runtime.choosing import Offers, choices_of
 from numdnn._runtime.options import Options
@@ -50,6 +50,8 @@ _OTHER_NETWORKS = {
     "yolov8n": [(16, 32, 320, 3, 2), (16, 16, 160, 3), (48, 32, 160, 1), (64, 128, 80, 3, 2), (80, 80, 20, 3)],
 }  # fmt: skip
 _INFERENCE = "inference"  # The forward pass of one image, with constant weights.
+
+table = guess_table
 
 
 def _other_cases(device: str) -> Iterator[Case]:
@@ -92,60 +94,26 @@ def measure(problem: Problem, device: Device, blank: tuning_record.Record, tuned
     return row
 
 
-def _line(row: Row) -> str:
-    outcome = (
-        f"FAILED {row['failure']}" if "failure" in row else f"{row['ratio']:5.2f} {' + '.join(row['first_guess'])}"
-    )
-    change = f" > {' + '.join(row['tuned'])}" if row.get("tuned") != row.get("first_guess") else ""
-    return f"{row['set']:<22}{row['name']:<31} {row['layout']:<6}{row['pass']:<10}{outcome}{change}"
-
-
-def parse_arguments() -> argparse.Namespace:
-    parser = harness.parser_for("first_guess", __doc__)
+def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("--set", nargs="+", default=["*"], metavar="GLOB", help="of benchmarks.layers, or other/NETWORK")
+    add("--set", nargs="+", default=["*"], metavar="GLOB", help="of the suite `layers`, or other/NETWORK")
     add("--dtype", nargs="+", default=LAYER_TOLERANCES, choices=LAYER_TOLERANCES)
     add("--match", default="", metavar="TEXT", help="only the rows with this in their name")
-    add("--seconds", type=float, default=float("inf"), help="start no row after this long")
-    add("--record", type=Path, metavar="FILE", help="keep the tuned choices in this new tuning record")
-    add("--resume", action="store_true", help="keep the rows that the result file already has")
-    return parser.parse_args()
+    add("--record", type=typed_path, metavar="FILE", help="keep the tuned choices in this new tuning record")
 
 
-def main() -> int:
-    arguments = parse_arguments()
-    deadline = time.monotonic() + arguments.seconds
-    header, device = harness.start(arguments), arguments.device
-    selected = [
-        case
+def select(arguments: argparse.Namespace) -> list[Job]:
+    arguments.scratch = tempfile.TemporaryDirectory()  # It goes when the arguments do.
+    device, folder = arguments.device, Path(arguments.scratch.name)
+    blank, tuned = map(tuning_record.Record, (folder / "blank", arguments.record or folder / "tuned"))
+
+    def fill(case: Case, row: Row) -> None:
+        row |= measure(_problem(case, device), device_named(device), blank, tuned)
+
+    return [
+        Job(_identity(case), functools.partial(fill, case))
         for case in (*_other_cases(device), *cases(device))
         if any(fnmatchcase(case.set, pattern) for pattern in arguments.set)
         and case.dtype in arguments.dtype
         and arguments.match in str(case.operation)
     ]
-    if not selected:
-        sys.exit("no row matches --set, --dtype and --match")
-    earlier = load(arguments.out) if arguments.resume and arguments.out.exists() else {**header, "rows": []}
-    if earlier["hardware"] != header["hardware"]:
-        sys.exit(f"cannot resume {arguments.out}, which was measured on {earlier['hardware']}")
-    record = Record(arguments.out, header, earlier["rows"])
-    remaining = [case for case in selected if not any(_identity(case).items() <= row.items() for row in record.rows)]
-    with tempfile.TemporaryDirectory() as folder:
-        blank, tuned = map(tuning_record.Record, (Path(folder, "blank"), arguments.record or Path(folder, "tuned")))
-        while remaining and time.monotonic() < deadline:
-            case = remaining.pop(0)
-            try:
-                outcome = measure(_problem(case, device), device_named(device), blank, tuned)
-            except Exception as error:
-                outcome = {"failure": failure_of(error)}
-            record.add(row := _identity(case) | outcome)
-            print(_line(row), flush=True)
-    print(f"\n{header['hardware']['model']}")
-    print_table(guess_table(record.rows))
-    if remaining:
-        print(f"out of time with {len(remaining)} rows left; --resume runs them")
-    return record.exit_status
-
-
-if __name__ == "__main__":
-    sys.exit(main())

@@ -9,18 +9,16 @@ from __future__ import annotations
 import argparse
 import functools
 import itertools
-import sys
 from collections.abc import Callable
-from importlib import metadata
 from typing import Any
 
 import torch
 
-from benchmarks import harness, tracing
+from benchmarks import tracing
 from benchmarks.checking import check, reference_settings, widened
 from benchmarks.comparison import limits_of
-from benchmarks.precompile import precompile
-from benchmarks.record import Record, Row, failure_of
+from benchmarks.harness import Job, positive
+from benchmarks.record import Row
 from benchmarks.tables import kernel_table, network_table, print_table
 from numdnn._bench import networks, runner, torch_runner
 from numdnn._bench.alternation import alternate
@@ -29,6 +27,8 @@ from numdnn._bench.torch_timing import allow_tf32, graph_seconds
 
 _GPU_COPIES = 4  # Images in one graph. The weights stay in the caches that they fit, as they do in service.
 _CPU_TURN, _CPU_PAUSE = 0.4, 0.2
+
+table = network_table
 
 
 @functools.cache
@@ -71,6 +71,7 @@ class Workload:
         return graph_seconds([functools.partial(function, self.images.clone()) for _ in range(_GPU_COPIES)])
 
 
+@torch.no_grad()
 def measure(workload: Workload, arguments: argparse.Namespace) -> Row:
     limits = limits_of(workload.device, workload.dtype)
     allow_tf32(False)
@@ -87,45 +88,31 @@ def measure(workload: Workload, arguments: argparse.Namespace) -> Row:
     return row | {"share": limit / ours, "error": errors["numdnn"]}
 
 
-def main() -> int:
-    parser = harness.parser_for("inference", __doc__)
+def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("--network", nargs="+", default=list(networks.NETWORKS), choices=networks.NETWORKS)
-    add("--batch", nargs="+", type=harness.positive)
+    add("--batch", nargs="+", type=positive)
     add("--dtype", choices=("float32", "bfloat16", "float16"))
-    add("--side", type=harness.positive, default=networks.SIDE, help="of the images (default: 224)")
-    add("--rounds", type=harness.positive, default=5, help="turns that each runner takes on the CPU (default: 5)")
+    add("--side", type=positive, default=networks.SIDE, help="of the images (default: 224)")
+    add("--rounds", type=positive, default=5, help="turns that each runner takes on the CPU (default: 5)")
     add("--profile", action="store_true", help="on a GPU, print the time in each of our kernels")
-    arguments = parser.parse_args()
-    header, device = harness.start(arguments), arguments.device
+
+
+def select(arguments: argparse.Namespace) -> list[Job]:
+    device, side = arguments.device, arguments.side
     dtype = arguments.dtype or ("float32" if device == "cpu" else "bfloat16")
-    if device == "cpu":
-        header["versions"]["ONNX Runtime"] = metadata.version("onnxruntime")
-    record = Record(arguments.out, header | {"limits": {dtype: limits_of(device, dtype)._asdict()}})
-    workloads = {
-        f"{name}, batch {batch}, {dtype}": Workload(name, batch, dtype, device, arguments.side)
-        for name, batch in itertools.product(
-            arguments.network, arguments.batch or ([1] if device == "cpu" else [1, 128])
-        )
-    }
-    precompile([(problem, None) for w in workloads.values() for problem in w.replay._problems], device, arguments.jobs)
-    for name, workload in workloads.items():
-        row = {"name": name, "side": arguments.side}
-        try:
-            with torch.no_grad():
-                row |= measure(workload, arguments)
-        except Exception as error:
-            row["failure"] = failure_of(error)
-        record.add(row)
-    for row, workload in zip(record.rows, workloads.values(), strict=True):
-        if arguments.profile and device != "cpu" and "failure" not in row:
-            row["kernels"] = tracing.kernel_summary(functools.partial(workload.replay, workload.images), device)
-            record.save()
-            print_table(kernel_table(row))
-    print(header["hardware"]["model"])
-    print_table(network_table(record.rows))
-    return record.exit_status
+
+    def job(name: str, batch: int) -> Job:
+        make = functools.partial(Workload, name, batch, dtype, device, side)
+        row = {"name": f"{name}, batch {batch}, {dtype}", "side": side}
+        return Job(row, lambda row: row.update(measure(make(), arguments)), make)
+
+    batches = arguments.batch or ([1] if device == "cpu" else [1, 128])
+    return list(itertools.starmap(job, itertools.product(arguments.network, batches)))
 
 
-if __name__ == "__main__":
-    sys.exit(main())
+def finish(jobs: list[Job], arguments: argparse.Namespace) -> None:
+    for row, _, make in jobs if arguments.profile and arguments.device != "cpu" else ():
+        workload = make()
+        (run := functools.partial(workload.replay, workload.images))()
+        print_table(kernel_table(row["name"], tracing.kernel_summary(run, arguments.device)))

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
+import argparse
 import functools
 import statistics
-import sys
 import tempfile
 import time
 from collections.abc import Callable
@@ -13,13 +13,13 @@ from pathlib import Path
 import torch
 
 import numdnn
-from benchmarks import harness, inference, startup, tracing, training
+from benchmarks import inference, startup, tracing, training
 from benchmarks.checking import check
-from benchmarks.comparison import problems_of
-from benchmarks.precompile import plan_of, precompile
-from benchmarks.record import Record, Row, failure_of
+from benchmarks.comparison import problems_of, workspace_of
+from benchmarks.harness import Job
+from benchmarks.record import Row
 from benchmarks.sets import cases
-from benchmarks.tables import overhead_table, print_table
+from benchmarks.tables import overhead_table
 from numdnn._bench import networks
 from numdnn._bench.alternation import alternate
 from numdnn._bench.limits import LAYER_TOLERANCES, NETWORK_TOLERANCES
@@ -38,6 +38,8 @@ NAMES = {
     "batch-time": "MobileNet V1's time at ten times the batch",
     "batch-memory": "MobileNet V1's memory at ten times the batch",
 }
+
+table = overhead_table
 
 
 def host_time(device: str) -> Row:
@@ -58,23 +60,21 @@ def host_time(device: str) -> Row:
     return {name: statistics.median(times) for name, times in samples.items()} | {"unit": "µs", "against": "PyTorch"}
 
 
-def workspace(device: str, jobs: int) -> Row:
+def workspace(device: str) -> Row:
     """Over every pass of ResNet-50's layers that have more than one tap. Packed weights count as workspace."""
     dense = [case for case in cases(device, 128) if case.set == "dense-nhwc" and case.dtype != "float16"]
     problems = {case: problems_of(case, device)[-1] for case in dense if case.operation.size > 1}
-    precompile([(problem, None) for problem in problems.values()], device, jobs)
     rows: list[Row] = []
     for case, problem in problems.items():
         x, weight, dy = case.tensors("meta", torch.empty)
         matrix = dy[:, 0].numel() * weight[0].numel() * x.element_size()
-        sizes = {"value": plan_of(problem, device).workspace / _MIB, "baseline": matrix / _MIB}
+        sizes = {"value": workspace_of(problem, device) / _MIB, "baseline": matrix / _MIB}
         rows.append(sizes | {"note": f"{case.name}, {case.kind} pass, batch {case.batch}"})
     return max(rows, key=lambda row: row["value"] / row["baseline"]) | {"unit": "MiB", "against": "the matrix"}
 
 
-def training_memory(device: str, jobs: int) -> Row:
+def training_memory(device: str) -> Row:
     workload = training.Workload("mobilenet_v1", *((8, "float32") if device == "cpu" else (40, "bfloat16")))
-    precompile([(p, None) for p in training.likely_problems(workload, device, networks.SIDE)], device, jobs)
     stock = training.stock_step(workload, device, networks.SIDE)
     ours = training.converted(stock)
     training.verify(ours, stock)
@@ -83,12 +83,11 @@ def training_memory(device: str, jobs: int) -> Row:
 
 
 @functools.cache
-def batch_scaling(device: str, jobs: int) -> tuple[Row, Row]:
+def batch_scaling(device: str) -> tuple[Row, Row]:
     """The time and the memory of inference. A replay's first call allocates all that it will need."""
     batch, dtype = (1, "float32") if device == "cpu" else (40, "bfloat16")
     sizes = {"baseline": batch, "value": 10 * batch}
     workloads = {name: inference.Workload("mobilenet_v1", size, dtype, device) for name, size in sizes.items()}
-    precompile([(problem, None) for w in workloads.values() for problem in w.replay._problems], device, jobs)
     runners = {name: functools.partial(w.replay, w.images) for name, w in workloads.items()}
     memory = {name: tracing.peak_bytes(run, device) / _MIB for name, run in runners.items()}
     for name, workload in workloads.items():
@@ -102,7 +101,7 @@ def batch_scaling(device: str, jobs: int) -> tuple[Row, Row]:
     return {**milliseconds, "unit": "ms", **common}, {**memory, "unit": "MiB", **common}
 
 
-def measurements(device: str, jobs: int, scratch: Path) -> dict[str, Callable[[], Row]]:
+def measurements(device: str, scratch: Path) -> dict[str, Callable[[], Row]]:
     on_gpu = {} if device == "cpu" else {"host-gpu": lambda: host_time(device)}
     return {
         "host-cpu": lambda: host_time("cpu"),
@@ -110,32 +109,21 @@ def measurements(device: str, jobs: int, scratch: Path) -> dict[str, Callable[[]
         "warm-start": lambda: startup.warm_start(scratch / "warm"),
         "cold-start": lambda: startup.cold_start(scratch / "cold", device),
         "new-sizes": lambda: startup.new_sizes(scratch / "cold", device),
-        "workspace": lambda: workspace(device, jobs),
-        "training-memory": lambda: training_memory(device, jobs),
-        "batch-time": lambda: batch_scaling(device, jobs)[0],
-        "batch-memory": lambda: batch_scaling(device, jobs)[1],
+        "workspace": lambda: workspace(device),
+        "training-memory": lambda: training_memory(device),
+        "batch-time": lambda: batch_scaling(device)[0],
+        "batch-memory": lambda: batch_scaling(device)[1],
     }
 
 
-def main() -> int:
-    parser = harness.parser_for("overheads", __doc__)
+def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--only", nargs="+", default=NAMES, choices=NAMES, metavar="ROW", help=", ".join(NAMES))
-    arguments = parser.parse_args()
-    header = harness.start(arguments)
-    record = Record(arguments.out, header)
-    with tempfile.TemporaryDirectory() as scratch:
-        for key, measure in measurements(arguments.device, arguments.jobs, Path(scratch)).items():
-            if key in arguments.only:
-                print(f"measuring {key}", file=sys.stderr, flush=True)
-                try:
-                    found = measure()
-                except Exception as error:
-                    found = {"failure": failure_of(error)}
-                record.add({"name": NAMES[key], **found})
-    print(header["hardware"]["model"])
-    print_table(overhead_table(record.rows))
-    return record.exit_status
 
 
-if __name__ == "__main__":
-    sys.exit(main())
+def select(arguments: argparse.Namespace) -> list[Job]:
+    arguments.scratch = tempfile.TemporaryDirectory()  # It goes when the arguments do.
+    return [
+        Job({"name": NAMES[key]}, lambda row, measure=measure: row.update(measure()))
+        for key, measure in measurements(arguments.device, Path(arguments.scratch.name)).items()
+        if key in arguments.only
+    ]

@@ -1,4 +1,4 @@
-"""Summaries of result rows, for the terminal and for the report. A table's first line is its headings."""
+"""Summaries of result rows, for the terminal. A table's first line is its headings."""
 
 from __future__ import annotations
 
@@ -98,13 +98,28 @@ def guess_table(rows: list[Row]) -> Table:
     return table
 
 
-def kernel_table(row: Row) -> Table:
+def kernel_table(name: str, kernels: list[Row]) -> Table:
     """The longest of a profiled row's kernels, and the sum of them all."""
-    kernels = row["kernels"]
     total = {field: sum(kernel[field] for kernel in kernels) for field in ("seconds", "launches")} | {"name": "all"}
     shown = [*kernels[:_KERNELS_SHOWN], total]
     lines = ([figure(k["seconds"], 1e6), str(k["launches"]), k["name"][:_KERNEL_WIDTH]] for k in shown)
-    return [["µs", "Runs", row["name"]], *lines]
+    return [["µs", "Runs", name], *lines]
+
+
+def progress_line(row: Row) -> str:
+    label = ", ".join(str(row[field]) for field in ("set", "dtype", "name", "pass") if field in row)
+    parts = [f"FAILED {row['failure']}"] if "failure" in row else [cell(row["ratio"])] if "ratio" in row else []
+    if "ratio" in row and "ours" in row:
+        parts.append(f"({figure(row['ours'], 1e6)} µs against {figure(row['peer'], 1e6)})")
+    parts.append(" + ".join([row["algorithm"], *row.get("includes", ())] if "algorithm" in row else ()))
+    if row.get("tuned") != row.get("first_guess"):
+        parts.append(" > ".join(" + ".join(row[field]) for field in ("first_guess", "tuned")))
+    outcomes = row.get("candidates", {})
+    times = {name: seconds for name, seconds in outcomes.items() if isinstance(seconds, float)}
+    if times and (best := min(times, key=times.get)) != row["algorithm"]:
+        parts.append(f"best: {best}, {figure(times[best], 1e6)} µs")
+    parts += (f"FAILED {name}" for name in outcomes if name not in times)
+    return " ".join(filter(None, [f"{label}:", *parts]))
 
 
 def print_table(table: Table) -> None:

@@ -9,31 +9,31 @@ from __future__ import annotations
 
 import argparse
 import copy
+import functools
 import re
 import statistics
-import sys
 import time
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import nn
 
-import numdnn
-from benchmarks import harness, models, tracing
+from benchmarks import models, tracing
 from benchmarks.checking import check, reference_settings, relative_error
-from benchmarks.precompile import precompile
-from benchmarks.record import Record, Row, failure_of
+from benchmarks.harness import Job, positive
+from benchmarks.record import Row
 from benchmarks.tables import kernel_table, network_table, print_table
 from numdnn._bench import networks
 from numdnn._bench.alternation import alternate
 from numdnn._bench.torch_timing import graph_seconds, torch_dtype
-from numdnn.backend import Problem
 
 _WARM_STEPS, _EAGER_STEPS = 2, 5
 _CPU_TURN, _CPU_PAUSE = 0.5, 0.2
 # Against float32, our logits and our gradients may err by this much, or by this multiple of the stock model's error.
 _FLOAT32_TOLERANCES, _REDUCED_TOLERANCES, _STOCK_MULTIPLE = (1e-3, 2e-2), (2e-2, 1e-1), 2
+
+table = network_table
 
 
 class Workload(NamedTuple):
@@ -151,82 +151,28 @@ def measure(workload: Workload, arguments: argparse.Namespace, row: Row) -> None
     row |= {"ours": ours, "peer_name": "PyTorch", "peer": peer, "ratio": peer / ours, "others": times}
 
 
-def likely_problems(workload: Workload, device: str, side: int) -> list[Problem]:
-    """Those of each layer and its norm, taken alone. They only decide what is compiled beforehand."""
-    problems = []
-
-    def empty(*shape: int) -> torch.Tensor:
-        layout = workload.memory_format if len(shape) == 4 else torch.contiguous_format
-        return torch.empty(shape, dtype=torch_dtype(workload.dtype), device=device, memory_format=layout)
-
-    def both_ways(op: str, x: Any, *arguments: Any, **attributes: Any) -> Any:
-        y, saved = getattr(numdnn, op)(x, *arguments, **attributes, save=True)
-        getattr(numdnn, f"{op}_backward")(y, saved)
-        return y
-
-    def run(layer: networks.Layer, x: Any) -> Any:
-        if layer.kind == "mean":
-            return both_ways("adaptive_avg_pool", x, 1)
-        if layer.kind == "max_pool":
-            return both_ways("max_pool", x, layer.size, stride=layer.stride, padding=layer.padding)
-        weight = empty(*layer.weight_shape)
-        if layer.kind == "linear":
-            return both_ways("linear", x.reshape(workload.batch, layer.inputs), weight, empty(layer.outputs))
-        y = both_ways("conv", x, weight, stride=layer.stride, padding=layer.padding, groups=layer.groups)
-        vectors = [torch.empty(layer.outputs, device=device) for _ in range(4)]
-        fused = {"residual": y if layer.residual else None, "activation": "relu" if layer.relu else None}
-        return both_ways("batch_norm", y, *vectors, training=True, **fused)
-
-    with numdnn.options(precision="tf32" if workload.dtype == "float32" and device != "cpu" else None):
-        for layer in networks.NETWORKS[workload.network](side):
-            x = empty(workload.batch, layer.inputs, layer.side, layer.side)
-            problems += numdnn.capture(lambda x, layer=layer: run(layer, x), x)._problems
-    return problems
-
-
-def parse_arguments() -> argparse.Namespace:
-    parser = harness.parser_for("training", __doc__)
+def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("--match", type=re.compile, default="", metavar="REGEX", help="only such rows, as 'mobilenet.*batch 40,'")
     add("--compile", action="store_true", help="add torch.compile of the stock model, which is slow to prepare")
-    add("--profile", action="store_true", help="print and record the time in each of our kernels")
+    add("--profile", action="store_true", help="print the time in each of our kernels")
     add("--no-autocast", action="store_true", help="make the parameters themselves bfloat16")
-    add("--batch", type=harness.positive, help="in place of each row's own")
-    add("--side", type=harness.positive, default=networks.SIDE, help="of the images (default: 224)")
-    add("--rounds", type=harness.positive, default=3, help="turns that each side takes on the CPU (default: 3)")
-    return parser.parse_args()
+    add("--batch", type=positive, help="in place of each row's own")
+    add("--side", type=positive, default=networks.SIDE, help="of the images (default: 224)")
+    add("--rounds", type=positive, default=3, help="turns that each side takes on the CPU (default: 3)")
 
 
-def main() -> int:
-    arguments = parse_arguments()
-    header, device, side = harness.start(arguments), arguments.device, arguments.side
-    offered = CPU_WORKLOADS if device == "cpu" else GPU_WORKLOADS
+def select(arguments: argparse.Namespace) -> list[Job]:
+    offered = CPU_WORKLOADS if arguments.device == "cpu" else GPU_WORKLOADS
     matching = [workload for workload in offered if arguments.match.search(str(workload))]
-    workloads = list(dict.fromkeys(workload._replace(batch=arguments.batch or workload.batch) for workload in matching))
-    if not workloads:
-        sys.exit("--match fits none of:\n" + "\n".join(map(str, offered)))
-    record = Record(arguments.out, header)
-    wanted = ((problem, None) for workload in workloads for problem in likely_problems(workload, device, side))
-    precompile(wanted, device, arguments.jobs)
-    for workload in workloads:
-        row = {"name": str(workload), "side": side}
-        try:
-            measure(workload, arguments, row)
-        except Exception as error:
-            row["failure"] = failure_of(error)
-        record.add(row)
-        print(f"{workload}: {row.get('failure') or format(row['ratio'], '.2f')}", flush=True)
-    for workload, row in zip(workloads, record.rows, strict=True):  # Last, as a profiler slows what follows it.
-        if arguments.profile and "failure" not in row:
-            step = converted(stock_step(workload, device, side, not arguments.no_autocast))
-            step()
-            row["kernels"] = tracing.kernel_summary(step, device)
-            record.save()
-            print_table(kernel_table(row))
-    print(header["hardware"]["model"])
-    print_table(network_table(record.rows))
-    return record.exit_status
+    return [
+        Job({"name": str(workload), "side": arguments.side}, functools.partial(measure, workload, arguments), workload)
+        for workload in dict.fromkeys(one._replace(batch=arguments.batch or one.batch) for one in matching)
+    ]
 
 
-if __name__ == "__main__":
-    sys.exit(main())
+def finish(jobs: list[Job], arguments: argparse.Namespace) -> None:
+    for row, _, workload in jobs if arguments.profile else ():
+        step = converted(stock_step(workload, arguments.device, arguments.side, not arguments.no_autocast))
+        step()
+        print_table(kernel_table(row["name"], tracing.kernel_summary(step, arguments.device)))

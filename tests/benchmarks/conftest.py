@@ -1,7 +1,6 @@
 import importlib
 import json
 import os
-import sys
 
 import pytest
 
@@ -26,8 +25,7 @@ def run_benchmark(require, monkeypatch, tmp_path):
 
     def run(name, *arguments):
         out = tmp_path / f"{name}.json"
-        monkeypatch.setattr(sys, "argv", [name, "--device=cpu", "--jobs=1", "--out", str(out), *map(str, arguments)])
-        status = require(f"benchmarks.{name}").main()
+        status = require("benchmarks.__main__").main([name, "--device=cpu", "--out", str(out), *map(str, arguments)])
         assert str(tmp_path) not in out.read_text()
         return status, json.loads(out.read_text())
 

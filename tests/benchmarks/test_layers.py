@@ -1,5 +1,4 @@
 import collections
-import shutil
 
 import pytest
 
@@ -48,14 +47,9 @@ def test_a_wrong_result_is_not_timed_and_the_run_goes_on(run_benchmark, monkeypa
     assert backward["ratio"] > 0
 
 
-def test_exploration_reuses_the_peer_and_times_every_candidate(run_benchmark, tmp_path):
-    _, first = run_benchmark("layers", *SOFTMAX, "--pass=forward")
-    earlier = shutil.copy(tmp_path / "layers.json", tmp_path / "earlier.json")
-    _, second = run_benchmark("layers", *SOFTMAX, "--peer-from", earlier, "--candidates")
-    forward, backward = second["rows"]
-    assert forward["peer_reused"] and forward["peer"] == first["rows"][0]["peer"]
-    assert "peer_reused" not in backward
-    assert forward["candidates"][forward["algorithm"]] > 0
+def test_exploration_times_every_candidate(run_benchmark):
+    (row,) = run_benchmark("layers", *SOFTMAX, "--pass=forward", "--candidates")[1]["rows"]
+    assert row["candidates"][row["algorithm"]] > 0
 
 
 def test_a_run_can_be_resumed(run_benchmark):
@@ -64,11 +58,3 @@ def test_a_run_can_be_resumed(run_benchmark):
     _, second = run_benchmark("layers", *SOFTMAX, "--resume")
     assert unchanged["rows"] == first["rows"] == second["rows"][:1]
     assert [row["pass"] for row in second["rows"]] == ["backward", "forward"]
-
-
-def test_workers_fill_the_cache(require, monkeypatch, tmp_path):
-    torch = require("torch")
-    (problem,) = numdnn.capture(numdnn.softmax, torch.empty(4, 64))._problems
-    monkeypatch.setenv("NUMDNN_CACHE_DIR", str(tmp_path))
-    require("benchmarks.precompile").precompile([(problem, None)], "cpu", jobs=2)
-    assert any("softmax" in path.name for path in tmp_path.rglob("*.bin"))

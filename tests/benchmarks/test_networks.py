@@ -16,11 +16,11 @@ def test_inference_agrees_with_both_peers(run_benchmark, require, monkeypatch):
         assert row["ratio"] == pytest.approx(row["peer"] / row["ours"], rel=1e-3)
 
 
-def test_training_checks_gradients_and_measures_memory(run_benchmark, require, monkeypatch):
+def test_training_checks_gradients_and_measures_memory(run_benchmark, require, monkeypatch, capsys):
     monkeypatch.setattr(require("benchmarks.training"), "_CPU_TURN", 0.01)
     status, result = run_benchmark("training", "--match=mobilenet", "--batch=4", "--side=64", "--rounds=1", "--profile")
     (row,) = result["rows"]
-    assert status == 0 and row["ratio"] > 0 and row["kernels"]
+    assert status == 0 and row["ratio"] > 0 and "Runs" in capsys.readouterr().out
     assert 0 < row["errors"]["gradients"] < 2e-2
     gradient_bytes = 4 * 4_231_976
     assert gradient_bytes < min(row["peak_bytes"], row["peer_peak_bytes"])
