@@ -148,7 +148,7 @@ class Draw:
             else:
                 changes[name] = layout
 
-        changes["exact"] = uneven = case.exact and self.flag(4)
+        changes["exact"] = case.exact and self.flag(4)
         if (holders := [name for name in special or () if name in names]) and self.flag():
             for name in dict.fromkeys(self.each(self.pick(1, 1, 2), *holders)):
                 kind = self.pick(*special[name])
@@ -157,10 +157,7 @@ class Draw:
                     changes["dy_fill"] = VALUES[kind](normal(), case.dtype)
                 else:
                     inputs[name] = inputs[name]._replace(fill=VALUES[kind](inputs[name].fill, inputs[name].dtype))
-                uneven |= kind != "constant"
 
-        if uneven:  # Winograd spreads a NaN over its tile, and a rounding error too, even to where all terms are zero.
-            changes["precision"] = "strict"
         words += [f"{key}={changes[key]}" for key in ("accumulate", "in_place", "needs", "exact") if changes.get(key)]
         name = ",".join([case.name, *filter(None, words)]).replace(", ", "+").replace(" ", "+")
         return replace(case, name=name, inputs=inputs, fenced=True, **changes)
