@@ -11,8 +11,9 @@ from numdnn.backend.problems.conv import Conv, ConvBackwardInput, ConvBackwardWe
 
 from ..geometry.contraction import FEW_CHANNELS, STAGE_BYTES
 from ..gpu import Gpu, gpu_of
-from . import bundle, depthwise, fold, gemm, halo, strip, tf32, toeplitz, wgmma
+from . import bundle, depthwise, fold, gemm, halo, plain_conv, strip, tf32, toeplitz, wgmma
 from .fold import Proposer
+from .plain import ending_plainly
 from .roles import FILTERS_LAST, AnyPass, Roles, build_named
 
 UNDERSTANDS = {
@@ -24,6 +25,10 @@ UNDERSTANDS = {
 
 def propose(problem: Problem, gpu: Gpu) -> Proposals:
     assert isinstance(problem, AnyPass)
+    return ending_plainly(problem, _tiled(problem, gpu), plain_conv.build)
+
+
+def _tiled(problem: AnyPass, gpu: Gpu) -> Proposals:
     if toeplitz.beats_patches(problem, gpu):
         yield from _unbundled(problem, gpu)
         yield from depthwise.propose(problem, gpu)

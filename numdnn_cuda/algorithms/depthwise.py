@@ -56,8 +56,8 @@ def propose(problem: Problem, gpu: Gpu) -> Proposals:
     if weight.shape[1:3] != (1, 1):
         return
     square = square_of(window, x, y)
-    if square not in _CHANNELS_LAST or x.dtype == "float64" or weight.span[1] - weight.span[0] > INT32_MAX:
-        yield Refusal("depthwise", "needs a 3×3, 5×5 or 7×7 filter, stride 1 or 2, no dilation, and no float64")
+    if square not in _CHANNELS_LAST or weight.span[1] - weight.span[0] > INT32_MAX:
+        yield Refusal("depthwise", "needs a 3×3, 5×5 or 7×7 filter, stride 1 or 2, and no dilation")
         return
     transposed, residual = isinstance(problem, ConvBackwardInput), getattr(problem, "residual", None)
     unit_pixels, target = has_unit_pixels(x, y) and not (x.channels_last and y.channels_last), x if transposed else y

@@ -12,7 +12,7 @@ from numdnn.backend import CHANNELS_LAST, ITEMSIZES, Candidate, Planner, Proposa
 from numdnn.backend.problems.conv import Conv, ConvBackwardWeight
 
 from ..arguments import Divisor, Long
-from ..geometry.contraction import PORTABLE_DEPTH, STAGE_BYTES, Grid, Matrix, Operand, Tile
+from ..geometry.contraction import PORTABLE_DEPTH, STAGE_BYTES, SUM_BYTES, Grid, Matrix, Operand, Tile
 from ..geometry.definition import Definition
 from ..geometry.epilogue import Epilogue
 from ..geometry.quantized import Scaling
@@ -22,7 +22,7 @@ from ..kernel import Kernel
 from . import matrices
 from .endings import with_ending
 from .roles import FILTERS_LAST, Roles, sum_over_parts
-from .vectors import WIDEST, wide_bytes
+from .vectors import WIDEST
 
 Problem = Conv | ConvBackwardWeight
 # Makes the kernel for (left, right, the result's widest vector, formula).
@@ -39,7 +39,7 @@ def refuse_mma(dtype: str, precision: str, channels: int, gpu: Gpu) -> str:
     """Why tensor cores cannot contract over `channels`, or nothing if they can."""
     if not gpu.target.has_mma:
         return "needs sm_80 or later"
-    if dtype == "float64" or (dtype == "float32" and precision != "tf32"):
+    if dtype == "float32" and precision != "tf32":
         return 'needs float16, bfloat16, or float32 with precision="tf32"'
     run = WIDEST // ITEMSIZES[dtype]
     return f"needs the channels of a group in multiples of {run}" if channels % run else ""
@@ -77,21 +77,21 @@ def _ranked(tiles: Sequence[Tile], problem: Problem, gpu: Gpu) -> list[Tile]:
     return sorted(tiles, key=cost)
 
 
-def _portable_bytes(tile: Tile, dtype: str) -> int:
-    return tile.result_bytes(wide_bytes(dtype)) + PORTABLE_DEPTH * (tile.rows + tile.columns + 8) * wide_bytes(dtype)
+def _portable_bytes(tile: Tile) -> int:
+    return tile.result_bytes + PORTABLE_DEPTH * (tile.rows + tile.columns + 8) * SUM_BYTES
 
 
 def propose_portable(problem: Problem, gpu: Gpu) -> Proposals:
     dtype = problem.x.dtype
-    roomy = [tile for tile in _PORTABLE_TILES if _portable_bytes(tile, dtype) <= gpu.target.shared_bytes]
-    for tile in _ranked(roomy[1:] if dtype == "float64" and roomy[0].columns == 128 else roomy, problem, gpu)[:2]:
+    roomy = [tile for tile in _PORTABLE_TILES if _portable_bytes(tile) <= gpu.target.shared_bytes]
+    for tile in _ranked(roomy, problem, gpu)[:2]:
         yield Candidate(
             f"gemm/portable/{tile}", partial(_build, problem, tile, 1, partial(_portable_kernel, dtype, tile))
         )
 
 
 def _portable_kernel(dtype: str, tile: Tile, left: Matrix, right: Matrix, lanes: int, formula: Any) -> Kernel:
-    return Kernel("portable.contract", (dtype, tile, formula), tile.threads, 1, _portable_bytes(tile, dtype))
+    return Kernel("portable.contract", (dtype, tile, formula), tile.threads, 1, _portable_bytes(tile))
 
 
 def propose_mma(problem: Problem, gpu: Gpu, members: int = 1) -> Proposals:
@@ -135,7 +135,7 @@ def _mma_kernel(tile: Tile, bundled: bool, gpu: Gpu, left: Matrix, right: Matrix
     )
     stage = itemsize * sum(operand.size for operand in operands)
     tile = tile._replace(stages=min(tile.stages, gpu.target.shared_bytes // stage))
-    shared = max(stage * tile.stages, tile.result_bytes(wide_bytes(dtype)))
+    shared = max(stage * tile.stages, tile.result_bytes)
     return Kernel("mma.contract", (dtype, tile, operands, lanes, formula, bundled), tile.threads, tile.resident, shared)
 
 
@@ -169,7 +169,7 @@ def _span(left: Matrix, right: Matrix, tiles: int, room: int) -> int:
     The splits' sums take at most half the memory that the operands would as matrices.
     """
     depth, rows, columns, data = left.columns.length, left.rows.length, right.rows.length, left.data
-    most = depth * (rows + columns) * data.itemsize // (2 * rows * columns * wide_bytes(data.dtype))
+    most = depth * (rows + columns) * data.itemsize // (2 * rows * columns * SUM_BYTES)
 
     def span_for(waves: int) -> int:
         splits = max(min(waves * room // tiles, most), 1)

@@ -16,6 +16,7 @@ from ..geometry.interpolate import Axis, Grids
 from ..geometry.sweep import ceil_div
 from ..gpu import Gpu, launch
 from ..kernel import Kernel
+from .plain import ending_plainly, launch_plainly
 from .reduction import THREADS, Reduction
 
 UNDERSTANDS = {"interpolate": "x y linear align_corners", "interpolate_backward": "dy dx linear align_corners"}
@@ -26,7 +27,18 @@ _REPEATS, _SCALAR_REPEATS = 4, 8  # Loads that a thread has under way.
 def propose(problem: Problem, gpu: Gpu) -> Proposals:
     assert isinstance(problem, Interpolate | InterpolateBackward)
     last = (problem.x if isinstance(problem, Interpolate) else problem.dx).channels_last
-    yield Candidate(f"interpolate/{'nhwc' if last else 'nchw'}", partial(_resample, problem, last))
+    tiled = Candidate(f"interpolate/{'nhwc' if last else 'nchw'}", partial(_resample, problem, last))
+    return ending_plainly(problem, [tiled], _plainly)
+
+
+def _plainly(problem: Interpolate | InterpolateBackward, plan: Planner) -> None:
+    source, target = problem.tensors.values()
+    check_counts(*source.shape[2:], *target.shape[2:])  # A Ruler multiplies them.
+    if isinstance(problem, Interpolate):
+        name, rulers = "resample", problem.rulers(source, target)
+    else:
+        name, rulers = "resample_backward", problem.rulers(target, source)
+    launch_plainly(plan, f"plain_interpolate.{name}", target, source, target, tuple(rulers))
 
 
 def _axis(plan: Planner, ruler: Ruler, wide: str, backward: bool) -> Axis:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -19,10 +20,12 @@ from numdnn.backend import (
 )
 from numdnn.backend.problems.pool import AvgPool, AvgPoolBackward, MaxPool, MaxPoolBackward, readers
 
-from ..arguments import optional
+from ..arguments import check_counts, optional
+from ..geometry.pool import axes_of
 from ..geometry.window import Patch
 from ..gpu import Gpu, gpu_of, launch
 from ..kernel import Kernel
+from .plain import ending_plainly, launch_plainly
 from .reduction import sum_channels, sum_in_parts
 from .vectors import lanes_along
 from .window import THREADS, fit, has_unit_pixels, patches_of, square_of, volume_of
@@ -62,6 +65,22 @@ def _sides(problem: Pool) -> tuple[Tensor, Tensor, Tensor | None]:
 
 def propose(problem: Problem, gpu: Gpu) -> Proposals:
     assert isinstance(problem, Pool)
+    return ending_plainly(problem, _tiled(problem), _plainly)
+
+
+def _plainly(problem: Pool, plan: Planner) -> None:
+    x, y, indices = _sides(problem)
+    check_counts(*x.shape[2:], *y.shape[2:])  # An adaptive pool multiplies them.
+    source, target = (y, x) if "dx" in problem.outputs else (x, y)
+    if isinstance(problem, AvgPool | AvgPoolBackward):
+        detail: Any = problem.count_include_pad
+    else:
+        detail = indices or replace(y.slice(0, 0, 0), dtype="uint8")
+    name, axes = f"plain_pool.{_KERNELS[type(problem)]}", axes_of(problem.window, x.shape, y.shape)
+    launch_plainly(plan, name, target, source, target, detail, axes)
+
+
+def _tiled(problem: Pool) -> Proposals:
     x, y, _ = _sides(problem)
     layout = "nhwc" if x.channels_last else "nchw"
     if isinstance(problem, AvgPool) and problem.window and problem.window.size == x.shape[2:]:
@@ -77,7 +96,7 @@ def propose(problem: Problem, gpu: Gpu) -> Proposals:
 def _patches(problem: Pool) -> Iterator[Patch]:
     x, y, indices = _sides(problem)
     square, transposed = square_of(problem.window, x, y), "dx" in problem.outputs
-    if problem.window is None or square not in _SQUARES or x.dtype == "float64":
+    if problem.window is None or square not in _SQUARES:
         return
     if indices is not None and (indices.dtype != "uint8" or indices.strides != y.strides):
         return
@@ -119,7 +138,7 @@ def _with_any_window(problem: Pool, plan: Planner) -> None:
         problem, **{name: order for name in ("y", "dy", "indices") if differ and name in problem.tensors}
     ) as p:
         x, y, indices = _sides(p)
-        lanes, backward = lanes_along(1, x, y, indices, most=min(4, 16 // x.itemsize)), "dx" in p.outputs
+        lanes, backward = lanes_along(1, x, y, indices, most=4), "dx" in p.outputs
         blocks = 4 * _RESIDENT * _WAVES * gpu_of(plan).multiprocessors
         geometry = volume_of(p.window, x, y, (x if backward else y).shape[2:], lanes, blocks)
         options: tuple[Any, ...] = (sum_dtype(x.dtype, readers(p.window, x, y) if backward else 1), lanes, THREADS)

@@ -47,7 +47,7 @@ def propose(problem: Conv | ConvBackwardWeight) -> Proposals:
 def _lanes(roles: Roles, strip: _Strip, residual: Tensor | None = None) -> int:
     if roles.weight.shape[1:3] != (1, 1):
         return 1
-    return lanes_along(1, roles.x, roles.y, residual, most=min(2 if strip.length > 8 else 4, 16 // roles.x.itemsize))
+    return lanes_along(1, roles.x, roles.y, residual, most=2 if strip.length > 8 else 4)
 
 
 def _geometry(roles: Roles, strip: _Strip, lanes: int, blocks: int) -> tuple[Volume, Filters]:

@@ -138,10 +138,15 @@ def _identity(expected: bool) -> Primitive:
     return Primitive(emit)
 
 
+def _range_length(start: int, stop: int, step: int) -> int:
+    return max(-((start - stop) // step), 0)
+
+
 @primitive
 def _len(b: Emitter, container: Any) -> Value:
     if is_a(container, types.RangeType):
-        return b.frontend.lower(b.builder, len, b.frontend.signature(len, [container]), [container])
+        bounds = [Value(container.type.dtype, b.extract_value(container.ir, field)) for field in range(3)]
+        return b.frontend.call(b.builder, _range_length, bounds)
     if isinstance(container, Value):
         return arrays.attribute(b, container, "shape")[0]
     return Value(INT64, I64(len(container)))

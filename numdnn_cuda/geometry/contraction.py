@@ -10,6 +10,7 @@ from ..arguments import Divisor, Long, narrow
 
 MAX_COORDINATE = 2**30
 FEW_CHANNELS = 4  # In a group, below which a matrix product is mostly padding.
+SUM_BYTES = 4  # A float32 or an int32.
 RESULT_PADDING = 8  # Elements after each row of a finished tile in shared memory, against bank conflicts.
 PORTABLE_DEPTH = 16  # Elements of the contracted index in one step of the portable tier.
 STAGE_BYTES = 128  # Bytes of it in one stage on tensor cores.
@@ -25,9 +26,10 @@ class Tile(NamedTuple):
     stages: int = 1
     resident: int = 1  # Blocks that share a multiprocessor.
 
-    def result_bytes(self, itemsize: int) -> int:
+    @property
+    def result_bytes(self) -> int:
         """In shared memory: its sums, and then an int64 offset for each row."""
-        return self.rows * ((self.columns + RESULT_PADDING) * itemsize + 8)
+        return self.rows * ((self.columns + RESULT_PADDING) * SUM_BYTES + 8)
 
     def __str__(self) -> str:
         return f"{self.rows}x{self.columns}"

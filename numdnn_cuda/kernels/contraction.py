@@ -184,7 +184,7 @@ def tile_writer(
     begin, adjust, finish = (
         _float_ending(dtype, lanes, formula) if isinstance(formula, str) else _integer_ending(lanes, formula)
     )
-    table = tile.rows * pitch * (2 if wide == "float64" else 1) // 2
+    table = tile.rows * pitch // 2
     mended = mender(lanes, _output if bundled else None)
 
     def write(result: Matrix, job: Job, grid: Grid, epilogue: Epilogue) -> None:

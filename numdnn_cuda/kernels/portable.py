@@ -1,4 +1,4 @@
-"""The contraction on plain multiply-adds: any GPU, dtype, shape and strides.
+"""The contraction on plain multiply-adds: any GPU, shape and strides.
 
 A block stages both operands in shared memory, one element at a time, while it multiplies the step
 before. A thread keeps a grid of 4 × 4 squares of the tile. Multiply-adds bound the speed.
@@ -10,10 +10,8 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
-from numdnn.backend import ITEMSIZES
-
 from ..geometry.contraction import PORTABLE_DEPTH as DEPTH
-from ..geometry.contraction import RESULT_PADDING, Grid, Matrix, Tile
+from ..geometry.contraction import RESULT_PADDING, SUM_BYTES, Grid, Matrix, Tile
 from ..geometry.epilogue import Epilogue
 from ..geometry.quantized import Requantization, sum_dtype
 from ..language import Pointer, Registers, barrier, load, registers, shared, store, thread_index, unroll, vector, zeros
@@ -58,7 +56,7 @@ def contract(dtype: str, tile: Tile, formula: str | Requantization) -> Callable[
     tall, broad = tile.rows // (down * SQUARE), tile.columns // (across * SQUARE)  # A thread's squares.
     Line, pitch = vector(wide, SQUARE), tile.columns + RESULT_PADDING
     Totals, write = registers(Line, tall, SQUARE, broad), tile_writer(dtype, tile, 1, formula)
-    result_size = tile.result_bytes(ITEMSIZES[wide]) // ITEMSIZES[wide]
+    result_size = tile.result_bytes // SUM_BYTES
     lefts, Left, begin_left, fetch_left, stage_left, left_pitch = _stager(wide, tile.rows, tile.threads)
     rights, Right, begin_right, fetch_right, stage_right, right_pitch = _stager(wide, tile.columns, tile.threads)
 
