@@ -154,7 +154,7 @@ class Description:
 
     def run(self, problem: Problem, options: Options | None = None) -> None:
         """Add a problem, unless it has nothing to write."""
-        if any(tensor.size for name, tensor in problem.tensors.items() if name in problem.outputs):
+        if any(tensor.size for name, tensor in problem.tensors.items() if problem.writes(name)):
             self.tasks.append(Task(problem, options or self.options))
 
     def run_last(self, problem: Problem) -> None:
@@ -269,7 +269,7 @@ def moved(tensor: Tensor, home: Tensor) -> Tensor:
 def relocate(problem: P, homes: dict[Hashable, Tensor]) -> P:
     """The problem with the buffers in `homes` moved to the tensors there, which start where they did."""
     tensors = problem.tensors.items()
-    return replace(problem, **{name: moved(t, homes[t.buffer]) for name, t in tensors if t.buffer in homes})
+    return problem.with_tensors({name: moved(t, homes[t.buffer]) for name, t in tensors if t.buffer in homes})
 
 
 def carried(limit: Limit, homes: dict[Hashable, Tensor], earlier: int, written: Collection[Hashable] = ()) -> Limit:

@@ -4,12 +4,14 @@ A backend imports the names below, `numdnn.backend.problems.*` and the errors, a
 This package's other modules are private.
 """
 
+from . import expr as expr
 from . import problems as problems
 from ._sources import kernel_key, source_digest
 from .activations import IDENTITY, Activation, Formula, formula
 from .cache import Recipe, machine_code
 from .contract import ENTRY_POINT_GROUP, Backend, Candidate, Device, Memory, Proposals, Refusal
 from .elementary import Arithmetic, Elementary
+from .expr import Expr
 from .families import Families
 from .plan import Launch, Plan, Step
 from .planner import Planner
@@ -21,6 +23,7 @@ from .tensor import (
     ITEMSIZES,
     Order,
     Tensor,
+    Tensors,
     accumulator_dtype,
     coalesce,
     sum_dtype,
@@ -29,7 +32,8 @@ from .window import Window
 
 __all__ = [
     "CHANNELS_FIRST", "CHANNELS_LAST", "ENTRY_POINT_GROUP", "FLOATS", "IDENTITY", "ITEMSIZES",
-    "Activation", "Arithmetic", "Backend", "Candidate", "Device", "Elementary", "Families", "Formula", "Launch",
-    "Memory", "Order", "Plan", "Planner", "Problem", "Proposals", "Recipe", "Refusal", "Step", "Tensor", "Window",
-    "accumulator_dtype", "coalesce", "formula", "kernel_key", "machine_code", "source_digest", "sum_dtype",
+    "Activation", "Arithmetic", "Backend", "Candidate", "Device", "Elementary", "Expr", "Families", "Formula",
+    "Launch", "Memory", "Order", "Plan", "Planner", "Problem", "Proposals", "Recipe", "Refusal", "Step",
+    "Tensor", "Tensors", "Window", "accumulator_dtype", "coalesce", "expr", "formula", "kernel_key", "machine_code",
+    "source_digest", "sum_dtype",
 ]  # fmt: skip

@@ -4,15 +4,15 @@ from __future__ import annotations
 
 import math
 import typing
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import MISSING, dataclass, fields, replace
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Self
 
 from .. import _ops
 from .._errors import ArgumentError
 from ._rules import Pattern, require
 from .activations import Activation
-from .tensor import Tensor, is_addressable, overlaps_itself
+from .tensor import Tensor, Tensors, is_addressable, overlaps_itself
 
 PRECISIONS = ("default", "strict", "tf32")
 
@@ -42,7 +42,25 @@ class Problem:
 
     @property
     def tensors(self) -> dict[str, Tensor]:
-        return {name: value for name, value in self.used_fields() if isinstance(value, Tensor)}
+        """By field. Those in a tuple are `field.0`, `field.1` and so on."""
+        found = {}
+        for name, value in self.used_fields():
+            if isinstance(value, Tensor):
+                found[name] = value
+            elif isinstance(value, Tensors):
+                found |= {f"{name}.{place}": tensor for place, tensor in enumerate(value)}
+        return found
+
+    def writes(self, name: str) -> bool:
+        """Whether one of `tensors` is an output."""
+        return name.partition(".")[0] in self.outputs
+
+    def with_tensors(self, tensors: Mapping[str, Tensor]) -> Self:
+        """With these in place of the `tensors` of the same names."""
+        changes: dict[str, Any] = {name: tensor for name, tensor in tensors.items() if "." not in name}
+        for name in {name.partition(".")[0] for name in tensors.keys() - changes.keys()}:
+            changes[name] = Tensors(tensors.get(f"{name}.{at}", old) for at, old in enumerate(getattr(self, name)))
+        return replace(self, **changes)
 
     @property
     def flops(self) -> int:
@@ -82,17 +100,17 @@ class Problem:
             if name in values:
                 raise ArgumentError(f"problem {op} has {name} twice")
             try:
-                value = _parse_value(hints[name], written)
+                values[name] = _parse_value(hints[name], written)
             except ValueError as error:
                 raise ArgumentError(f"cannot read {word!r}: {error}") from None
-            values[name] = replace(value, buffer=name) if isinstance(value, Tensor) else value
         missing = [entry.name for entry in fields(kind) if entry.default is MISSING and entry.name not in values]
         if missing:
             raise ArgumentError(f"problem {op} lacks {', '.join(missing)}")
         problem = kind(**values)
+        problem = problem.with_tensors({name: replace(t, buffer=name) for name, t in problem.tensors.items()})
         try:
-            for name, value in problem.used_fields():
-                _check_field(name, value, name in kind.outputs)
+            for name, value in (dict(problem.used_fields()) | problem.tensors).items():
+                _check_field(name, value, problem.writes(name))
             problem._check()
         except ValueError as error:
             raise ArgumentError(f"problem {op} is inconsistent: {error}") from None

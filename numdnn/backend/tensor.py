@@ -18,7 +18,7 @@ CHANNELS_LAST: Order = (0, 2, 3, 4, 1)
 FLOATS = ("float32", "float16", "bfloat16", "float64")
 ITEMSIZES = {
     "float64": 8, "float32": 4, "float16": 2, "bfloat16": 2,
-    "int64": 8, "int32": 4, "int8": 1, "uint8": 1,
+    "int64": 8, "int32": 4, "int8": 1, "uint8": 1, "bool": 1,
 }  # fmt: skip
 MAX_ALIGNMENT = 16  # Bytes. No kernel gains from knowing more, and each class is another plan.
 MAX_BYTES = 2**62  # Of one array, so that the sum of two offsets fits 64 bits.
@@ -188,6 +188,17 @@ class Tensor:
         if len(shape) != len(strides):
             raise ValueError("shape and strides differ in length")
         return cls(shape, strides, match[1], int(match[4] or MAX_ALIGNMENT), bool(match[5]))
+
+
+class Tensors(tuple[Tensor, ...]):
+    """Any number of tensors, in one field of a problem."""
+
+    def __str__(self) -> str:
+        return ";".join(map(str, self))
+
+    @classmethod
+    def parse(cls, text: str) -> Tensors:
+        return cls(map(Tensor.parse, filter(None, text.split(";"))))
 
 
 def is_addressable(tensor: Tensor) -> bool:

@@ -1,0 +1,51 @@
+"""The definition of an Expr, in NumPy. Every float is a float64."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+from ..._numbers import FORMATS, rounded
+from ...backend import Activation, Expr
+from . import activations
+
+_HELD_AS = {"bool": "bool", "int64": "int64", "float32": "float64", "float64": "float64"}
+
+
+def evaluate(expr: Expr, inputs: Sequence[np.ndarray], shape: tuple[int, ...]) -> list[np.ndarray]:
+    """Each result, over all of `shape`."""
+    values: dict[Expr, np.ndarray] = {}
+    for term in expr.terms():
+        if term.op != "together":
+            value = _value(term, [values[argument] for argument in term.arguments], inputs, shape)
+            values[term] = np.asarray(value, _HELD_AS[term.type])
+    return [np.broadcast_to(values[result], shape) for result in expr.results]
+
+
+def _value(term: Expr, arguments: list[np.ndarray], inputs: Sequence[np.ndarray], shape: tuple[int, ...]) -> np.ndarray:
+    match term.op:
+        case "operand":
+            return inputs[term.detail]
+        case "number":
+            return rounded(np.asarray(term.detail), term.type) if term.type in FORMATS else term.detail
+        case "index":
+            return np.arange(math.prod(shape)).reshape(shape)
+        case "cast":
+            return (
+                rounded(arguments[0] * 1.0, term.detail) if term.detail in FORMATS else arguments[0].astype(term.detail)
+            )
+        case "erf":
+            return np.vectorize(math.erf, [float])(arguments[0])
+        case "activate" if term.detail == "clamp":
+            x, low, high = arguments
+            return np.where(x < low, low, np.where(x > high, high, x))
+        case "slope" if term.detail == "clamp":
+            dy, x, low, high = arguments
+            return np.where((x <= low) | (x >= high), 0.0, dy)
+        case "activate":
+            return activations.value(Activation(term.detail, arguments[1]), arguments[0])  # type: ignore[arg-type]
+        case "slope":
+            return activations.gradient(Activation(term.detail, arguments[2]), *arguments[:2])  # type: ignore[arg-type]
+    return getattr(np, term.op)(*arguments)

@@ -1,0 +1,249 @@
+"""Expr: a small tree of elementwise arithmetic, which problems carry and backends compile."""
+
+from __future__ import annotations
+
+import ast
+import threading
+import weakref
+from collections import Counter
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+from .activations import Activation
+from .tensor import FLOATS, ITEMSIZES, accumulator_dtype
+
+TYPES = ("bool", "int64", "float32", "float64")  # That terms are computed in. Each holds the values of those before.
+
+
+class Primitive(NamedTuple):
+    arity: int
+    lowest: str  # Its arguments are promoted to one type, and at least to this one.
+    highest: str = "float64"
+    is_test: bool = False  # It gives a bool.
+
+
+def _each(names: str, primitive: Primitive) -> dict[str, Primitive]:
+    return dict.fromkeys(names.split(), primitive)
+
+
+# Each means what NumPy's function of that name does. Integers wrap, and dividing one by 0 gives 0.
+PRIMITIVES = {
+    **_each("negative absolute sign", Primitive(1, "int64")),
+    **_each("add subtract multiply maximum minimum floor_divide remainder", Primitive(2, "int64")),
+    **_each("sqrt exp expm1 log log1p sin cos erf floor ceil rint trunc", Primitive(1, "float32")),
+    **_each("divide power", Primitive(2, "float32")),
+    **_each("less less_equal equal not_equal", Primitive(2, "int64", is_test=True)),
+    **_each("bitwise_and bitwise_or bitwise_xor", Primitive(2, "bool", "int64")),
+    **_each("left_shift right_shift", Primitive(2, "int64", "int64")),
+    "invert": Primitive(1, "bool", "int64"),
+    "where": Primitive(3, "bool"),
+    # The two functions of an activation's `formula`, which is the term's detail.
+    "activate": Primitive(3, "float32"),
+    "slope": Primitive(4, "float32"),
+}
+
+_GOLDEN = 0x9E3779B97F4A7C15 - 2**64
+_MIXING = ((30, 0xBF58476D1CE4E5B9 - 2**64), (27, 0x94D049BB133111EB - 2**64))
+_BITS = 24  # Of a float32's significand.
+
+_made: weakref.WeakValueDictionary[tuple[Any, ...], Expr] = weakref.WeakValueDictionary()
+_making = threading.RLock()
+
+
+def type_for(dtype: str) -> str:
+    """The type in which an array's elements are computed on."""
+    return accumulator_dtype(dtype) if dtype in FLOATS else "bool" if dtype == "bool" else "int64"
+
+
+class Expr:
+    """Equal trees are one object, so comparing is quick, and a term that is used twice is computed once.
+
+    `op` is a primitive, or one of these:
+
+    operand: the element of the problem's input number `detail`.
+    number: the value `detail`. Kernels take it at run time.
+    index: the element's place in the problem's shape, counted with the last axis fastest.
+    cast: its argument as an array of dtype `detail` would hold it.
+    together: several results.
+    """
+
+    __slots__ = ("__weakref__", "arguments", "detail", "op", "type")
+    op: str
+    type: str
+    arguments: tuple[Expr, ...]
+    detail: Any
+
+    def __new__(cls, op: str, type: str, arguments: tuple[Expr, ...] = (), detail: Any = None) -> Expr:
+        key = (op, type, arguments, repr(detail))  # As numbers, 0.0 is -0.0, and NaN is not itself.
+        with _making:
+            if (self := _made.get(key)) is None:
+                _made[key] = self = super().__new__(cls)
+                self.op, self.type, self.arguments, self.detail = op, type, arguments, detail
+        return self
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Expr, (self.op, self.type, self.arguments, self.detail)
+
+    @property
+    def results(self) -> tuple[Expr, ...]:
+        return self.arguments if self.op == "together" else (self,)
+
+    def terms(self) -> list[Expr]:
+        """Each distinct term, after its arguments."""
+        done: dict[Expr, None] = {}
+        pending = [self]
+        while pending:
+            if waiting := [argument for argument in pending[-1].arguments if argument not in done]:
+                pending += reversed(waiting)
+            else:
+                done[pending.pop()] = None
+        return list(done)
+
+    def rewritten(self, rule: Callable[[Expr], Expr]) -> Expr:
+        """With `rule` applied to each term, from the leaves up. It must keep the term's type."""
+        new: dict[Expr, Expr] = {}
+        for term in self.terms():
+            new[term] = rule(Expr(term.op, term.type, tuple(new[argument] for argument in term.arguments), term.detail))
+        return new[self]
+
+    def given(self, operands: Mapping[int, Expr]) -> Expr:
+        """With these in place of the operands of their numbers."""
+        return self.rewritten(lambda term: operands.get(term.detail, term) if term.op == "operand" else term)
+
+    def __add__(self, other: Term) -> Expr:
+        return apply("add", self, other)
+
+    def __sub__(self, other: Term) -> Expr:
+        return apply("subtract", self, other)
+
+    def __mul__(self, other: Term) -> Expr:
+        return apply("multiply", self, other)
+
+    def __truediv__(self, other: Term) -> Expr:
+        return apply("divide", self, other)
+
+    def __rsub__(self, other: Term) -> Expr:
+        return apply("subtract", other, self)
+
+    def __rtruediv__(self, other: Term) -> Expr:
+        return apply("divide", other, self)
+
+    def __neg__(self) -> Expr:
+        return apply("negative", self)
+
+    def __lt__(self, other: Term) -> Expr:
+        return apply("less", self, other)
+
+    def __le__(self, other: Term) -> Expr:
+        return apply("less_equal", self, other)
+
+    __radd__, __rmul__ = __add__, __mul__
+
+    def __repr__(self) -> str:
+        """Such as `multiply(float32[0],float32(0.25))`. A shared term is named where it first stands."""
+        uses, names = Counter(argument for term in self.terms() for argument in term.arguments), {}
+
+        def text(term: Expr) -> str:
+            if term in names:
+                return names[term]
+            if not term.arguments:
+                return {"operand": f"{term.type}[{term.detail}]", "index": "index"}.get(
+                    term.op, f"{term.type}({term.detail})"
+                )
+            head = term.detail if term.op == "cast" else f"{term.op}.{term.detail}" if term.detail else term.op
+            call = f"{head}({','.join(map(text, term.arguments))})"
+            return call if uses[term] < 2 else f"({names.setdefault(term, f't{len(names)}')}:={call})"
+
+        return text(self)
+
+    @staticmethod
+    def parse(text: str) -> Expr:
+        """The inverse of `repr`. Raises ValueError."""
+        try:
+            return _read(ast.parse(text, mode="eval").body, {"index": INDEX})
+        except (SyntaxError, LookupError, TypeError, RecursionError) as error:
+            raise ValueError(f"expected an expression: {error}") from None
+
+
+Term = Expr | float  # A plain number takes the type of the terms beside it.
+
+INDEX = Expr("index", "int64")
+
+
+def operand(place: int, dtype: str) -> Expr:
+    return Expr("operand", type_for(dtype), detail=place)
+
+
+def number(value: float, dtype: str) -> Expr:
+    kind = type_for(dtype)
+    return Expr("number", kind, detail={"bool": bool, "int64": int}.get(kind, float)(value))
+
+
+def cast(term: Expr, dtype: str) -> Expr:
+    """Floats round to nearest even. Towards integers they are truncated, and integers wrap."""
+    return term if dtype == term.type else Expr("cast", type_for(dtype), (term,), dtype)
+
+
+def together(*results: Expr) -> Expr:
+    return results[0] if len(results) == 1 else Expr("together", "", results)
+
+
+def apply(op: str, *arguments: Term, detail: str | None = None) -> Expr:
+    """A primitive of these, promoted to one type. Raises TypeError if it does not take that type."""
+    arity, lowest, highest, is_test = PRIMITIVES[op]
+    conditions, values = (arguments[:1], arguments[1:]) if op == "where" else ((), arguments)
+    kind = max(lowest, *map(_type_of, values), key=TYPES.index)
+    if len(arguments) != arity or TYPES.index(kind) > TYPES.index(highest):
+        raise TypeError(f"{op} cannot take {', '.join(map(_type_of, arguments))}")
+    promoted = (*(_as(term, "bool") for term in conditions), *(_as(term, kind) for term in values))
+    return Expr(op, "bool" if is_test else kind, promoted, detail)
+
+
+def activated(activation: Activation, x: Expr) -> Expr:
+    return apply("activate", x, *activation.arguments, detail=activation.formula)
+
+
+def sloped(activation: Activation, dy: Expr, x: Expr) -> Expr:
+    """`dy` times the slope at `x`."""
+    return apply("slope", dy, x, *activation.gradient_arguments, detail=activation.formula)
+
+
+def uniform(seed: Expr) -> Expr:
+    """A float32 from 0 up to 1, by SplitMix64 of an int64 seed and the element's index."""
+    bits = seed + (INDEX + 1) * _GOLDEN
+    for shift, factor in _MIXING:
+        high = apply("bitwise_and", apply("right_shift", bits, shift), (1 << 64 - shift) - 1)
+        bits = apply("bitwise_xor", bits, high) * factor
+    return apply("bitwise_and", apply("right_shift", bits, 64 - _BITS), (1 << _BITS) - 1) * 2.0**-_BITS
+
+
+def _type_of(term: Term) -> str:
+    if isinstance(term, Expr):
+        return term.type
+    return "bool" if isinstance(term, bool) else "int64" if isinstance(term, int) else "float32"
+
+
+def _as(term: Term, kind: str) -> Expr:
+    return cast(term, kind) if isinstance(term, Expr) else number(term, kind)
+
+
+def _read(node: ast.expr, names: dict[str, Expr]) -> Expr:
+    match node:
+        case ast.Name(name):
+            return names[name]
+        case ast.NamedExpr(ast.Name(name), value):
+            return names.setdefault(name, _read(value, names))
+        case ast.Subscript(ast.Name(kind), ast.Constant(int(place))) if kind in TYPES:
+            return operand(place, kind)
+        case ast.Call(ast.Name(kind), [value]) if kind in ITEMSIZES:
+            if (literal := ast.unparse(value)).lstrip("-") in ("inf", "nan"):
+                return number(float(literal), kind)
+            if isinstance(value, ast.Constant | ast.UnaryOp):
+                return number(ast.literal_eval(value), kind)
+            return cast(_read(value, names), kind)
+        case ast.Call(ast.Name("together"), values):
+            return together(*(_read(value, names) for value in values))
+        case ast.Call(function, values):
+            op, _, detail = ast.unparse(function).partition(".")
+            return apply(op, *(_read(value, names) for value in values), detail=detail or None)
+    raise ValueError(f"{ast.unparse(node)} is no term")
