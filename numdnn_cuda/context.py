@@ -13,6 +13,7 @@ from .driver import Driver
 
 RELAXED_CAPTURE = 2
 LEGACY_STREAM = 1  # The default stream, by a name that is not 0.
+PER_THREAD_STREAM = 2  # One name for a stream of each thread's own.
 NO_TIMING = 2  # An event's flag.
 
 _GREEN_CONTEXTS = 12040  # The first driver that has them.
@@ -45,7 +46,7 @@ class Context(threading.local):
         if self._current.value in (None, self._handle):
             return False
         device = self.driver.get("cuDeviceGet", c_int, self._ordinal)
-        return self.driver.get("cuCtxGetDevice", c_int) == device and bool(self._green_of(0))
+        return self.driver.get("cuCtxGetDevice", c_int) == device and bool(self.green_of(0))
 
     def __enter__(self) -> None:
         earlier: int | None = self._handle
@@ -79,6 +80,11 @@ class Context(threading.local):
         finally:
             self.driver.call(destroy, handle)
 
+    def destroy(self, function: str, handle: int) -> None:
+        """For a finaliser, which may run during a capture."""
+        with self.beside_capture():
+            self.driver.call(function, c_void_p(handle))
+
     def order(self, first: int, then: int) -> None:
         with self, self.made("cuEventCreate", "cuEventDestroy_v2", NO_TIMING) as event:
             self.driver.call("cuEventRecord", event, c_void_p(first))
@@ -97,13 +103,13 @@ class Context(threading.local):
 
     def share_of(self, stream: int) -> int:
         """The multiprocessors of a stream's green context, or 0 if it is in none. The context must be current."""
-        if not (green := self._green_of(stream)):
+        if not (green := self.green_of(stream)):
             return 0
         resource = (c_uint * _RESOURCE_WORDS)()
         self.driver.call("cuGreenCtxGetDevResource", c_void_p(green), resource, _SM_RESOURCE)
         return int(resource[_SM_COUNT])
 
-    def _green_of(self, stream: int) -> int:
+    def green_of(self, stream: int) -> int:
         green = c_void_p()
         if self.driver.version >= _GREEN_CONTEXTS:
             self.driver.call("cuStreamGetGreenCtx", c_void_p(stream), byref(green))

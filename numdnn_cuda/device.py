@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import ctypes
 import functools
+import itertools
 from collections.abc import Callable, Sequence
 from ctypes import byref, c_int, c_size_t, c_void_p
 from typing import Any
@@ -20,6 +21,7 @@ from .gpu import Fit, Gpu
 from .kernel import Kernel
 from .launch import Launch, Program
 from .pool import Allocation, Pool
+from .replay import SHORTEST, Replay
 from .target import OLDEST, Target
 
 _MULTIPROCESSORS, _MAJOR, _MINOR, _COOPERATES, _HAS_POOLS = 16, 75, 76, 95, 115  # Device attributes.
@@ -121,8 +123,23 @@ class CudaDevice(Gpu):
             super().run(steps, addresses, stream)
 
     def prepare(self, steps: Sequence[Step]) -> Callable[[Sequence[int], int], None]:
+        """A plug-in's launch in Python splits the steps into parts."""
+        groups = itertools.groupby(steps, lambda step: isinstance(step.launch, Launch))
+        parts = [self._prepare_part(list(group)) for _, group in groups]
+
+        def run(addresses: Sequence[int], stream: int) -> None:
+            for part in parts:
+                part(addresses, stream)
+
+        return parts[0] if len(parts) == 1 else run
+
+    def _prepare_part(self, steps: Sequence[Step]) -> Callable[[Sequence[int], int], None]:
         ours = [(launch, places) for launch, places in steps if isinstance(launch, Launch)]
-        return Program(self._context, ours).run if len(ours) == len(steps) else super().prepare(steps)
+        if not ours:
+            return super().prepare(steps)
+        return (
+            Program(self._context, ours) if len(ours) < SHORTEST else Replay(self._context, self._primary, ours)
+        ).run
 
     @functools.cached_property
     def _pool(self) -> Pool:

@@ -18,7 +18,7 @@ from .kernel import Kernel
 from .tensor_map import MAP_ALIGNMENT, MAP_BYTES, TensorMap
 
 _SLOT = 8  # Bytes for each scalar and pointer. The driver reads as many as the parameter has.
-_COOPERATIVE, _PROGRAMMATIC_STREAM_SERIALIZATION = 2, 6
+COOPERATIVE, _PROGRAMMATIC_STREAM_SERIALIZATION = 2, 6
 _FORMATS = {bool: "i", int: "i", Long: "q", Single: "f", float: "d"}
 _MAPS_KEPT = 64
 
@@ -40,7 +40,7 @@ class _Configuration(ctypes.Structure):
     )
 
 
-_OVERLAP, _TOGETHER = (_Attribute(name, (1,)) for name in (_PROGRAMMATIC_STREAM_SERIALIZATION, _COOPERATIVE))
+_OVERLAP, _TOGETHER = (_Attribute(name, (1,)) for name in (_PROGRAMMATIC_STREAM_SERIALIZATION, COOPERATIVE))
 
 
 class Launch:
@@ -52,6 +52,7 @@ class Launch:
         self._context, self.function = context, ctypes.c_void_p(function)
         self.resident = blocks * kernel.cooperative  # The blocks that must all run at once.
         self.refit: Callable[[int], Launch] | None = None  # Gives its like for fewer multiprocessors.
+        self.overlaps = overlap and not kernel.cooperative  # It is scheduled while the kernel before it runs.
         attribute, count = (_TOGETHER, 1) if kernel.cooperative else (_OVERLAP, int(overlap))
         self.configuration = _Configuration(
             axes_of(blocks), axes_of(kernel.threads), kernel.shared_bytes, None, ctypes.pointer(attribute), count
@@ -75,7 +76,7 @@ class Launch:
         return Program(self._context, [(self, [(number, 0) for number in range(len(self.addressed))])])
 
 
-class _Maps(dict[int, int]):
+class Maps(dict[int, int]):
     """Where the map of each address is encoded. It holds no values and allocators reuse addresses, so keep a few."""
 
     def __init__(self, driver: Driver, layout: TensorMap) -> None:
@@ -103,7 +104,7 @@ class Program:
         self._block = ctypes.create_string_buffer(_SLOT * sum(len(places) for _, places in steps))
         self._stream = 0
         self._configurations = [_Configuration.from_buffer_copy(launch.configuration) for launch, _ in steps]
-        self._maps: list[tuple[Any, int, _Maps, int, int]] = []
+        self._maps: list[tuple[Any, int, Maps, int, int]] = []
         self._calls = []
         slots: dict[Place, int] = {}
         for (launch, places), configuration in zip(steps, self._configurations, strict=True):
@@ -112,7 +113,7 @@ class Program:
                 if layout is None:
                     parameters[index] = ctypes.addressof(self._block) + _SLOT * slots.setdefault(place, len(slots))
                 else:
-                    self._maps.append((parameters, index, _Maps(context.driver, layout), *place))
+                    self._maps.append((parameters, index, Maps(context.driver, layout), *place))
             self._calls.append((ctypes.byref(configuration), launch.function, ctypes.byref(parameters), None))
         self._places = list(slots)
         self._write = struct.Struct(f"{len(slots)}Q").pack_into

@@ -133,7 +133,8 @@ class Pool:
 
     def mark(self, stream: int) -> Callable[[], bool]:
         with self._following():
-            event = Allocation(self._driver.get("cuEventCreate", c_void_p, NO_TIMING), self._destroy_event)
+            destroy = functools.partial(self._primary.destroy, "cuEventDestroy_v2")
+            event = Allocation(self._driver.get("cuEventCreate", c_void_p, NO_TIMING), destroy)
             place = stream if stream > LEGACY_STREAM else self._follower
             self._driver.call("cuEventRecord", c_void_p(event.address), c_void_p(place))
 
@@ -145,10 +146,6 @@ class Pool:
             return not status
 
         return passed
-
-    def _destroy_event(self, event: int) -> None:
-        with self._primary.beside_capture():
-            self._driver.call("cuEventDestroy_v2", c_void_p(event))
 
 
 def _drained(queue: deque[int]) -> Iterator[int]:

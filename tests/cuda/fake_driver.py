@@ -11,6 +11,7 @@ import threading
 from ctypes import c_char_p, c_int, c_size_t, c_uint, c_uint64, c_void_p
 from typing import NamedTuple
 
+from .fake_graphs import Graphs
 from .fake_streams import IMPLICIT, INVALID_VALUE, Refused, Streams, put, require, takes
 
 OUT_OF_MEMORY, INVALID_IMAGE, INVALID_CONTEXT, UNSUPPORTED_AFFINITY, TOO_LARGE, UNKNOWN = 2, 200, 201, 224, 720, 999
@@ -31,18 +32,19 @@ def read(address, kind, count):
     return list((kind * count).from_address(address))
 
 
-class Library(Streams):
+class Library(Streams, Graphs):
     """What `ctypes.CDLL` would return. A GPU's primary context is `context(ordinal)`, and its memory is the host's."""
 
     def __init__(self, capabilities, version=13000):
-        super().__init__()
+        Streams.__init__(self)
+        Graphs.__init__(self)
         self.cooperates, self.affinity, self.loads_later_minors = True, 0, True
         self.freed = {}  # The launches that each address's release follows.
         self._greens, self._graphs_own, self._spent = {}, set(), []
         self.capabilities, self.version, self.init_status = capabilities, version, 0
         self.calls, self.launches, self.blocks, self.parameters = collections.Counter(), [], {}, 0
         self._current, self._handles, self._objects = {}, itertools.count(1 << 40), {}
-        for name, method in (vars(Streams) | vars(Library)).items():
+        for name, method in (vars(Streams) | vars(Graphs) | vars(Library)).items():
             if name.startswith("cu"):
                 setattr(self, name, ctypes.CFUNCTYPE(c_int, *method.kinds)(self._entry(method)))
 
@@ -269,9 +271,14 @@ class Library(Streams):
                 grid[0] <= self._greens.get(self._stream(stream).green, self.affinity or MULTIPROCESSORS), TOO_LARGE
             )
         require(6 not in attributes or self.capabilities[self._ordinal] >= 90)  # Programmatic dependent launch.
-        values = tuple(read(place, c_uint64, 1)[0] for place in read(parameters, c_uint64, self.parameters))
+        self._run(grid[0], stream, attributes, self._values(parameters))
+
+    def _values(self, parameters):
+        return tuple(read(place, c_uint64, 1)[0] for place in read(parameters, c_uint64, self.parameters))
+
+    def _run(self, blocks, stream, attributes, values):
         self._launched(stream, len(self.launches))
-        self.launches.append(Launched(self._ordinal, grid[0], stream, attributes, values))
+        self.launches.append(Launched(self._ordinal, blocks, stream, attributes, values))
 
     def _check_map(self, target, dtype, rank, address, sizes, strides, steps, run, swizzle):
         row = run * {0: 1, 6: 2, 9: 2, 11: 4}[dtype]
