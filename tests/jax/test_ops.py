@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 import numdnn
+from numdnn._ops import registry
 
 from ..interop.calls import CALLS, assert_close, expectation
 
@@ -129,7 +130,7 @@ def test_forward_mode_and_second_derivatives_raise(jax, ops, normal):
 
 
 def test_signatures_are_the_cores(ops):
-    for name in ops.__all__:
+    for name in registry.entries():
         ours, core = (list(inspect.signature(getattr(module, name)).parameters.values()) for module in (ops, numdnn))
         assert ours == [parameter for parameter in core if parameter.name not in ("out", "accumulate", "save")]
 
