@@ -1,6 +1,7 @@
 """Fixtures that the tests share."""
 
 import contextlib
+import gc
 import importlib
 import os
 import subprocess
@@ -19,6 +20,8 @@ import numdnn
 from numdnn import _config
 from numdnn._runtime import registry, state
 from numdnn.backend.cache import cache_directory
+
+gc.set_threshold(50_000)  # The compiler makes many objects, and at the default collecting them slows it.
 
 PLUGIN = """
 import ctypes, time

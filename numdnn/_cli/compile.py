@@ -1,7 +1,8 @@
 """Compile kernels ahead of time, for any processor or GPU, on any host.
 
-Without a file it compiles the common kernels: those of MobileNet and ResNet inference. A FILE holds
-what a program printed under NUMDNN_LOG=1, and its other lines are skipped.
+Without a file it compiles the common kernels: those of inference and training of the usual
+convolutional networks, at any size. A FILE holds what a program printed under NUMDNN_LOG=1, and its
+other lines are skipped.
 
 The kernels go to the cache, or to DIR/code. Programs find them there with NUMDNN_CACHE_DIR=DIR, or
 with no setting if DIR is the folder of the backend's package.
@@ -27,7 +28,7 @@ from .logs import read_file
 from .output import Progress, table
 from .workload import blaming
 
-Wanted = tuple[str, str | None]  # A problem's line, and the algorithm that it was logged with.
+Wanted = tuple[Problem, str | None]  # A problem, and the algorithm that it was logged with.
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -36,6 +37,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--target", action="append", metavar="NAME", help="such as haswell or sm_80; may be repeated")
     add("--output", metavar="DIR", help="default: the cache")
     add("--dtype", action="append", choices=FLOATS, help="of the common kernels; may be repeated (default: float32)")
+    add("--inference", action="store_true", help="of the common kernels, leave out those that only training needs")
     add("--every", action="store_true", help="compile every algorithm that fits, and not only the one chosen")
     add("--jobs", type=int, metavar="N", help="processes to use (default: one for each core, up to 8)")
     add("--list", action="store_true", help="print the targets, and compile nothing")
@@ -53,9 +55,8 @@ def run(arguments: argparse.Namespace) -> int:
     if not arguments.target:
         raise ArgumentError(f"--target is required; the targets are {', '.join(row[0] for row in _targets())}")
     targets = list(dict.fromkeys(arguments.target))
-    for target in targets:
-        _device(target)
-    wanted = _wanted(arguments.file, arguments.dtype)
+    on_gpu = [_device(target).name != "cpu" for target in targets]
+    wanted = _wanted(arguments.file, arguments.dtype, arguments.inference, any(on_gpu))
     output = cache.cache_directory() if arguments.output is None else typed_path(arguments.output)
     if arguments.output is None:
         cache.make_private(output)
@@ -93,24 +94,29 @@ def _device(target: str) -> Device:
     raise ArgumentError(f"--target {target}: no installed backend has it; their targets are {known}")
 
 
-def _wanted(file: str | None, dtypes: list[str] | None) -> list[Wanted]:
+def _wanted(file: str | None, dtypes: list[str] | None, inference: bool, on_gpu: bool) -> list[Wanted]:
     if file is None:
-        from .._bench.common import common_problems
+        from .._bench.common import common_problems, with_tf32
 
-        return [(str(problem), None) for dtype in dtypes or ["float32"] for problem in common_problems(dtype)]
-    if dtypes:
-        raise ArgumentError("--dtype is for the common kernels; each problem in a file has its own")
+        problems = [problem for dtype in dtypes or ["float32"] for problem in common_problems(dtype, not inference)]
+        if on_gpu:  # PyTorch's convolutions allow TF32 there by default.
+            problems += with_tf32(problems)
+        return [(problem, None) for problem in problems]
+    if dtypes or inference:
+        flag = "--dtype" if dtypes else "--inference"
+        raise ArgumentError(f"{flag} is for the common kernels; a file says itself what its problems are")
     # An included problem is compiled as a part of the one above it.
-    return list(dict.fromkeys((str(line.problem), line.algorithm) for line in read_file(file) if not line.included))
+    return list(dict.fromkeys((line.problem, line.algorithm) for line in read_file(file) if not line.included))
 
 
 def _missing(target: str, wanted: list[Wanted], every: bool) -> Iterator[Recipe]:
     """The target's own choice, and the logged algorithm if the target has it, as it may have been forced or tuned."""
     device = _device(target)
-    for line, logged in wanted:
-        problem = Problem.parse(line)
-        with blaming(f"compile `{line}` for {target}"):
-            offers = Offers(problem, device)
-            others = (offer for name, offer in offers.candidates.items() if every or name == logged)
-            for candidate in {one.name: one for one in (choose(problem, device, Options()), *others)}.values():
+    for problem, logged in wanted:
+        with blaming(f"compile `{problem}` for {target}"):
+            candidates = [choose(problem, device, Options())]
+            if every or logged:
+                offered = Offers(problem, device).candidates
+                candidates += (offer for name, offer in offered.items() if every or name == logged)
+            for candidate in {one.name: one for one in candidates}.values():
                 yield from missing_for(Task(problem, Options()), candidate, device)

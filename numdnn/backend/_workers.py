@@ -34,7 +34,7 @@ def end_with_the_caller():
 threading.Thread(target=end_with_the_caller, daemon=True).start()
 gc.set_threshold(200_000)
 caller = Connection(0)
-sys.path[:], packages = caller.recv()
+sys.path[:], sys.dont_write_bytecode, packages = caller.recv()
 for name, origin in packages.items():
     spec = importlib.util.spec_from_file_location(name, origin)
     sys.modules[name] = importlib.util.module_from_spec(spec)
@@ -60,7 +60,7 @@ class _Worker:
                 env=os.environ | {"OPENBLAS_NUM_THREADS": "1"},
                 start_new_session=True,
             )
-        self._greeting = ([os.path.abspath(folder) for folder in sys.path], packages)
+        self._greeting = ([os.path.abspath(folder) for folder in sys.path], sys.dont_write_bytecode, packages)
         self._thread: threading.Thread | None = None
 
     def start(self, pending: deque[Recipe], advance: Callable[[], object]) -> None:

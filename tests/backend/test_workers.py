@@ -53,7 +53,8 @@ class Backend(backend.Backend):
         return [backend.Candidate("toy", plan)]
 """
 HOST = """
-import os, sys, threading, numpy, numdnn
+import os, signal, sys, threading, numpy, numdnn
+signal.signal(signal.SIGINT, signal.default_int_handler)
 os.environ["HOST"] = str(os.getpid())
 print("started", flush=True)
 {}

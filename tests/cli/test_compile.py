@@ -1,13 +1,19 @@
 """numdnn compile."""
 
+import functools
 import json
 import stat
 
+import numpy as np
 import pytest
 
 import numdnn
+from numdnn._bench import networks
 from numdnn._bench.common import common_problems
 from numdnn._cli import main
+from numdnn._runtime.choosing import Task, choose, missing_for
+from numdnn._runtime.options import Options
+from numdnn.backend import cache
 
 RELU = "activate x=float32[8]:[1] y=float32[8]:[1] activation=relu"
 WORKERS = ["cpu-workers.caller", "cpu-workers.member", "cpu-workers.worker"]  # They come with any CPU kernel.
@@ -75,9 +81,39 @@ def test_which_algorithms_are_compiled(text, words, expected, command, plugin, t
 
 
 def test_the_common_problems_are_of_the_dtype_asked_for():
-    problems = common_problems("bfloat16")
+    problems = common_problems("bfloat16", training=False)
     assert {problem.op for problem in problems} >= {"conv", "max_pool", "avg_pool", "softmax", "transform"}
-    assert {tensor.dtype for problem in problems for tensor in (problem.x, problem.y)} == {"bfloat16"}
+    assert {tensor.dtype for problem in problems for tensor in [getattr(problem, problem.outputs[0])]} == {"bfloat16"}
+
+
+def test_the_common_kernels_serve_training_at_sizes_that_they_do_not_list(tmp_path):
+    """Only planning, which tells what it lacks."""
+
+    def needs(problems):
+        tasks = (Task(problem, Options()) for problem in problems)
+        return {
+            one.key: one.name for t in tasks for one in missing_for(t, choose(t.problem, device, t.options), device)
+        }
+
+    def step(x, weight, vector, window):
+        y, convolved = numdnn.conv(x, weight, **window, save=True)
+        y, normed = numdnn.batch_norm(y, None, None, vector, vector, training=True, activation="relu", save=True)
+        numdnn.conv_backward(numdnn.batch_norm_backward(y, normed).x, convolved)
+
+    problems, device = [], numdnn.backends()["cpu"].offline_device("haswell")
+    for batch, side in ((3, 160), (32, 64), (1, 320)):
+        for layer in (*networks.resnet50(side), *networks.mobilenet_v1(side)):
+            if layer.kind == "conv":
+                shapes = (batch, layer.inputs, layer.side, layer.side), layer.weight_shape, layer.outputs
+                window = {"stride": layer.stride, "padding": layer.padding, "groups": layer.groups}
+                arrays = (np.empty(shape, "float32") for shape in shapes)
+                problems += numdnn.capture(functools.partial(step, window=window), *arrays)._problems
+    cache.export_to(tmp_path)
+    try:
+        common, wanted = needs(common_problems("float32")), needs(dict.fromkeys(problems))
+    finally:
+        cache.export_to(None)
+    assert len(wanted) > 10 and [name for key, name in wanted.items() if key not in common] == []
 
 
 def test_list(command):
