@@ -1,105 +1,169 @@
-"""Operators under eager autograd. This goes round PyTorch's dispatcher, which costs more than a small kernel."""
+"""Steps under eager autograd. This goes round PyTorch's dispatcher, which costs more than a small kernel.
+
+A node costs the host more than a layer does, so convolutions and batch norms in a row share one. Nothing else sees
+the values between them, which therefore need no history. The kernels are the same either way.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
 
 import torch
-from torch.autograd import Function, forward_ad
-from torch.compiler import is_compiling
+from torch import Tensor
+from torch.autograd import Function
 
-from .._errors import UnsupportedError
-from .._integration import describe
-from .._runtime.description import Pullback
-from .._runtime.options import Options, current
-from . import _library
-from ._description import layouts
-from ._operators import Attributes, Operator, needs_gradient, options_for, wanted
-from ._shortcuts import PLAIN, execute, pull
+from .._errors import ArgumentError, ArgumentTypeError, UnsupportedError
+from .._runtime.description import Op, Pullback
+from .._runtime.options import Options
+from ._context import PLAIN, needs_gradient, options_for, watcher, within_threads
+from ._shortcuts import execute, pull
+from ._steps import NO_TRAITS, TRAITS, Attributes, Inputs, Step
 
-Call = tuple[Operator, Attributes, Options]
+REFUSALS = (ArgumentError, ArgumentTypeError, UnsupportedError)
 
-_dispatch_modes = torch._C._len_torch_dispatch_stack
-_jit_tracing = torch._C._is_tracing
-_transforming = torch._C._are_functorch_transforms_active
+# A chain's gradients arrive together, so it ends once its weights have this many elements.
+_MOST_WEIGHTS = 1 << 20
 
 
-def run(operator: Operator, inputs: tuple[Any, ...], attributes: Attributes) -> Any:
-    """An operator's results, recorded for autograd and for whatever is tracing."""
-    x = inputs[0]
-    if _is_traced(x):
-        return _library.run(operator, inputs, attributes)
-    if _is_transformed():
-        raise UnsupportedError(
-            f"{operator.op.name}: numdnn.torch supports neither torch.func nor forward-mode autograd"
-        )
-    options = options_for(operator.bilinear, x, current.options)
-    if needs_gradient(inputs):
-        return _record((operator, attributes, options), *inputs)
-    return execute(options, operator.op, inputs, attributes)
+def run(step: Step, options: Options) -> Any:
+    """The core's results for a step, with their history."""
+    x = step.inputs[0]
+    if needs_gradient(step.inputs):
+        return Chain().extend(step, options).finish()
+    options = options_for(TRAITS.get(step.op.name, NO_TRAITS).tf32, x, options)
+    return execute(within_threads(options, x), step.op, step.inputs, step.attributes)
 
 
-def _is_traced(x: torch.Tensor) -> bool:
-    return is_compiling() or type(x) not in PLAIN or x.is_meta or _dispatch_modes() > 0 or _jit_tracing()
+def saving_hooks() -> bool:
+    return torch._C._autograd._top_saved_tensors_default_hooks(False) is not None
 
 
-def _is_transformed() -> bool:
-    return _transforming() or forward_ad._current_level >= 0
+def to_save(step: Step, arrays: Inputs) -> Inputs:
+    """The core's saved arrays, but for those that a model may overwrite because PyTorch would not have kept them."""
+    if step.op.name == "activation" and step.attributes[0] != "relu":
+        return step.inputs
+    if step.op.name == "linear" and step.attributes[0] is None and not step.inputs[1].requires_grad:
+        return (None, *arrays[1:])
+    return arrays
 
 
-def is_eager(x: torch.Tensor) -> bool:
-    return not _is_traced(x) and not _is_transformed()
+class _Link(NamedTuple):
+    op: Op
+    attributes: Attributes
+    options: Options
+    pullback: Pullback
+    names: tuple[str, ...]  # The gradients that it must give.
+    first_saved: int  # Where its own begin among the node's saved arrays.
+    shape: torch.Size  # Of `x`.
+    unsaved: dict[str, Any]  # Its other inputs, such as a bias, which are small and which only the twin needs.
 
 
-def direct_apply(function: type[Function]) -> Callable[..., Any]:
-    """`function.apply`, without its preparing of the arguments for torch.func, which the caller has ruled out."""
-    return vars(torch._C._FunctionBase)["apply"].__get__(None, function)
+class Chain:
+    """Steps that have run, and that autograd does not know of yet. Only a further step may read `result`."""
+
+    def __init__(self) -> None:
+        self.result: Any = None
+        self.has_room = True
+        self._links: list[_Link] = []
+        self._saved: list[Any] = []
+        self._tracked: list[Tensor] = []  # The inputs that need gradients.
+        self._weights = 0
+
+    def extend(self, step: Step, options: Options) -> Chain:
+        """Run a step, whose `x` is `result` unless it is the first."""
+        op, inputs, attributes, _ = step
+        x, traits = inputs[0], TRAITS.get(op.name, NO_TRAITS)
+        options = options_for(traits.tf32, x, options)
+        self.result, saved = execute(within_threads(options, x), op, inputs, attributes, True)
+        names, unsaved, kept = op.inputs[:1] if self._links else (), {}, saved._pullback.op.inputs
+        for name, tensor in zip(op.inputs, inputs, strict=True):
+            if tensor is not None and tensor.requires_grad:
+                names += (name,)
+                self._tracked.append(tensor)
+            if tensor is not None and name != "x" and traits.twin and f"the saved {name}" not in kept:
+                unsaved[name] = tensor
+        self._links.append(_Link(op, attributes, options, saved._pullback, names, len(self._saved), x.shape, unsaved))
+        self._saved += to_save(step, saved._arrays)
+        if traits.saves_x:
+            self._saved.append(x)
+        if op.name == "conv":
+            self._weights += inputs[1].numel()
+            self.has_room = self._weights < _MOST_WEIGHTS
+        return self
+
+    def finish(self) -> Any:
+        """`result`, with its history.
+
+        Autograd holds a node's `dy` until the node is done. That adds nothing to the peak of memory after a
+        convolution, whose saved input is freed at once, but would after a norm. So a last norm is a node of its own.
+        """
+        links, saved, tracked, last = self._links, self._saved, self._tracked, self._links[-1]
+        if len(links) == 1 or last.op.name == "conv":
+            return _record((links, saved, self.result), *tracked)
+        earlier, (x, *own) = len(tracked) + 1 - len(last.names), saved[last.first_saved :]
+        x = _record((links[:-1], saved[: last.first_saved], x), *tracked[:earlier])
+        return _record(([last._replace(first_saved=0)], (x, *own), self.result), x, *tracked[earlier:])
 
 
 class Numdnn(Function):
-    """Any operator. Profiles and `grad_fn` show this name."""
+    """A chain's node. Profiles and `grad_fn` show this name."""
 
     @staticmethod
-    def forward(ctx: Any, call: Call, *inputs: Any) -> Any:
-        operator, attributes, options = ctx.call = call
-        result, saved = execute(options, operator.op, inputs, attributes, True)
-        arrays = inputs if operator.saves_inputs else saved._arrays
-        if operator.bilinear == "matmul" and not ctx.needs_input_grad[2] and attributes[0] in (None, "relu"):
-            arrays = (None, *arrays[1:])  # As in PyTorch, a frozen linear layer lets go of its input.
-        ctx.save_for_backward(*arrays)
-        ctx.pullback = saved._pullback
+    def forward(ctx: Any, chain: tuple[list[_Link], Sequence[Any], Any], *tracked: Tensor) -> Any:
+        ctx.links, saved, result = chain
+        ctx.save_for_backward(*saved)
         ctx.set_materialize_grads(False)
         return result
 
     @staticmethod
-    def backward(ctx: Any, dy: torch.Tensor | None, *_: Any) -> tuple[Any, ...]:
-        operator, attributes = ctx.call[:2]
-        names, passes = wanted(operator, attributes, ctx.needs_input_grad[1:])
+    def backward(ctx: Any, dy: Any, *_: Any) -> tuple[Any, ...]:
         if dy is None:
             return (None,) * len(ctx.needs_input_grad)
-        differentiate = differentiable if torch.is_grad_enabled() else gradients_of
-        gradients = differentiate(ctx.call, ctx.pullback, names, dy, ctx.saved_tensors)
-        if passes:
-            gradients["residual"] = dy
-        return None, *map(gradients.get, operator.op.inputs)
+        links, saved = ctx.links, list(ctx.saved_tensors)
+        if needs_pytorch(dy):
+            return None, *_recomputed(links, saved, dy)
+        ctx.maybe_clear_saved_tensors()  # So that each link's are freed when it is done.
+        gradients: list[Tensor] = []
+        for link in reversed(links):
+            if link is not links[-1]:
+                dy = gradients.pop(0)
+            try:
+                gradients[:0] = _gradients(link, saved[link.first_saved :], dy, len(links) > 1)
+            except REFUSALS:  # As of a gradient that is batched, or that is zeros with no memory.
+                if link.options.algorithm or link.op.name not in TRAITS:
+                    raise
+                gradients[:0] = _recomputed([link], saved, dy)
+            del saved[link.first_saved :]
+        return None, *gradients
 
 
-_record = direct_apply(Numdnn)
+# `Numdnn.apply`, without its preparing of the arguments for torch.func, which the callers have ruled out.
+_record = vars(torch._C._FunctionBase)["apply"].__get__(None, Numdnn)
 
 
-def gradients_of(call: Call, pullback: Pullback, names: tuple[str, ...], dy: Any, saved: Any) -> dict[str, Any]:
-    """The gradients in `names`, in that order."""
-    operator, _, options = call
-    if not names:
-        return {}
-    gradients = pull(options, pullback, names, dy, saved)
-    if operator.bilinear and gradients.weight is not None:
-        _match_strides(gradients.weight, saved[1])
-    return {name: getattr(gradients, name) for name in names}
+def needs_pytorch(dy: Any) -> bool:
+    """Whether a gradient must be made of PyTorch's ops, to be differentiated again or to be watched."""
+    return torch.is_grad_enabled() or type(dy) not in PLAIN or watcher() is not None
 
 
-def _match_strides(gradient: torch.Tensor, weight: torch.Tensor) -> None:
+def _gradients(link: _Link, saved: list[Any], dy: Tensor, is_chained: bool) -> list[Tensor]:
+    op, attributes, options, pullback, names = link[:5]
+    options, saved = within_threads(options, dy), saved[: len(pullback.op.inputs) - 1]
+    # A dense channels-first layer may transpose both operands of its weight's gradient, so `dx` waits for that.
+    waits = is_chained and op.name == "conv" and names == ("x", "weight") and attributes[3::2] == (1, None)
+    if waits and dy.is_contiguous() and not options.algorithm:
+        dweight = pull(options, pullback, ("weight",), dy, saved).weight
+        gradients = [pull(options, pullback, ("x",), dy, saved).x, dweight]
+    else:
+        found = pull(options, pullback, names, dy, saved)
+        gradients = [getattr(found, name) for name in names]
+    if op.name.startswith("conv") and "weight" in names:
+        _match_strides(gradients[names.index("weight")], saved[1])
+    return gradients
+
+
+def _match_strides(gradient: Tensor, weight: Tensor) -> None:
     """DistributedDataParallel and fused optimizers compare the strides of axes of size 1 too."""
     ours, theirs = gradient.stride(), weight.stride()
     if ours != theirs:
@@ -110,80 +174,39 @@ def _match_strides(gradient: torch.Tensor, weight: torch.Tensor) -> None:
         gradient.as_strided_(shape, theirs)
 
 
-def differentiable(call: Call, pullback: Pullback, names: tuple[str, ...], dy: Any, saved: Any) -> dict[str, Any]:
-    """As `gradients_of`, for `create_graph=True`."""
-    operator, attributes, options = call
-    activation = None if operator.activation_at is None else attributes[operator.activation_at]
-    dz = _through_activation(activation, dy, saved[2]) if operator.bilinear else None
-    if dz is None:
-        subject = operator.op.name + (f" fused with {activation}" if activation else "")
-        return dict(zip(names, _Final.apply(subject, call, pullback, names, dy, *saved), strict=True))
-    plain = operator, operator.activated(attributes, None), options
-    x, weight = saved[:2]
-    if x is None:  # A frozen linear layer's. Only its shape is read.
-        x = dz.new_empty((*dz.shape[:-1], weight.shape[1]))
-    dx, dweight = _Bilinear.apply(plain, tuple([name for name in names if name in ("x", "weight")]), dz, x, weight)
-    gradients = {"x": dx, "weight": dweight, "residual": dz}
-    if "bias" in names:
-        channels = dz.movedim(_channel_axis(operator, attributes), -1)
-        gradients["bias"] = channels.reshape(-1, channels.shape[-1]).sum(0)
-    return {name: gradients[name] for name in names}
+def _recomputed(links: list[_Link], saved: list[Any], dy: Tensor) -> Sequence[Any]:
+    """The gradients of some links, from PyTorch's ops on their saved inputs."""
+    first, differentiable = links[0], torch.is_grad_enabled()
+    traits = TRAITS.get(first.op.name, NO_TRAITS)
+    if traits.twin is None:
+        raise UnsupportedError(f"numdnn.torch.{first.op.name} has only a plain first derivative")
+    with torch.enable_grad(), torch.autocast(dy.device.type, enabled=False):
+        if traits.slope is not None:
+            dx = traits.slope(dy, *saved, *first.attributes)
+            return [dx if differentiable else dx.detach()]
+        x, tracked = saved[-1] if traits.saves_x else _saved_inputs(first, saved).get("x"), []
+        if x is None:  # The gradient does not depend on it.
+            x = torch.zeros(first.shape, dtype=dy.dtype, device=dy.device, requires_grad=True)
+        for link in links:
+            given = _saved_inputs(link, saved) | dict(_copies(link.unsaved)) | {"x": x}
+            for name in link.names[link is not first :]:
+                given[name] = stand_in(given[name])
+                tracked.append(given[name])
+            twin: Any = TRAITS[link.op.name].twin
+            x = twin(*map(given.get, link.op.inputs), *link.attributes)
+        return torch.autograd.grad(x[0] if isinstance(x, tuple) else x, tracked, dy, create_graph=differentiable)
 
 
-def _channel_axis(operator: Operator, attributes: Attributes) -> int:
-    return -1 if operator.bilinear == "matmul" else attributes[-1 if operator.activation_at is None else -2]
+def _saved_inputs(link: _Link, saved: list[Any]) -> dict[str, Any]:
+    names = [name.removeprefix("the saved ") for name in link.pullback.op.inputs[1:]]
+    return dict(zip(names, saved[link.first_saved :], strict=False))
 
 
-def _through_activation(activation: Any, dy: torch.Tensor, gate: Any) -> torch.Tensor | None:
-    """The gradient before a piecewise linear activation, whose slope has no derivative. None for a curved one."""
-    if activation is None:
-        return dy
-    if activation in ("relu", "relu6"):
-        return dy.masked_fill(gate <= 0 if activation == "relu" else (gate <= 0) | (gate >= 6), 0)
-    return torch.where(gate > 0, dy, dy * activation[1]) if activation[0] == "leaky_relu" else None
+def _copies(unsaved: dict[str, Tensor]) -> Iterator[tuple[str, Tensor]]:
+    """So that no running statistics move."""
+    return ((name, tensor.clone()) for name, tensor in unsaved.items())
 
 
-def _plain_inputs(operator: Operator, x: torch.Tensor, weight: torch.Tensor) -> tuple[Any, ...]:
-    return (x, weight, *(None,) * (len(operator.op.inputs) - 2))
-
-
-class _Bilinear(Function):
-    """The gradients of `x` and `weight`. They are bilinear again, so this has derivatives of every order."""
-
-    @staticmethod
-    def forward(ctx: Any, call: Any, names: tuple[str, ...], dy: Any, x: Any, weight: Any) -> tuple[Any, Any]:
-        operator, attributes, _ = ctx.call = call
-        ctx.save_for_backward(dy, x, weight)
-        ctx.set_materialize_grads(False)
-        pullback = describe(operator.op, layouts(_plain_inputs(operator, x, weight)), attributes, True).pullback
-        assert pullback is not None
-        gradients = gradients_of(call, pullback, names, dy, (x, weight, None))
-        return gradients.get("x"), gradients.get("weight")
-
-    @staticmethod
-    def backward(ctx: Any, ddx: Any, ddweight: Any) -> tuple[Any, ...]:
-        dy, x, weight = ctx.saved_tensors
-        needs_dy, needs_x, needs_weight = ctx.needs_input_grad[2:]
-        pairs = [(a, b) for a, b in ((ddx, weight), (x, ddweight)) if needs_dy and a is not None and b is not None]
-        terms = [_record(ctx.call, *_plain_inputs(ctx.call[0], a, b)) for a, b in pairs]
-        names = ("x",) * (needs_x and ddweight is not None) + ("weight",) * (needs_weight and ddx is not None)
-        gradients = _Bilinear.apply(
-            ctx.call, names, dy, x if ddx is None else ddx, weight if ddweight is None else ddweight
-        )
-        return None, None, sum(terms[1:], terms[0]) if terms else None, *gradients
-
-
-class _Final(Function):
-    """Gradients that may be used, but not differentiated."""
-
-    @staticmethod
-    def forward(ctx: Any, subject: str, call: Any, pullback: Pullback, names: Any, dy: Any, *saved: Any) -> Any:
-        ctx.subject = subject
-        return tuple(gradients_of(call, pullback, names, dy, saved).values())
-
-    @staticmethod
-    def backward(ctx: Any, *_: Any) -> Any:
-        raise UnsupportedError(
-            f"numdnn.torch has no double backward for {ctx.subject}: only convolutions and linear layers have one, "
-            "alone or with relu, relu6 or leaky_relu"
-        )
+def stand_in(x: Tensor) -> Tensor:
+    """`x` as a value of its own to differentiate by, which keeps its history and does not call its hooks."""
+    return x.view_as(x) if x.requires_grad else x.detach().requires_grad_()

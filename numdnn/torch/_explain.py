@@ -1,102 +1,115 @@
-"""`explain`: what runs on numdnn, what was fused, and what stayed with PyTorch."""
+"""`explain`: what ran on numdnn, what was fused, and what stayed with PyTorch."""
 
 from __future__ import annotations
 
 import os
-import traceback
+import sys
 from collections.abc import Iterator
+from contextlib import ExitStack
 from typing import Any
 
 import torch
 from torch import nn
-from torch.overrides import TorchFunctionMode
+from torch.nn import functional as F
 
 from .._errors import ArgumentTypeError
-from ._convert import replacements
-from ._fusion import Method, activation_of, has_hooks
-from ._pass import this_pass
-from ._rewrite import REPLACED
+from ..backend.activations import KINDS
+from . import functional
+from ._conversion import is_convertible
+from ._forward import Forward, has_hooks
+from ._serving import witness
+from ._stock import activation_of
+
+Seen = dict[Any, list[tuple[str, str]]]
 
 _LIBRARIES = tuple(os.path.dirname(path) + os.sep for path in (torch.__file__, __file__))
+_CONTAINERS = (nn.Sequential, nn.ModuleList, nn.ModuleDict, nn.Identity)
 
 
 def explain(model: nn.Module, /, *args: Any, **kwargs: Any) -> str:
     """A table of a converted model's modules: which library runs each, what is fused, and why not.
 
-    Fusion is decided on each call, so pass example inputs to see it. The model is then called once,
-    after which its buffers and the random state are put back.
+    That is decided on each call, so pass example inputs to see it. The model is then called once, on copies of its
+    buffers, after which the random state is put back.
     """
     if not isinstance(model, nn.Module):
         raise ArgumentTypeError(f"model is a {type(model).__name__}, and must be a torch.nn.Module")
-    observed = bool(args or kwargs)
-    notes, strays = _observe(model, args, kwargs) if observed else ({}, [])
+    seen = _observe(model, args, kwargs) if args or kwargs else None
     rows = [("module", "class", "runs on", "notes")]
     for name, module in model.named_modules():
-        for library, text in _verdict(module, list(dict.fromkeys(notes.get(module, ()))), observed):
-            rows.append((name or "(model)", type(module).__name__, library, text))
-    for place, function in strays:
-        other_reason = ", or with a mode or scale that numdnn lacks" * (function == "interpolate")
-        rows.append((place, function, "PyTorch", f"called outside the methods that were converted{other_reason}"))
+        rows += [(name or "(model)", type(module).__name__, *verdict) for verdict in _verdicts(module, seen)]
+    for subject, calls in (seen or {}).items():
+        if not isinstance(subject, int):
+            place, function = subject if isinstance(subject, tuple) else ("(functional)", subject)
+            rows += [(place, function, *verdict) for verdict in _merged(calls)]
     widths = [max(len(row[column]) for row in rows) for column in range(4)]
     lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
-    if not observed:
-        lines.append("Pass example inputs, as in explain(model, x), to see what is fused.")
+    if seen is None:
+        lines.append("Pass example inputs, as in explain(model, x), to see who runs each call and what is fused.")
     return "\n".join(lines)
 
 
-def _verdict(module: nn.Module, notes: list[str], observed: bool) -> Iterator[tuple[str, str]]:
-    """At most one row. A container has one only if something is in the way."""
-    methods = dict(replacements(module))
-    reasons = [reason for reason in methods.values() if isinstance(reason, str)]
-    ours = [vars(module).get(name) for name, method in methods.items() if isinstance(method, Method)]
-    hooked = ["its hooks keep it from fusing with its neighbours"] if has_hooks(module) else []
-    if not all(ours):
-        yield "PyTorch", "it has not been converted"
-    elif any(method and method.is_layer for method in ours):
-        yield "numdnn", "; ".join(notes + hooked)
-    elif reasons:
-        yield "PyTorch", "; ".join(reasons)
+def _merged(calls: list[tuple[str, str]]) -> Iterator[tuple[str, str]]:
+    for library in dict(calls):
+        yield library, "; ".join(dict.fromkeys(text for who, text in calls if who == library and text))
+
+
+def _verdicts(module: nn.Module, seen: Seen | None) -> Iterator[tuple[str, str]]:
+    """A row for each library that ran a module. One that only holds others has none."""
+    hooked = "its hooks keep it from fusing with its neighbours" if has_hooks(module) else ""
+    forward = vars(module).get("forward")
+    if seen and id(module) in seen:
+        yield from _merged([*seen[id(module)], (seen[id(module)][0][0], hooked)])
+    elif isinstance(module, _CONTAINERS):
+        return
+    elif isinstance(forward, Forward):
+        unseen = "PyTorch", "it was not called; if its parameters were used, another module's code did that"
+        yield ("numdnn", hooked) if seen is None else unseen
+    elif is_convertible(module):
+        yield "PyTorch", "it has not been converted" if forward is None else "its forward has been replaced"
     elif activation_of(module) is not None:
-        if hooked or (observed and not notes):
-            yield "PyTorch", "; ".join(hooked) or "it was not fused into a layer, and gains nothing alone"
-        else:
-            yield "numdnn", "fused into the layer before it" + ("" if observed else ", where that is safe")
-    elif next(module.children(), None) is not None or isinstance(module, nn.Sequential | nn.Identity):
-        if hooked and ours:
-            yield "numdnn", hooked[0]
-    elif ours:
-        yield "numdnn", "its functional calls were replaced"
-    else:
+        alone = "it was not fused into a layer, and gains nothing alone"
+        yield "PyTorch", hooked or ("unless it is fused into the layer before it" if seen is None else alone)
+    elif next(module.children(), None) is None or next(module.parameters(recurse=False), None) is not None:
         yield "PyTorch", "numdnn has no layer for this forward"
 
 
-class _Strays(TorchFunctionMode):
-    """Finds the calls that PyTorch still serves, though numdnn has the function."""
+def _observe(model: nn.Module, args: Any, kwargs: Any) -> Seen:
+    """Hooks and modes would change which of PyTorch's paths run, so this uses neither."""
+    seen: Seen = {}
+    tensors = [*model.parameters(), *model.buffers()]
+    with ExitStack() as stack:
+        if any(not nn.parameter.is_lazy(x) and x.is_inference() for x in tensors):
+            stack.enter_context(torch.inference_mode())
+        if "torch._dynamo" in sys.modules:
+            stack.enter_context(torch.compiler.set_stance("force_eager"))
+        stack.enter_context(torch.random.fork_rng({x.device for x in tensors if x.is_cuda}))
+        copies = {id(x): x.clone() for x in model.buffers() if not nn.parameter.is_lazy(x)}
+        for module in model.modules():
+            stack.callback(module._buffers.update, dict(module._buffers))
+            module._buffers.update({name: copies.get(id(x), x) for name, x in module._buffers.items()})
+        stack.callback(setattr, witness, "seen", witness.seen)
+        witness.seen = seen
+        if sys.getprofile() is None:
+            stack.callback(sys.setprofile, None)
+            sys.setprofile(_functional_calls(seen))
+        model(*args, **kwargs)
+    return seen
 
-    def __init__(self) -> None:
-        super().__init__()
-        self.found: dict[tuple[str, str], None] = {}
 
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func in REPLACED:
-            caller = next(
-                frame for frame in traceback.extract_stack()[::-1] if not frame.filename.startswith(_LIBRARIES)
-            )
-            self.found[f"{os.path.basename(caller.filename)}:{caller.lineno}", REPLACED[func]] = None
-        return func(*args, **(kwargs or {}))
+def _functional_calls(seen: Seen) -> Any:
+    """A profiler that finds the model's own calls of those of PyTorch's functions that numdnn has."""
+    functions = {name: getattr(F, name) for name in functional.__all__ if name not in KINDS}
+    names = {id(function): name for name, function in functions.items()}
+    names |= {id(getattr(getattr(F, f"_{name}", f), "__code__", f)): name for name, f in functions.items()}
 
+    def profile(frame: Any, event: str, argument: Any) -> None:
+        name = names.get(id(frame.f_code if event == "call" else argument)) if event.endswith("call") else None
+        caller = frame.f_back if event == "call" else frame
+        if name and caller.f_code.co_name == "fn":  # PyTorch's choice between a pool's two forms.
+            caller = caller.f_back
+        if name and not caller.f_code.co_filename.startswith(_LIBRARIES):
+            place = f"{os.path.basename(caller.f_code.co_filename)}:{caller.f_lineno}"
+            seen[place, name] = [("PyTorch", f"the model calls it itself; numdnn.torch.functional.{name} is the same")]
 
-def _observe(model: nn.Module, args: Any, kwargs: Any) -> tuple[dict[Any, list[str]], list[tuple[str, str]]]:
-    buffers = [(buffer, buffer.clone()) for buffer in model.buffers() if not nn.parameter.is_lazy(buffer)]
-    devices = {parameter.device for parameter in model.parameters() if parameter.is_cuda}
-    notes: dict[Any, list[str]] = {}
-    this_pass.notes = notes
-    try:
-        with torch.random.fork_rng(devices), _Strays() as strays:
-            model(*args, **kwargs)
-    finally:
-        this_pass.notes = None
-        with torch.no_grad():
-            for buffer, before in buffers:
-                buffer.copy_(before)
-    return notes, list(strays.found)
+    return profile

@@ -1,69 +1,36 @@
-"""From PyTorch's conventions to the core's: unbatched inputs, dtypes and the memory order of results."""
+"""From the arguments of `torch.nn.functional` to a Step of the core's, or to the reason that there is none.
+
+A call that is declined here, or refused by the core, is PyTorch's to compute or to refuse. So these functions need
+only decline what the core would take and PyTorch would not. They have no effect but to make copies.
+"""
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 
-from .._errors import ArgumentError, ArgumentTypeError, UnsupportedError
-from . import _operators as operators
-from ._autocast import narrowed, narrowed_weight, widened
-from ._autograd import run
-from ._chain import Chain, is_link, may_begin
-from ._operators import Attributes, Operator
+from ._autocast import cast, cast_bias, narrow_dtype, widened, widened_for
+from ._context import oddity, oddity_among
+from ._steps import OPS, WITH_INDICES, Step
+
+Sizes = int | Sequence[int]
+OutputSizes = int | Sequence[int | None]
 
 _CHANNELS_LAST = {2: torch.channels_last, 3: torch.channels_last_3d}
-
-
-class Deferred:
-    """A layer that is ready to run, and can still take a residual and an activation."""
-
-    __slots__ = ("attributes", "chain", "inputs", "module", "operator")
-
-    def __init__(self, operator: Operator, inputs: tuple[Any, ...], attributes: Attributes) -> None:
-        self.operator, self.inputs, self.attributes = operator, inputs, attributes
-        self.module: Any = None  # Whose work this is, in a converted model.
-        self.chain: Chain | None = None  # Whose result its `x` is.
-
-    def run(self) -> Tensor:
-        if self.chain is None:
-            return run(self.operator, self.inputs, self.attributes)
-        return finish(self.advance())
-
-    def advance(self, activation: Any = None) -> Tensor | Chain:
-        """Run, as a link of a chain if it can be one."""
-        operator, inputs, chain = self.operator, self.inputs, self.chain
-        attributes = self.attributes if activation is None else operator.activated(self.attributes, activation)
-        if is_link(operator, inputs, attributes) and (chain is not None or may_begin(inputs)):
-            return (chain or Chain(inputs[0])).extend(operator, inputs, attributes)
-        return run(operator, inputs if chain is None else (chain.finish(), *inputs[1:]), attributes)
-
-
-def finish(value: Any) -> Any:
-    kind = type(value)
-    return value.run() if kind is Deferred else value.finish() if kind is Chain else value
-
-
-def _is_unbatched(x: Tensor, spatial: int) -> bool:
-    if not isinstance(x, Tensor):
-        raise ArgumentTypeError(f"input is a {type(x).__name__}, and must be a tensor")
-    if x.ndim - spatial not in (1, 2):
-        raise ArgumentError(f"input has shape {tuple(x.shape)}; it must have {spatial + 2} axes, or {spatial + 1}")
-    return x.ndim == spatial + 1
-
-
-def _per_axis(value: Any, spatial: int) -> tuple[Any, ...]:
-    if not isinstance(value, (tuple, list)):
-        return (value,) * spatial
-    return tuple(value) * spatial if len(value) == 1 else tuple(value)
+_LINEAR_MODES = ("linear", "bilinear", "trilinear")
+_SOFTPLUS_THRESHOLD = 20.0  # The core's.
+_MIXED = "its tensors differ in dtype"
 
 
 def is_channels_last(x: Tensor) -> bool:
     """PyTorch's reading of the strides, in which those of axes of size 1 count."""
     strides = x.stride()
-    if len(strides) < 4 or not 0 < strides[1] < strides[2]:
+    if not 4 <= len(strides) <= 5 or not 0 < strides[1] < strides[2]:
         return False
     shape, least = x.shape, 0
     for axis in (1, 3, 2, 0) if len(strides) == 4 else (1, 4, 3, 2, 0):
@@ -73,132 +40,340 @@ def is_channels_last(x: Tensor) -> bool:
     return True
 
 
+def _dense(x: Tensor) -> Tensor:
+    return x if is_channels_last(x) else x.contiguous()
+
+
+def _integer(n: Any) -> int:
+    if type(n) is int:
+        return n
+    if not isinstance(n, np.integer):
+        raise TypeError(f"{n!r} is not an integer")
+    return int(n)
+
+
+def _per_axis(value: Any, spatial: int) -> tuple[int, ...]:
+    if not isinstance(value, (tuple, list)):
+        return (_integer(value),) * spatial
+    return tuple([n if type(n) is int else _integer(n) for n in value]) * (spatial if len(value) == 1 else 1)
+
+
+def _flag(value: Any) -> bool:
+    if type(value) is not bool:
+        raise TypeError(f"{value!r} is not True or False")
+    return value
+
+
+def _batched(x: Tensor, spatial: int) -> Tensor:
+    if x.ndim - spatial not in (1, 2):
+        raise ValueError(f"input has {x.ndim} axes; it must have {spatial + 2} axes, or {spatial + 1}")
+    return x if x.ndim == spatial + 2 else x.contiguous().unsqueeze(0)
+
+
+def _unbatch(result: Any) -> Any:
+    return tuple([y.squeeze(0) for y in result]) if isinstance(result, tuple) else result.squeeze(0)
+
+
 def conv(
-    spatial: int, x: Tensor, weight: Tensor, bias: Any, stride: Any, padding: Any, dilation: Any, groups: int
-) -> Tensor | Deferred:
-    if _is_unbatched(x, spatial):
-        return finish(conv(spatial, x.unsqueeze(0), weight, bias, stride, padding, dilation, groups)).squeeze(0)
+    spatial: int,
+    input: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    stride: Sizes = 1,
+    padding: Sizes | str = 0,
+    dilation: Sizes = 1,
+    groups: int = 1,
+) -> Step | str:
+    """Convolution of `([N,] C, *spatial)`."""
     stride = _per_axis(stride, spatial)
-    if padding == "valid" or not isinstance(padding, str):
-        padding = _per_axis(0 if padding == "valid" else padding, spatial)
-    elif padding == "same" and stride != (1,) * spatial:
-        raise ArgumentError(f'padding="same" needs stride 1, and stride={stride!r}')
-    return _convolve(operators.CONV, x, weight, bias, (stride, padding, _per_axis(dilation, spatial), groups))
+    if not isinstance(padding, str) or padding == "valid":
+        padding = _per_axis(0 if isinstance(padding, str) else padding, spatial)
+    elif stride != (1,) * spatial:
+        return f"padding={padding!r} needs stride 1"
+    return _convolve("conv", spatial, input, weight, bias, (stride, padding, _per_axis(dilation, spatial)), groups)
 
 
-def conv_transpose(spatial: int, x: Tensor, weight: Tensor, bias: Any, groups: int, *window: Any) -> Tensor:
-    """`window` is the stride, padding, output padding and dilation."""
-    if _is_unbatched(x, spatial):
-        return conv_transpose(spatial, x.unsqueeze(0), weight, bias, groups, *window).squeeze(0)
-    geometry = (*[_per_axis(value, spatial) for value in window], groups)
-    return finish(_convolve(operators.CONV_TRANSPOSE, x, weight, bias, geometry))
+def conv_transpose(
+    spatial: int,
+    input: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    stride: Sizes = 1,
+    padding: Sizes = 0,
+    output_padding: Sizes = 0,
+    groups: int = 1,
+    dilation: Sizes = 1,
+) -> Step | str:
+    """Transposed convolution of `([N,] C, *spatial)`."""
+    window = tuple([_per_axis(value, spatial) for value in (stride, padding, output_padding, dilation)])
+    return _convolve("conv_transpose", spatial, input, weight, bias, window, groups)
 
 
-def _convolve(operator: Operator, x: Tensor, weight: Tensor, bias: Any, geometry: Attributes) -> Tensor | Deferred:
+def _narrowed(x: Tensor, weight: Tensor, bias: Any) -> tuple[Tensor, Tensor, Any] | str:
+    if reason := oddity(weight) or (bias is not None and oddity(bias)):
+        return reason
+    if (dtype := narrow_dtype(x)) is None:
+        return (x, weight, bias) if bias is None or bias.dtype is x.dtype else _MIXED
+    return cast(x, dtype), cast(weight, dtype), cast_bias(bias, dtype)
+
+
+def _convolve(
+    name: str, spatial: int, input: Tensor, weight: Tensor, bias: Any, window: Any, groups: int
+) -> Step | str:
     """The result is channels-last if the input or the weight is, and in one dimension never."""
-    x, weight, bias = narrowed(x, weight, bias)
-    spatial, no_epilogue = x.ndim - 2, () if operator.activation_at is None else (None,)
+    tensors = _narrowed(_batched(input, spatial), weight, bias)
+    if isinstance(tensors, str):
+        return tensors
+    (x, weight, bias), epilogue = tensors, (None,) if name == "conv" else ()
+    after, channel_axis = None if input.ndim == x.ndim else _unbatch, 1
     if is_channels_last(x) or (spatial > 1 and is_channels_last(weight)):
         x = x.contiguous(memory_format=_CHANNELS_LAST[spatial])
-        if x.is_contiguous() and (
-            x.shape[1] == 1 or operator is operators.CONV_TRANSPOSE or geometry[1] != (0,) * spatial
-        ):
+        if x.is_contiguous() and (x.shape[1] == 1 or name != "conv" or window[1] != (0,) * spatial):
             # Both orders fit this input, and the core then follows the order of the axes.
-            inputs = (x.movedim(1, -1), weight, bias, *no_epilogue)
-            return run(operator, inputs, (*geometry, -1, *no_epilogue)).movedim(-1, 1)
+            x, channel_axis = x.movedim(1, -1), -1
+            after = _channels_first if after is None else lambda y: _unbatch(_channels_first(y))
     else:
         x = x.contiguous()
-    return Deferred(operator, (x, weight, bias, *no_epilogue), (*geometry, 1, *no_epilogue))
+    return Step(OPS[name], (x, weight, bias, *epilogue), (*window, _integer(groups), channel_axis, *epilogue), after)
 
 
-def conv_as_it_is(spatial: int, x: Tensor, weight: Tensor, window: Attributes, groups: int) -> Deferred | None:
-    """What `conv` gives for a dense `x` and no bias, or None if it would first copy or view `x`."""
-    if x.ndim != spatial + 2 or (x.is_contiguous() and (is_channels_last(x) or is_channels_last(weight))):
-        return None
-    for value in window:
-        if type(value) is not tuple or len(value) != spatial:
-            return None
-    cast = narrowed_weight(x, weight)
-    return None if cast is None else Deferred(operators.CONV, (x, cast, None, None), (*window, groups, 1, None))
+def _channels_first(y: Tensor) -> Tensor:
+    return y.movedim(-1, 1)
 
 
-def linear(x: Tensor, weight: Tensor, bias: Any) -> Tensor | Deferred:
-    if bias is not None and bias.ndim != 1:  # PyTorch broadcasts it.
-        y = finish(linear(x, weight, None))
-        if bias.ndim > y.ndim or any(n not in (1, m) for n, m in zip(bias.shape[::-1], y.shape[::-1], strict=False)):
-            raise ArgumentError(f"linear: bias has shape {tuple(bias.shape)}, and must broadcast to {tuple(y.shape)}")
-        return y + bias.to(y.dtype).expand_as(y)
-    if weight.ndim == 1:
-        return finish(linear(x, weight.unsqueeze(0), None if bias is None else bias.reshape(1))).squeeze(-1)
-    x, weight, bias = narrowed(x, weight, bias)
-    return Deferred(operators.LINEAR, (x.contiguous(), weight, bias, None), (None,))
+def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Step | str:
+    """`input @ weight.T + bias`."""
+    tensors = _narrowed(input, weight, bias)
+    if isinstance(tensors, str):
+        return tensors
+    return Step(OPS["linear"], (tensors[0].contiguous(), *tensors[1:], None), (None,))
+
+
+def _unfit(x: Tensor, parameters: Any, eps: float, may_widen: bool) -> str | None:
+    """What is wrong with a norm's arguments. With `may_widen` its parameters may all be float32 beside half inputs."""
+    dtype = None
+    for parameter in parameters:
+        if parameter is not None:
+            if reason := oddity(parameter):
+                return reason
+            if parameter.dtype is not (dtype or parameter.dtype):
+                return _MIXED
+            dtype = parameter.dtype
+    if dtype is not None and dtype is not x.dtype and not may_widen:
+        return _MIXED
+    return None if eps > 0 else f"eps={eps!r} is not positive"
 
 
 def batch_norm(
-    x: Tensor, mean: Any, variance: Any, weight: Any, bias: Any, training: bool, momentum: float, eps: float
-) -> Deferred:
-    operator = operators.BATCH_NORM_UPDATE if training and mean is not None else operators.BATCH_NORM
-    x = x if is_channels_last(x) else x.contiguous()
-    return Deferred(operator, (x, mean, variance, weight, bias, None), (training, momentum, eps, None, 1))
+    input: Tensor,
+    running_mean: Tensor | None,
+    running_var: Tensor | None,
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    training: bool = False,
+    momentum: float = 0.1,
+    eps: float = 1e-5,
+) -> Step | str:
+    """Normalise each channel. Training updates the running statistics in place."""
+    mean, variance = running_mean, running_var
+    if reason := _unfit(input, (mean, variance, weight, bias), eps, True):
+        return reason
+    if mean is not None and variance is not None:
+        if mean.requires_grad or variance.requires_grad:
+            return "its running statistics require a gradient"
+        if training and not is_dynamo_compiling():  # PyTorch does not count their update as a change.
+            mean, variance = mean.data, variance.data
+    inputs = _dense(input), mean, variance, weight, bias, None
+    return Step(OPS["batch_norm"], inputs, (_flag(training), momentum, eps, None, 1))
 
 
-def _pool(operator: Operator, spatial: int, x: Tensor, attributes: Attributes) -> Any:
-    unbatched = _is_unbatched(x, spatial)
-    x = widened(x, "cpu") if spatial == 3 and operator is not operators.MAX_POOL_INDICES else x
-    if not unbatched:
-        return run(operator, (x if is_channels_last(x) else x.contiguous(),), attributes)
-    result = run(operator, (x.contiguous().unsqueeze(0),), attributes)
-    return result.squeeze(0) if operator.results == 1 else (result[0].squeeze(0), result[1].squeeze(0))
+def group_norm(
+    input: Tensor, num_groups: int, weight: Tensor | None = None, bias: Tensor | None = None, eps: float = 1e-5
+) -> Step | str:
+    """Normalise each group of channels of each item."""
+    if reason := oddity_among((weight, bias)):
+        return reason
+    x, weight, bias = widened_for("group_norm", input, weight, bias)
+    x = x.contiguous() if x.is_cuda else _dense(x)
+    if x.numel() == num_groups:
+        return "each group has only one value"
+    step = Step(OPS["group_norm"], (x, weight, bias), (_integer(num_groups), eps, None, 1))
+    return _unfit(x, (weight, bias), eps, x.is_cpu) or step
 
 
-def _window(spatial: int, size: Any, stride: Any, padding: Any, dilation: Any) -> list[tuple[Any, ...]]:
-    stride = size if stride is None or (isinstance(stride, (tuple, list)) and not stride) else stride
-    return [_per_axis(value, spatial) for value in (size, stride, padding, dilation)]
+def instance_norm(
+    input: Tensor, mean: Any, variance: Any, weight: Any, bias: Any, own_statistics: bool, momentum: float, eps: float
+) -> Step | str:
+    if mean is not None or variance is not None or not own_statistics:
+        return "numdnn has no instance norm with running statistics"
+    if input.numel() == input.shape[0] * input.shape[1]:
+        return "each channel has only one value"
+    step = Step(OPS["group_norm"], (input.contiguous(), weight, bias), (input.shape[1], eps, None, 1))
+    return _unfit(input, (weight, bias), eps, True) or step
+
+
+def _row_norm(name: str, x: Tensor, shape: Any, parameters: Any, eps: Any) -> Step | str:
+    if reason := oddity_among(parameters):
+        return reason
+    x, *parameters = widened_for(name, x, *parameters)
+    eps = torch.finfo(torch.promote_types(x.dtype, torch.float32)).eps if eps is None and name == "rms_norm" else eps
+    step = Step(OPS[name], (x.contiguous(), *parameters), (tuple([_integer(n) for n in shape]), eps, None))
+    return _unfit(x, parameters, eps, x.is_cpu or name == "rms_norm") or step
+
+
+def layer_norm(
+    input: Tensor, normalized_shape: Sizes, weight: Tensor | None = None, bias: Tensor | None = None, eps: float = 1e-5
+) -> Step | str:
+    """Normalise over the last axes."""
+    return _row_norm("layer_norm", input, normalized_shape, (weight, bias), eps)
+
+
+def rms_norm(
+    input: Tensor, normalized_shape: Sizes, weight: Tensor | None = None, eps: float | None = None
+) -> Step | str:
+    """Divide by the root mean square over the last axes."""
+    return _row_norm("rms_norm", input, normalized_shape, (weight,), eps)
+
+
+def _pool(name: str, spatial: int, input: Tensor, attributes: Any, indices: bool = False) -> Step:
+    x = _batched(input, spatial)
+    if spatial == 3 and not (name == "max_pool" and indices):
+        x = widened(x, "cpu")
+    op = (WITH_INDICES if indices else OPS)[name]
+    return Step(op, (_dense(x),), attributes, None if input.ndim == x.ndim else _unbatch)
+
+
+def _window(spatial: int, size: Any, stride: Any, padding: Any, dilation: Any) -> list[tuple[int, ...]]:
+    stride = size if isinstance(stride, (tuple, list)) and not stride else stride
+    return [_per_axis(value, spatial) for value in (size, size if stride is None else stride, padding, dilation)]
 
 
 def max_pool(
-    spatial: int, x: Tensor, size: Any, stride: Any, padding: Any, dilation: Any, ceil_mode: bool, indices: bool
-) -> Any:
-    attributes = (indices, 1, *_window(spatial, size, stride, padding, dilation), ceil_mode)
-    return _pool(operators.MAX_POOL_INDICES if indices else operators.MAX_POOL, spatial, x, attributes)
+    spatial: int,
+    input: Tensor,
+    kernel_size: Sizes,
+    stride: Sizes | None = None,
+    padding: Sizes = 0,
+    dilation: Sizes = 1,
+    ceil_mode: bool = False,
+    return_indices: bool = False,
+) -> Step | str:
+    """The maximum of each window of `([N,] C, *spatial)`, and its position if asked for."""
+    window = _window(spatial, kernel_size, stride, padding, dilation)
+    if any(2 * pad > size for size, pad in zip(window[0], window[2], strict=True)):
+        return f"padding={padding!r} is more than half of kernel_size"
+    return _pool("max_pool", spatial, input, (_flag(return_indices), 1, *window, _flag(ceil_mode)), return_indices)
 
 
 def avg_pool(
-    spatial: int, x: Tensor, size: Any, stride: Any, padding: Any, ceil_mode: bool, count_pad: bool, divisor: Any = None
-) -> Tensor:
-    window = _window(spatial, size, stride, padding, 1)
-    if divisor is None:
-        return _pool(operators.AVG_POOL, spatial, x, (count_pad, 1, *window, ceil_mode))
-    if divisor == 0:
-        raise ArgumentError("divisor_override must not be 0")
-    if ceil_mode:
-        raise UnsupportedError("avg_pool: divisor_override cannot be combined with ceil_mode")
-    scale = 1 / divisor
-    for taps in window[0]:
-        scale *= taps
-    return _pool(operators.AVG_POOL, spatial, x, (True, 1, *window, False)) * scale
+    spatial: int,
+    input: Tensor,
+    kernel_size: Sizes,
+    stride: Sizes | None = None,
+    padding: Sizes = 0,
+    ceil_mode: bool = False,
+    count_include_pad: bool = True,
+    divisor_override: int | None = None,
+) -> Step | str:
+    """The mean of each window of `([N,] C, *spatial)`."""
+    window = _window(spatial, kernel_size, stride, padding, 1)
+    if divisor_override is not None:
+        return "numdnn has no divisor_override"
+    if spatial == 3 and any(n < size for n, size in zip(input.shape[-3:], window[0], strict=True)):
+        return "the input is smaller than kernel_size"
+    return _pool("avg_pool", spatial, input, (_flag(count_include_pad), 1, *window, _flag(ceil_mode)))
 
 
-def adaptive_max_pool(spatial: int, x: Tensor, output_size: Any, indices: bool) -> Any:
-    operator = operators.ADAPTIVE_MAX_POOL_INDICES if indices else operators.ADAPTIVE_MAX_POOL
-    return _pool(operator, spatial, x, (indices, 1, _per_axis(output_size, spatial)))
+def _output_size(size: Any, spatial: int) -> tuple[Any, ...]:
+    if not isinstance(size, (tuple, list)):
+        return _per_axis(size, spatial)
+    return tuple([None if n is None and spatial > 1 else _integer(n) for n in size])
 
 
-def adaptive_avg_pool(spatial: int, x: Tensor, output_size: Any) -> Tensor:
-    return _pool(operators.ADAPTIVE_AVG_POOL, spatial, x, (1, _per_axis(output_size, spatial)))
+def adaptive_max_pool(spatial: int, input: Tensor, output_size: OutputSizes, return_indices: bool = False) -> Step:
+    """Max pooling of `([N,] C, *spatial)` down to `output_size`."""
+    attributes = _flag(return_indices), 1, _output_size(output_size, spatial)
+    return _pool("adaptive_max_pool", spatial, input, attributes, return_indices)
 
 
-def softmax(x: Tensor, dim: int | None, dtype: torch.dtype | None, log: bool) -> Tensor:
-    if dim is None:  # PyTorch's deprecated choice.
-        dim = 0 if x.ndim in (0, 1, 3) else 1
-    x = widened(x, "cuda") if dtype is None else x.to(dtype)
-    return run(operators.LOG_SOFTMAX if log else operators.SOFTMAX, (x.contiguous(),), (dim, log))
+def adaptive_avg_pool(spatial: int, input: Tensor, output_size: OutputSizes) -> Step:
+    """Average pooling of `([N,] C, *spatial)` down to `output_size`."""
+    return _pool("adaptive_avg_pool", spatial, input, (1, _output_size(output_size, spatial)))
 
 
-def activation(x: Tensor, kind: Any, inplace: bool = False) -> Tensor:
-    if kind == "relu":
-        y = run(operators.RELU, (x,), (kind,))
-    else:
-        overwrites_saved = inplace and x.requires_grad and torch.is_grad_enabled()
-        y = run(operators.ACTIVATION, (x.clone() if overwrites_saved else x,), (kind,))
-    return x.copy_(y) if inplace else y
+def interpolate(
+    input: Tensor,
+    size: Sizes | None = None,
+    scale_factor: float | Sequence[float] | None = None,
+    mode: str = "nearest",
+    align_corners: bool | None = None,
+    recompute_scale_factor: bool | None = None,
+    antialias: bool = False,
+) -> Step | str:
+    """Resample the spatial axes."""
+    spatial, is_nearest = input.ndim - 2, mode == "nearest"
+    if antialias or not 1 <= spatial <= 3 or mode not in ("nearest", _LINEAR_MODES[spatial - 1]):
+        return "numdnn has no antialiasing" if antialias else f"numdnn has no mode {mode!r} for {input.ndim} axes"
+    if size is not None and (scale_factor is not None or recompute_scale_factor):
+        return "size excludes scale_factor and recompute_scale_factor"
+    if align_corners is not None and (is_nearest or type(align_corners) is not bool):
+        return f"align_corners={align_corners!r} does not suit mode {mode!r}"
+    if size is None:
+        factors: Any = scale_factor if isinstance(scale_factor, (tuple, list)) else (scale_factor,) * spatial
+        pairs = list(zip(input.shape[2:], factors, strict=True))
+        if not (recompute_scale_factor or align_corners) and any(factor % 1 and n * factor % 1 for n, factor in pairs):
+            return f"scale_factor={scale_factor!r} gives no whole size"
+        size = [torch.sym_int(n * factor) if factor % 1 else n * int(factor) for n, factor in pairs]
+    (x,) = widened_for("upsample_nearest2d" if is_nearest else "upsample_bilinear2d", input)
+    sizes = tuple([_integer(n) for n in size]) if isinstance(size, (tuple, list)) else _per_axis(size, spatial)
+    return Step(
+        OPS["interpolate"], (_dense(x),), (sizes, "nearest" if is_nearest else "linear", bool(align_corners), 1)
+    )
+
+
+def softmax(
+    log: bool, input: Tensor, dim: int | None = None, _stacklevel: int = 3, dtype: torch.dtype | None = None
+) -> Step | str:
+    """`exp(x) / sum(exp(x))` along `dim`, or its logarithm."""
+    if dim is None:
+        return "it has no dim"
+    if dtype is not None and not isinstance(dtype, torch.dtype):
+        return f"dtype={dtype!r} is not a torch.dtype"
+    x = widened(input, "cuda") if dtype is None else input.to(dtype)
+    return Step(OPS["log_softmax" if log else "softmax"], (x.contiguous(),), (_integer(dim), log))
+
+
+def in_place(kind: Any, input: Tensor, inplace: bool = False) -> Step:
+    """An activation, which may overwrite its input."""
+    overwrites_saved = inplace and kind != "relu" and input.requires_grad and torch.is_grad_enabled()
+    x = input.clone() if overwrites_saved else input
+    return Step(OPS["activation"], (x,), (kind,), (lambda y: input.copy_(y)) if inplace else None)
+
+
+def activation(kind: str, input: Tensor) -> Step:
+    """An activation."""
+    return in_place(kind, input)
+
+
+def leaky_relu(input: Tensor, negative_slope: float = 0.01, inplace: bool = False) -> Step:
+    """`x` if it is positive, else `negative_slope * x`."""
+    return in_place(("leaky_relu", negative_slope), input, inplace)
+
+
+def elu(input: Tensor, alpha: float = 1.0, inplace: bool = False) -> Step:
+    """`x` if it is positive, else `alpha * (exp(x) - 1)`."""
+    return in_place(("elu", alpha), input, inplace)
+
+
+def gelu(input: Tensor, approximate: str = "none") -> Step | str:
+    """`x` times the normal distribution function of `x`."""
+    if approximate not in ("none", "tanh"):
+        return f'approximate={approximate!r} must be "none" or "tanh"'
+    return in_place("gelu" if approximate == "none" else "gelu_tanh", input)
+
+
+def softplus(input: Tensor, beta: float = 1.0, threshold: float = 20.0) -> Step | str:
+    """`log(1 + exp(beta * x)) / beta`, or `x` where `beta * x` passes `threshold`."""
+    if beta != 1 or threshold != _SOFTPLUS_THRESHOLD:
+        return "numdnn's softplus has only the default beta and threshold"
+    return in_place("softplus", widened(input, "cuda"))

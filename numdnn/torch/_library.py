@@ -1,7 +1,7 @@
-"""Operators as PyTorch custom ops, for `torch.compile` and whatever else traces or intercepts.
+"""Steps as PyTorch custom ops, for `torch.compile`. `call` spells the op, its attributes and the options.
 
-`numdnn::<name>(*inputs, call, save)` returns the results and then the arrays kept for the gradient,
-with empty ones for those that this call does without. `call` spells the attributes and the options.
+Dynamo sees only `numdnn::call`. That comes apart below it, where the core can be asked about the tensors, into `run`
+(or `update`, if it writes an input) and `backward`, or else into PyTorch's ops if the core refuses.
 """
 
 from __future__ import annotations
@@ -9,189 +9,182 @@ from __future__ import annotations
 import ast
 import functools
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
+from torch import Tensor
 from torch.autograd import Function
 
-from .._errors import ArgumentError, UnsupportedError
-from .._integration import Layout, describe, execute_with, pull
-from .._runtime.description import Description, Fresh, Pullback
+from .._integration import describe
+from .._runtime.description import Description, Op, Pullback
 from .._runtime.options import Options, current
-from ..backend.tensor import dense_strides
-from ._description import examples, layouts
-from ._operators import OPERATORS, Attributes, Inputs, Operator, needs_gradient, options_for, wanted
+from . import _autograd
+from ._context import PLAIN, needs_gradient, options_for, watcher, within_threads
+from ._shapes import described, empty, layout, layouts
+from ._shortcuts import execute, pull
+from ._steps import NO_TRAITS, OPS, TRAITS, Attributes, Step
 
-_LIBRARY = torch.library.Library("numdnn", "DEF")
+_UPDATE_RESULTS = 4  # PyTorch cannot compile an op that both writes an input and returns a list.
 
 
-def run(operator: Operator, inputs: Inputs, attributes: Attributes) -> Any:
-    call = _spell((attributes, tuple(current.options)))
-    outputs = getattr(torch.ops.numdnn, operator.name)(*inputs, call, needs_gradient(inputs))
-    if operator.results + operator.kept == 1:
-        return outputs
-    return outputs[0] if operator.results == 1 else tuple(outputs[: operator.results])
+def run(step: Step) -> Any:
+    call = _spell((step.op.name, step.attributes, tuple(current.options)))
+    results = torch.ops.numdnn.call(list(step.inputs), call)
+    return results[0] if len(results) == 1 else tuple(results)
 
 
 def _spell(value: Any) -> str:
     """`repr`, which also pins down any number that the compiler has made a symbol."""
-    if isinstance(value, tuple):
+    if isinstance(value, (tuple, list)):
         return "(" + "".join([_spell(entry) + "," for entry in value]) + ")"
     if value is None or isinstance(value, str):
         return repr(value)
     from torch.fx.experimental.symbolic_shapes import guard_scalar  # It imports SymPy, which is slow.
 
-    return repr(guard_scalar(value.item() if isinstance(value, torch.Tensor) else value))
+    return repr(guard_scalar(value))
+
+
+_literal = functools.lru_cache(maxsize=1024)(ast.literal_eval)
+
+
+def _listed(*results: Any) -> tuple[Any, ...]:
+    return results
 
 
 @functools.lru_cache(maxsize=1024)
-def _read(text: str) -> Any:
-    return ast.literal_eval(text)
+def _read(call: str) -> tuple[Op, Attributes, Options]:
+    """The op gives a tuple, however many results it has."""
+    name, attributes, options = ast.literal_eval(call)
+    op = OPS[name]
+    # The cache of calls knows an op by its `describe`.
+    return op._replace(describe=functools.partial(op.describe), gather=_listed), attributes, Options(*options)
 
 
-def _outputs(operator: Operator, arrays: list[Any], like: torch.Tensor) -> Any:
-    arrays += [like.new_empty(0) for _ in range(operator.results + operator.kept - len(arrays))]
-    return arrays[0] if len(arrays) == 1 else tuple(arrays)
+def _options(op: Op, x: Tensor, options: Options) -> Options:
+    return within_threads(options_for(TRAITS.get(op.name, NO_TRAITS).tf32, x, options), x)
 
 
-def _made(description: Description) -> list[Fresh]:
-    """The results, and then what is kept, in the order in which it is saved."""
-    fresh: dict[Any, Fresh] = {entry.buffer: entry for entry in description.fresh}
-    buffers = (*description.results, *(description.saved if description.saving else ()))
-    return [fresh[buffer] for buffer in dict.fromkeys(buffers) if buffer in fresh]
+def _call(inputs: list[Any], call: str) -> list[Tensor]:
+    op, attributes, options = _read(call)
+    step, save = Step(op, tuple(inputs), attributes), needs_gradient(inputs)
+    try:
+        if type(inputs[0]) in PLAIN and not watcher():  # The graph is being run as it is.
+            return list(_autograd.run(step, options))
+        description = described(op, layouts(inputs), attributes, save)
+    except _autograd.REFUSALS:
+        if options.algorithm or (twin := TRAITS.get(op.name, NO_TRAITS).twin) is None:
+            raise
+        results = twin(*inputs, *attributes)
+        return list(results) if isinstance(results, tuple) else [results]
+    return list(NumdnnOp.apply(description, call, *inputs) if save else _launch(description, call, inputs))
 
 
-def _empty(fresh: Fresh, shape: Sequence[Any], like: torch.Tensor) -> torch.Tensor:
-    """An array ordered in memory as `fresh` is, of a shape that may be symbolic."""
-    axes = sorted(range(len(shape)), key=lambda axis: (-fresh.strides[axis], fresh.shape[axis] == 1))
-    assert examples(shape) == fresh.shape and dense_strides(fresh.shape, tuple(axes)) == fresh.strides
-    return torch.empty_permuted(shape, axes, dtype=getattr(torch, fresh.dtype), device=like.device)
+def _made(description: Description) -> list[Any]:
+    """The buffers of the results, and then of the new arrays that are saved."""
+    fresh = {entry.buffer for entry in description.fresh}
+    return [buffer for buffer in dict.fromkeys((*description.results, *description.saved)) if buffer in fresh]
 
 
-def _forward(operator: Operator, *arguments: Any) -> Any:
-    *inputs, call, save = arguments
-    attributes, options = _read(call)
-    with torch.no_grad():
-        options = options_for(operator.bilinear, inputs[0], Options(*options))
-        result = execute_with(options, operator.op, tuple(inputs), attributes, save)
-    result, saved = (result[0], result[1]._arrays) if save else (result, ())
-    results = [result] if operator.results == 1 else list(result)
-    known = {id(array) for array in (None, *inputs, *results)}
-    return _outputs(operator, results + [array for array in saved if id(array) not in known], inputs[0])
+def _launch(description: Description, call: str, inputs: Sequence[Any]) -> Sequence[Tensor]:
+    if not description.written:
+        return torch.ops.numdnn.run(list(inputs), call, description.saving)
+    places = [at for at, name in enumerate(_read(call)[0].inputs) if name in description.written]
+    others = [None if at in places else x for at, x in enumerate(inputs)]
+    arrays = torch.ops.numdnn.update(others, [inputs[at] for at in places], places, call, description.saving)
+    return arrays[: len(_made(description))]
 
 
-def _fake_forward(operator: Operator, *arguments: Any) -> Any:
-    *inputs, call, save = arguments
-    attributes = _read(call)[0]
-    description = describe(operator.op, layouts(inputs), attributes, save)
-    made, own_shape = _made(description), operator.statistics_shape
-    shapes = dict.fromkeys(made, operator.shape(inputs, attributes))
-    if save and operator.statistics:
-        shapes[description.fresh[-1]] = own_shape(inputs, attributes) if own_shape else description.fresh[-1].shape
-    arrays = [_empty(fresh, shapes[fresh], inputs[0]) for fresh in made]
-    return _outputs(operator, arrays, inputs[0])
-
-
-def _autograd(operator: Operator, *arguments: Any) -> Any:
-    *inputs, call, save = arguments
-    if not needs_gradient(inputs):
-        return _below_autograd(operator, *arguments)
+def _run(inputs: list[Any], call: str, save: bool) -> list[Tensor]:
+    op, attributes, options = _read(call)
+    results = execute(_options(op, inputs[0], options), op, tuple(inputs), attributes, save)
     if not save:
-        raise ArgumentError(f"{operator.op.name}: this call was traced without gradients, and now needs them")
-    return NumdnnOp.apply(operator, call, *inputs)
+        return list(results)
+    description = described(op, layouts(inputs), attributes, True)
+    arrays = dict(zip((*description.results, *description.saved), (*results[0], *results[1]._arrays), strict=True))
+    return [arrays[buffer] for buffer in _made(description)]
 
 
-def _below_autograd(operator: Operator, *arguments: Any) -> Any:
-    with torch._C._AutoDispatchBelowAutograd():
-        return getattr(torch.ops.numdnn, operator.name)(*arguments)
+def _fake_run(inputs: list[Any], call: str, save: bool) -> list[Tensor]:
+    op, attributes, _ = _read(call)
+    return _fakes(described(op, layouts(inputs), attributes, save), inputs[0])
+
+
+def _fakes(description: Description, like: Tensor) -> list[Tensor]:
+    fresh = {entry.buffer: entry for entry in description.fresh}
+    return [empty(fresh[buffer], like) for buffer in _made(description)]
+
+
+def _update(run: Any, others: list[Any], written: list[Tensor], places: list[int], call: str, save: bool) -> Any:
+    inputs = dict(enumerate(others)) | dict(zip(places, written, strict=True))
+    arrays = run(list(inputs.values()), call, save)
+    return (*arrays, *[arrays[0].new_empty(0) for _ in range(_UPDATE_RESULTS - len(arrays))])
 
 
 class NumdnnOp(Function):
     """Written out, because `torch.library.register_autograd` refuses an op that updates running statistics."""
 
     @staticmethod
-    def forward(ctx: Any, operator: Operator, call: str, *inputs: Any) -> Any:
-        result = _below_autograd(operator, *inputs, call, True)
-        outputs = result if isinstance(result, tuple) else (result,)
-        given = layouts(inputs)
-        description = describe(operator.op, given, _read(call)[0], True)
-        arrays: dict[Any, Any] = dict(zip(operator.op.inputs, inputs, strict=True))
-        arrays.update(zip([fresh.buffer for fresh in _made(description)], outputs, strict=False))
-        ctx.save_for_backward(*(inputs if operator.saves_inputs else map(arrays.get, description.saved)))
-        ctx.mark_non_differentiable(*outputs[1:])
+    def forward(ctx: Any, description: Description, call: str, *inputs: Any) -> tuple[Tensor, ...]:
+        op, attributes, _ = _read(call)
+        made = _launch(description, call, inputs)
+        arrays: dict[Any, Any] = dict(zip((*op.inputs, *_made(description)), (*inputs, *made), strict=True))
+        ctx.save_for_backward(*_autograd.to_save(Step(op, inputs, attributes), (*map(arrays.get, description.saved),)))
         ctx.set_materialize_grads(False)
-        ctx.operator, ctx.call = operator, call
-        ctx.kinds = tuple(layout and (len(layout.shape), layout.dtype) for layout in given)
+        ctx.call, ctx.kinds = call, tuple(entry and (len(entry.shape), entry.dtype) for entry in layouts(inputs))
         ctx.geometry = [n for x in inputs if x is not None for n in (*x.shape, *x.stride())]
-        return result
+        return tuple(made[: len(description.results)])
 
     @staticmethod
-    def backward(ctx: Any, dy: torch.Tensor | None, *_: Any) -> tuple[Any, ...]:
-        operator = ctx.operator
-        if torch.is_grad_enabled():
-            raise UnsupportedError(f"{operator.op.name}: numdnn.torch has no double backward in traced code")
-        names, passes = wanted(operator, _read(ctx.call)[0], ctx.needs_input_grad[2:])
-        gradients = {"residual": dy} if passes else {}
-        if names and dy is not None:
-            saved = [array for array in ctx.saved_tensors if array is not None]
-            backward = getattr(torch.ops.numdnn, f"{operator.name}_backward")
-            arrays = backward(dy, saved, ctx.geometry, ctx.call, repr((ctx.kinds, names)))
-            gradients.update(zip(names, arrays, strict=True))
-        return None, None, *map(gradients.get, operator.op.inputs)
+    def backward(ctx: Any, dy: Tensor | None, *_: Any) -> tuple[Any, ...]:
+        inputs, gradients = _read(ctx.call)[0].inputs, {}
+        if dy is not None:
+            names = tuple(itertools.compress(inputs, ctx.needs_input_grad[2:]))
+            arrays = torch.ops.numdnn.backward(
+                [dy, *ctx.saved_tensors], ctx.geometry, ctx.call, repr((ctx.kinds, names))
+            )
+            gradients = dict(zip(names, arrays, strict=True))
+        return None, None, *map(gradients.get, inputs)
 
 
-def _unflatten(geometry: Sequence[Any], kinds: Any) -> tuple[Layout | None, ...]:
-    """The forward inputs' layouts, from their sizes and strides in a row, and each one's rank and dtype."""
-    numbers: Iterator[Any] = iter(geometry)
-    return tuple(
-        kind and Layout(tuple(itertools.islice(numbers, kind[0])), tuple(itertools.islice(numbers, kind[0])), kind[1])
-        for kind in kinds
-    )
+def _pullback(geometry: Sequence[Any], call: str, kinds: Any) -> Pullback:
+    """`geometry` has the forward inputs' sizes and strides in a row, and `kinds` each one's rank and dtype."""
+    (op, attributes, _), numbers = _read(call), iter(geometry)
+    inputs = [kind and layout(*([*itertools.islice(numbers, kind[0])] for _ in range(2)), kind[1]) for kind in kinds]
+    pullback = described(op, tuple(inputs), attributes, True).pullback
+    assert pullback is not None
+    return pullback
 
 
-def _pullback(operator: Operator, saved: Inputs, geometry: Any, call: str, kinds: Any) -> tuple[Pullback, list[Any]]:
-    """The forward call's Pullback, and `saved` with None for each absent array."""
-    description = describe(operator.op, _unflatten(examples(geometry), kinds), _read(call)[0], True)
-    assert description.pullback is not None
-    arrays = iter(saved)
-    return description.pullback, [None if buffer is None else next(arrays) for buffer in description.saved]
-
-
-def _backward(operator: Operator, dy: Any, saved: Inputs, geometry: Any, call: str, request: str) -> list[Any]:
-    kinds, names = _read(request)
-    pullback, saved = _pullback(operator, saved, geometry, call, kinds)
-    options = options_for(operator.bilinear, dy, Options(*_read(call)[1]))
-    gradients = pull(options, pullback, names, dy, saved)
+def _backward(arrays: list[Any], geometry: Sequence[int], call: str, request: str) -> list[Tensor]:
+    (op, _, options), (kinds, names) = _read(call), _literal(request)
+    gradients = pull(_options(op, arrays[0], options), _pullback(geometry, call, kinds), names, arrays[0], arrays[1:])
     return [getattr(gradients, name) for name in names]
 
 
-def _fake_backward(operator: Operator, dy: Any, saved: Inputs, geometry: Any, call: str, request: str) -> list[Any]:
-    kinds, names = _read(request)
-    pullback, saved = _pullback(operator, saved, geometry, call, kinds)
-    description = describe(pullback.op, layouts((dy, *saved)), (names, *pullback.attributes), False)
-    inputs: dict[str, Any] = dict(zip(operator.op.inputs, _unflatten(geometry, kinds), strict=True))
-    return [_empty(fresh, inputs[name].shape, dy) for name, fresh in zip(names, _made(description), strict=True)]
+def _fake_backward(arrays: list[Any], geometry: Sequence[Any], call: str, request: str) -> list[Tensor]:
+    kinds, names = _literal(request)
+    op, attributes = _pullback(geometry, call, kinds)
+    description = describe.__wrapped__(op, layouts(arrays), (names, *attributes), False)
+    assert op.gather is not None
+    fresh, buffers = {entry.buffer: entry for entry in description.fresh}, op.gather(*description.results)
+    return [empty(fresh[getattr(buffers, name)], arrays[0]) for name in names]
 
 
-def _define(operator: Operator) -> None:
-    inputs = [
-        f"Tensor({name}!)? {name}" if name in operator.updates else f"Tensor? {name}" for name in operator.op.inputs
-    ]
-    outputs = ", ".join(["Tensor"] * (operator.results + operator.kept))
-    backward = "(Tensor dy, Tensor[] saved, SymInt[] geometry, str call, str request) -> Tensor[]"
-    forward = f"(Tensor x, {', '.join([*inputs[1:], 'str call', 'bool save'])}) -> ({outputs})"
+_LIBRARY = torch.library.Library("numdnn", "DEF")
+_LIBRARY.define("call(Tensor?[] inputs, str call) -> Tensor[]", tags=(torch.Tag.pt2_compliant_tag,))
+_LIBRARY.impl("call", _call, "CompositeImplicitAutograd")
+for _schema, _kernel, _fake in (
+    ("run(Tensor?[] inputs, str call, bool save) -> Tensor[]", _run, _fake_run),
+    (
+        "update(Tensor?[] others, Tensor(a!)[] written, int[] places, str call, bool save)"
+        f" -> ({', '.join(['Tensor'] * _UPDATE_RESULTS)})",
+        functools.partial(_update, _run),
+        functools.partial(_update, _fake_run),
+    ),
+    ("backward(Tensor?[] arrays, SymInt[] geometry, str call, str request) -> Tensor[]", _backward, _fake_backward),
+):
     # A result's memory order follows its input's, so the compiler must keep the strides that it traced.
-    strides = getattr(torch.Tag, "needs_exact_strides", torch.Tag.needs_fixed_stride_order)
-    for name, schema, kernel, fake in (
-        (operator.name, forward, _forward, _fake_forward),
-        (f"{operator.name}_backward", backward, _backward, _fake_backward),
-    ):
-        _LIBRARY.define(name + schema, tags=(strides, torch.Tag.pt2_compliant_tag))
-        _LIBRARY.impl(name, functools.partial(kernel, operator), "CompositeExplicitAutograd")
-        torch.library.register_fake(f"numdnn::{name}", functools.partial(fake, operator), lib=_LIBRARY)
-    _LIBRARY.impl(operator.name, functools.partial(_autograd, operator), "Autograd")
-
-
-for _operator in OPERATORS:
-    _define(_operator)
+    _name = _LIBRARY.define(_schema, tags=(torch.Tag.needs_exact_strides, torch.Tag.pt2_compliant_tag))
+    _LIBRARY.impl(_name, _kernel, "CompositeExplicitAutograd")
+    torch.library.register_fake(f"numdnn::{_name}", _fake, lib=_LIBRARY)

@@ -10,18 +10,21 @@ from typing import Any, NamedTuple
 
 import torch
 
-from .._arrays.torch import GUARDS
+from .._errors import Error, OutOfMemoryError, UnsupportedError
 from .._integration import execute_with
 from .._runtime import calling, state
 from .._runtime.description import Op, Pullback
 from .._runtime.options import Options, changed, current
-from ._operators import Attributes
-
-PLAIN = (torch.Tensor, torch.nn.Parameter)
+from ._context import PLAIN
+from ._shapes import described, empty, layouts
+from ._steps import Attributes
 
 _TABLE = (None,)  # The shortcuts are one entry among the core's calls, so that they are forgotten with them.
 _VARIANTS = 8  # For one key: other weights, strides and dtypes.
-_TensorGuards = getattr(GUARDS, "TensorGuards", None)
+
+
+class NoRoomError(OutOfMemoryError, torch.OutOfMemoryError):
+    """Caught by handlers written for either library."""
 
 
 class _Shortcut(NamedTuple):
@@ -37,7 +40,7 @@ def execute(options: Options, op: Op, inputs: tuple[Any, ...], attributes: Attri
     key = op.describe, attributes, options, save, len(tensors), inputs[0].shape
     call, addresses = _find(key, inputs, tensors)
     if call is not None and calling.same_types(attributes, call.attributes):
-        return call.run([*inputs], [], addresses)
+        return _run(call, inputs, addresses)
     return _learn(key, options, op, inputs, attributes, save)
 
 
@@ -48,11 +51,18 @@ def pull(options: Options, pullback: Pullback, names: tuple[str, ...], dy: Any, 
     key = id(pullback), names, options, len(tensors)  # A Pullback is slow to hash.
     call, addresses = _find(key, inputs, tensors)
     if call is not None:
-        return call.run(inputs, [], addresses)
+        return _run(call, inputs, addresses)
     return _learn(key, options, pullback.op, tuple(inputs), (names, *pullback.attributes), False, pullback)
 
 
-def _find(key: tuple[Any, ...], inputs: Sequence[Any], tensors: list[Any]) -> tuple[calling.Launcher | None, list[int]]:
+def _run(call: calling.Call, inputs: Sequence[Any], addresses: list[int]) -> Any:
+    try:
+        return call.run([*inputs], [], addresses)
+    except OutOfMemoryError as error:
+        raise NoRoomError(*error.args) from None
+
+
+def _find(key: tuple[Any, ...], inputs: Sequence[Any], tensors: list[Any]) -> tuple[calling.Call | None, list[int]]:
     """The call that suits the `tensors` among `inputs`, if one is known, and the addresses of `inputs`."""
     try:
         shortcuts = state.calls[_TABLE][key] if current.recorder is None else ()
@@ -85,17 +95,33 @@ def _learn(
     tensors = [tensor for tensor in inputs if tensor is not None]
     # PyTorch's guards pass no tensor twice.
     guardable = len({id(tensor) for tensor in tensors if type(tensor) in PLAIN and tensor.numel()}) == len(tensors)
-    with torch.no_grad():
-        if _TensorGuards is None or not guardable or current.recorder is not None:
-            return execute_with(options, op, inputs, attributes, save)
-        with changed(**options._asdict()):
-            call = calling.planned(op, inputs, attributes, save)
+    try:
+        with torch.no_grad():
+            if not guardable or current.recorder is not None:
+                return execute_with(options, op, inputs, attributes, save)
+            with changed(**options._asdict()):
+                call = calling.planned(op, inputs, attributes, save)
+    except Error as error:
+        if isinstance(error, OutOfMemoryError) or (
+            isinstance(error, UnsupportedError) and _lacks_room(op, inputs, attributes, save)
+        ):
+            raise NoRoomError(*error.args) from None
+        raise
     addresses, alignments = _locate(inputs)
     if not call.awaits_tuning and call.attributes == attributes:
-        guards = _TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None)
+        guards = torch._C._dynamo.guards.TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None)
         with state.lock:
             table = state.calls.setdefault(_TABLE, {})
             if len(table) >= state.CAPACITY:
                 table.clear()
             table[key] = (_Shortcut(guards.check, alignments, call, pullback), *table.get(key, ()))[:_VARIANTS]
-    return call.run([*inputs], [], addresses)
+    return _run(call, inputs, addresses)
+
+
+def _lacks_room(op: Op, inputs: tuple[Any, ...], attributes: Attributes, save: bool) -> bool:
+    """Results that are too large for any kernel are often too large for the device, which is what to report."""
+    try:
+        [empty(fresh, inputs[0]) for fresh in described(op, layouts(inputs), attributes, save).fresh]
+    except RuntimeError:
+        return True
+    return False

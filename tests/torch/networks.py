@@ -48,16 +48,16 @@ class Inverted(nn.Module):
 
 
 class Network(nn.Module):
-    """Every kind of fusion, and a functional call in a method other than `forward`."""
+    """Stock layers, in and out of `nn.Sequential`, and a functional call."""
 
     def __init__(self):
         super().__init__()
         self.stem = nn.Sequential(unit(3, 8), nn.MaxPool2d(3, 2, 1))
         self.blocks = nn.Sequential(Residual(8, 16), Inverted(16))
-        self.hidden, self.head = nn.Linear(16, 16), nn.Linear(16, 5)
+        self.pool, self.hidden, self.head = nn.AdaptiveAvgPool2d(1), nn.Linear(16, 16), nn.Linear(16, 5)
 
     def features(self, x):
-        return F.adaptive_avg_pool2d(self.blocks(self.stem(x)), 1).flatten(1)
+        return self.pool(self.blocks(self.stem(x))).flatten(1)
 
     def forward(self, x):
         return self.head(F.gelu(self.hidden(self.features(x))))
@@ -101,7 +101,28 @@ class Calls(TorchDispatchMode):
         return func(*args, **(kwargs or {}))
 
 
+def profiled(function, *arguments):
+    """The names of the dispatcher's ops in a call. Unlike a mode, the profiler leaves the layers with numdnn."""
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+        function(*arguments)
+    return [event.name for event in profile.events()]
+
+
+def assert_runs_on_numdnn(model, x):
+    words = ("conv", "pool", "norm", "mm", "softmax", "upsample")
+    assert not [name for name in profiled(step, model, x) if "aten::" in name and any(word in name for word in words)]
+
+
 def notes(model, *inputs):
     """`explain`'s rows by module name, each as the library and the notes."""
     rows = [line.split(maxsplit=2) for line in numdnn.torch.explain(model, *inputs).splitlines()[1:]]
     return {name: " ".join(rest.split()) for name, _, rest in rows}
+
+
+def failure(function, *arguments):
+    """The error that a call raises, as text."""
+    try:
+        function(*arguments)
+    except Exception as error:
+        return repr(error)
+    raise AssertionError("the call did not fail")

@@ -8,10 +8,11 @@ import numpy as np
 import pytest
 import torch
 from torch import nn
+from torch.nn import functional as F
 from torch.nn.utils import parametrizations, prune
 from torch.utils.checkpoint import checkpoint_sequential
 
-from .networks import assert_same, pair, step, unit
+from .networks import assert_runs_on_numdnn, assert_same, pair, step, unit
 
 pytestmark = pytest.mark.usefixtures("reference")
 
@@ -41,7 +42,45 @@ def computed(module, name):
     module.__class__ = type("Doubled", (type(module),), {name: double})
 
 
+class Halved(nn.Conv2d):
+    def forward(self, x):
+        return super().forward(x) / 2
+
+
+class Backwards(nn.Sequential):
+    def __iter__(self):
+        return reversed(self._modules.values())
+
+
+class Offset(torch.Tensor):
+    """A weight with its own convolution, as quantised weights have."""
+
+    @classmethod
+    def __torch_function__(cls, func, types, args=(), kwargs=None):
+        with torch._C.DisableTorchFunctionSubclass():
+            result = func(*args, **(kwargs or {}))
+        return result.square() if func is F.conv2d else result
+
+
+def subclassed(module):
+    weight = module.weight.detach().as_subclass(Offset)
+    del module.weight
+    module.weight = weight
+
+
+def wrapped(module):
+    inner = module.forward
+    module.forward = lambda x: inner(x).square()
+
+
 CHANGES = {
+    "_conv_forward": lambda m: setattr(m[1][0], "_conv_forward", lambda x, w, b: F.conv2d(x, w.flip(2), b)),
+    "class": lambda m: setattr(m[1][0], "__class__", Halved),
+    "another stock class": lambda m: setattr(m[1][2], "__class__", nn.SiLU),
+    "container's class": lambda m: setattr(m[1], "__class__", Backwards),
+    "weight's class": lambda m: subclassed(m[1][0]),
+    "wrapped": lambda m: wrapped(m[1][0]),
+    "wrapped container": lambda m: wrapped(m[1]),
     "frozen": lambda m: m[1].requires_grad_(False),
     "tied": lambda m: setattr(m[1][0], "weight", m[0][0].weight),
     "tied norm": lambda m: setattr(m[1][1], "bias", m[1][1].weight),
@@ -86,6 +125,40 @@ def test_a_change_to_the_model(models, change):
         CHANGES[change](model)
     for _ in range(2):
         assert_same(*models, X)
+
+
+@pytest.mark.parametrize(
+    ("owner", "name"),
+    [
+        (nn.Conv2d, "forward"), (nn.Conv2d, "_conv_forward"), (nn.BatchNorm2d, "forward"), (nn.ReLU, "forward"),
+        (nn.Sequential, "forward"), (nn.Conv2d, "__call__"), (nn.Module, "_call_impl"), (F, "conv2d"),
+        (F, "batch_norm"), (F, "relu"), (torch, "batch_norm"),
+    ],
+)  # fmt: skip
+def test_a_patch_of_pytorch(models, owner, name, monkeypatch):
+    original = getattr(owner, name)
+    monkeypatch.setattr(owner, name, lambda *arguments, **keywords: original(*arguments, **keywords).sin())
+    assert_same(*models, X)
+    monkeypatch.undo()
+    assert_runs_on_numdnn(models[1], X)
+
+
+PATCHED_FIRST = """
+import functools, torch
+
+original = torch.nn.Linear.forward
+torch.nn.Linear.forward = functools.wraps(original)(lambda self, x: x + 1)
+torch.nn.functional.conv1d = lambda x, *others: 2 * x
+
+import numdnn.torch
+
+model = numdnn.torch.convert(torch.nn.Sequential(torch.nn.Linear(1, 1), torch.nn.Conv1d(1, 1, 1)))
+assert model(torch.ones(1, 1, 1)).item() == 4
+"""
+
+
+def test_patches_made_before_numdnn_was_imported(python):
+    python(PATCHED_FIRST)
 
 
 def accumulated(model):
@@ -135,7 +208,7 @@ def globally_hooked(model):
 
 def failed(model):
     model[2][0].groups = 2
-    with pytest.raises((RuntimeError, ValueError)):
+    with pytest.raises(RuntimeError):
         model(X)
     model[2][0].groups = 1
 

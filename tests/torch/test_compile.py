@@ -4,14 +4,16 @@ import copy
 
 import pytest
 import torch
+from functorch.compile import make_boxed_func
+from torch import nn
+from torch._dynamo.backends.common import aot_autograd
 from torch._dynamo.testing import CompileCounterWithBackend
 
 import numdnn
 from numdnn.torch import functional as N
-from numdnn.torch._operators import OPERATORS
 
-from .networks import Calls, Network, Residual, assert_same, pair, unit
-from .test_functional import CASES, last, random
+from .networks import Network, Residual, assert_same, pair, unit
+from .test_functional import CASES, last, moving_strides, random
 
 pytestmark = pytest.mark.usefixtures("reference")
 
@@ -21,57 +23,72 @@ def fresh_compiler():
     torch.compiler.reset()
 
 
-class Examples(Calls):
-    """The first call of each of numdnn's custom ops."""
-
-    def __init__(self):
-        super().__init__()
-        self.calls = {}
-
-    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
-        if func.namespace == "numdnn":
-            self.calls.setdefault(func.name(), (func, args))
-        return func(*args, **(kwargs or {}))
-
-
-@pytest.fixture(scope="module")
-def examples():
-    with numdnn.options(backend="reference"), Examples() as seen:
-        model = pair(Network())[1].blocks.to(memory_format=torch.channels_last)
-        for training in (True, False):
-            model.train(training)(last(random(2, 8, 3, 3))).sum().backward()
-        for name, shapes, options in CASES:
-            y = getattr(N, name)(*(last(random(*shape)) for shape in shapes), **options)
-            (y[0] if isinstance(y, tuple) else y).sum().backward()
-    return seen.calls
-
-
-@pytest.mark.parametrize("operator", OPERATORS, ids=lambda operator: operator.name)
-def test_opcheck(operator, examples):
-    op, (*inputs, call, save) = examples[f"numdnn::{operator.name}"]
-    inputs = [
-        x if x is None else x.detach().requires_grad_(not name.startswith("running"))
-        for name, x in zip(operator.op.inputs, inputs, strict=True)
-    ]
-    results = torch.library.opcheck(op, (*inputs, call, save))
-    op, (dy, saved, *rest) = examples[f"numdnn::{operator.name}_backward"]
-    checks = ("test_schema", "test_faketensor")
-    results |= torch.library.opcheck(op, (dy, [x.detach() for x in saved], *rest), test_utils=checks)
-    assert set(results.values()) == {"SUCCESS"}
-
-
 @pytest.mark.parametrize(("name", "shapes", "options"), CASES)
-def test_shapes_and_strides_without_data(name, shapes, options):
-    tensors = [last(random(*shape)) for shape in shapes]
+def test_traced_shapes_and_strides_are_the_real_ones(name, shapes, options):
+    tensors, function = [last(random(*shape)) for shape in shapes], getattr(N, name)
+
+    def first(*tensors):
+        y = function(*tensors, **options)
+        return y[0] if isinstance(y, tuple) else y
+
+    def checked(graph, inputs):
+        return make_boxed_func(lambda *arguments: Checker(graph).run(*arguments))
+
     outcomes = []
-    for device in ("cpu", "meta"):
-        inputs = [x.detach().to(device).requires_grad_() for x in tensors]
-        with Calls():
-            y = getattr(N, name)(*inputs, **options)
-            ys = y if isinstance(y, tuple) else (y,)
-            arrays = (*ys, *torch.autograd.grad(ys[0].sum(), inputs))
-        outcomes.append([(x.shape, x.stride(), x.dtype) for x in arrays])
-    assert outcomes[0] == outcomes[1]
+    for run in (first, torch.compile(first, fullgraph=True, backend=aot_autograd(fw_compiler=checked))):
+        y = run(*tensors)
+        outcomes.append((y, torch.autograd.grad(y.sin().sum(), tensors)))
+    torch.testing.assert_close(*outcomes)
+
+
+class Checker(torch.fx.Interpreter):
+    def run_node(self, node):
+        result = super().run_node(node)
+        if "numdnn" in str(node.target):
+            layouts = ([(x.shape, moving_strides(x), x.dtype) for x in xs] for xs in (result, node.meta["val"]))
+            assert next(layouts) == next(layouts)
+        return result
+
+
+@pytest.mark.parametrize(
+    ("layer", "shape"),
+    [
+        (lambda: nn.Conv2d(1, 8, 3), (2, 1, 16, 16)),
+        (lambda: nn.Conv2d(4, 1, 3, padding=1), (2, 4, 1, 1)),
+        (lambda: nn.ConvTranspose2d(4, 3, 2), (1, 4, 1, 1)),
+    ],
+)
+def test_an_axis_of_size_one_leaves_no_doubt_about_the_order(layer, shape):
+    stock, converted = pair(layer().to(memory_format=torch.channels_last))
+    compiled, x = torch.compile(converted, fullgraph=True, backend="aot_eager"), last(random(*shape))
+    assert_same(stock, compiled, x)
+    assert moving_strides(compiled(x)) == moving_strides(stock(x))
+
+
+def test_a_last_window_that_depends_on_the_size():
+    stock, converted = pair(nn.AvgPool1d(2, 3, 1, ceil_mode=True))
+    compiled = torch.compile(lambda x: converted(x).flatten() + 1, fullgraph=True, dynamic=True, backend="aot_eager")
+    for size in (7, 8, 9):
+        torch.testing.assert_close(compiled(x := random(2, 3, size)), stock(x).flatten() + 1)
+
+
+def test_what_the_core_refuses_compiles_to_pytorchs_ops():
+    weight, x = random(3), random(2, 3)
+    torch.testing.assert_close(torch.compile(N.linear, fullgraph=True, backend="aot_eager")(x, weight), x @ weight)
+
+
+def test_compiled_code_follows_a_patch(monkeypatch):
+    stock, converted = pair(unit(3, 4))
+    compiled, x = torch.compile(converted, fullgraph=True, backend="eager"), random(2, 3, 4, 4)
+    assert_same(stock, compiled, x)
+    monkeypatch.setattr(torch.nn.functional, "relu", lambda x, inplace: x.sin())
+    assert_same(stock, compiled, x)
+
+
+def test_torch_func_inside_compiled_code():
+    stock, converted = pair(nn.Linear(3, 2))
+    compiled, x = torch.compile(torch.vmap(lambda x: converted(x)), fullgraph=True, backend="aot_eager"), random(4, 3)
+    torch.testing.assert_close(compiled(x), stock(x))
 
 
 def test_a_converted_model_compiles_into_one_fused_graph():
@@ -83,8 +100,8 @@ def test_a_converted_model_compiles_into_one_fused_graph():
         assert_same(stock, compiled, random(2, 3, 8, 8))
     assert backend.frame_count == 2
     targets = {str(node.target) for node in backend.graphs[0].graph.nodes if node.op == "call_function"}
-    assert "numdnn.batch_norm_update" in targets
-    assert not [target for target in targets if any(word in target for word in ("relu", "silu", "gelu", "iadd"))]
+    assert "numdnn.call" in targets
+    assert not [target for target in targets if any(word in target for word in ("conv", "norm", "pool", "silu"))]
 
 
 def test_new_sizes_do_not_recompile():
@@ -133,11 +150,3 @@ def test_autocast_compiles():
     compiled = torch.compile(copy.deepcopy(model), fullgraph=True, backend="aot_eager")
     with torch.autocast("cpu", torch.bfloat16):
         torch.testing.assert_close(compiled(x), model(x), rtol=0, atol=0)
-
-
-def test_export():
-    stock, converted = (model.eval() for model in pair(Network()))
-    x = random(2, 3, 8, 8).detach()
-    program = torch.export.export(converted, (x,))
-    assert "numdnn.conv" in str(program.graph)
-    torch.testing.assert_close(program.module()(x), stock(x))

@@ -1,9 +1,12 @@
 """A converted model is still the same object, with the same state, and says what became of it."""
 
 import copy
+import gc
 import inspect
 import io
 import pickle
+import weakref
+from pathlib import Path
 
 import pytest
 import torch
@@ -12,24 +15,14 @@ from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
 
 import numdnn
-from numdnn.torch import convert, explain
+from numdnn.torch import convert, explain, revert
 
-from .networks import Calls, Network, assert_same, notes, pair, step, unit
+from . import stored
+from .networks import Network, assert_runs_on_numdnn, assert_same, notes, pair, profiled, step, unit
 
 pytestmark = pytest.mark.usefixtures("reference")
 
 X = torch.randn(3, 3, 8, 8, dtype=torch.float64, generator=torch.Generator().manual_seed(0))
-
-
-def aten_calls(model, x):
-    with Calls() as calls:
-        step(model, x)
-    return [name for name in calls.names if name.startswith("aten::")]
-
-
-def assert_runs_on_numdnn(model, x=X):
-    words = ("conv", "pool", "batch_norm", "mm", "softmax")
-    assert not [name for name in aten_calls(model, x) if any(word in name for word in words)]
 
 
 def test_identity_is_kept():
@@ -44,8 +37,8 @@ def test_identity_is_kept():
 
 def test_other_instances_of_the_class_are_untouched():
     stock, converted = pair(Network())
-    assert_runs_on_numdnn(converted)
-    assert "aten::convolution" in aten_calls(stock, X)
+    assert_runs_on_numdnn(converted, X)
+    assert "aten::convolution" in profiled(stock, X)
 
 
 def saved_and_loaded(model):
@@ -64,14 +57,61 @@ def test_a_copy_is_converted_and_independent(duplicate):
     for parameter in converted.parameters():
         nn.init.zeros_(parameter)
     assert_same(stock, twin, X)
-    assert_runs_on_numdnn(twin)
+    assert_runs_on_numdnn(twin, X)
     assert explain(twin, X) == explain(converted, X)
 
 
 def test_a_data_parallel_replica_uses_its_own_parameters():
-    replica = convert(nn.Linear(2, 2))._replicate_for_data_parallel()
+    original = convert(nn.Linear(2, 2))
+    replica = original._replicate_for_data_parallel()
     replica.weight, replica.bias = torch.eye(2), None
     assert replica(torch.tensor([3.0, 4.0])).tolist() == [3, 4]
+
+
+def test_a_shallow_copy_has_a_mode_of_its_own():
+    stock, converted = pair(nn.BatchNorm2d(3))
+    torch.testing.assert_close(copy.copy(converted).eval()(X), copy.copy(stock).eval()(X))
+    assert converted.training and converted.num_batches_tracked == 0
+    assert_runs_on_numdnn(copy.copy(converted), X)
+
+
+def test_a_copy_of_a_parametrized_layer_is_independent():
+    stock, converted = pair(nn.Conv2d(3, 4, 1))
+    twins = [copy.deepcopy(nn.utils.parametrizations.weight_norm(model)) for model in (stock, converted)]
+    del converted
+    assert_same(*twins, X)
+
+
+@pytest.mark.parametrize("duplicate", [lambda model: model, copy.copy, copy.deepcopy, saved_and_loaded])
+def test_del_frees_a_model_without_the_garbage_collector(duplicate):
+    model = duplicate(pair(Network())[1])
+    gc.collect()
+    gc.disable()
+    try:
+        step(model, X)
+        references = [weakref.ref(part) for part in (*model.modules(), *model.parameters())]
+        del model
+        assert not any(reference() is not None for reference in references)
+    finally:
+        gc.enable()
+
+
+def test_revert():
+    model = Network()
+    before, model.head.forward = [set(vars(module)) for module in model.modules()], torch.sin
+    assert revert(convert(model)) is model and model.head.forward is torch.sin
+    del model.head.forward
+    assert [set(vars(module)) for module in model.modules()] == before
+    assert b"numdnn" not in pickle.dumps(model)
+
+
+def test_a_model_pickled_by_the_first_release():
+    loaded, x = torch.load(Path(__file__).with_name("stored.pt"), weights_only=False), X[:, :2, 0]
+    stock, fresh = stored.make(), convert(stored.make())
+    stock.load_state_dict(loaded.state_dict())
+    assert [set(vars(module)) for module in loaded.modules()] == [set(vars(module)) for module in fresh.modules()]
+    assert_same(stock.double(), saved_and_loaded(loaded).double(), x)
+    assert notes(loaded, x.float()) == notes(fresh, x.float())
 
 
 def test_to_and_load_state_dict():
@@ -114,12 +154,12 @@ def test_changes_after_converting():
         (lambda: nn.Conv3d(3, 4, 2), (2, 3, 3, 3, 3)),
         (lambda: nn.ConvTranspose2d(3, 4, 3, 2, 1, 1), (2, 3, 4, 4)),
         (lambda: nn.utils.parametrizations.spectral_norm(nn.Conv1d(3, 4, 2)), (2, 3, 5)),
-        (lambda: nn.BatchNorm1d(3, momentum=None), (5, 3)),
+        (lambda: nn.BatchNorm1d(3), (5, 3)),
         (lambda: nn.BatchNorm2d(3, affine=False, track_running_stats=False), (2, 3, 4, 4)),
         (lambda: nn.BatchNorm3d(3), (2, 3, 2, 2, 2)),
         (lambda: nn.MaxPool1d(2), (2, 3, 6)),
         (lambda: nn.AvgPool1d(2), (2, 3, 6)),
-        (lambda: nn.AvgPool3d(2, divisor_override=3), (2, 3, 4, 4, 4)),
+        (lambda: nn.AvgPool3d(2), (2, 3, 4, 4, 4)),
         (lambda: nn.AdaptiveMaxPool2d(2), (3, 5, 5)),
         (lambda: nn.AdaptiveAvgPool3d(2), (3, 3, 5, 5)),
         (lambda: nn.Softmax(1), (2, 3, 4)),
@@ -130,9 +170,7 @@ def test_layers(layer, shape):
     models = pair(nn.Sequential(layer(), nn.SiLU()))
     for training in (True, True, True, False):
         assert_same(*(model.train(training) for model in models), torch.randn(shape, dtype=torch.float64))
-    with Calls() as calls:
-        models[1](torch.randn(shape, dtype=torch.float64))
-    assert sum(name.startswith("numdnn::") for name in calls.names) == 1
+    assert notes(models[1], torch.randn(shape, dtype=torch.float64))["0"].startswith("numdnn")
 
 
 def test_layer_arguments_and_checks():
@@ -144,8 +182,6 @@ def test_layer_arguments_and_checks():
         convert({})
     with pytest.raises(numdnn.ArgumentTypeError, match="model is a dict"):
         explain({})
-    with pytest.raises(numdnn.ArgumentTypeError, match=r"Linear: input is a numpy\.ndarray, and must be a strided"):
-        convert(nn.Sequential(nn.Linear(8, 2)))(X.detach().numpy())
 
 
 class Standardised(nn.Conv2d):
@@ -172,7 +208,7 @@ class Shifted(nn.ReLU):
 def test_subclasses_keep_their_own_code(kind):
     stock, converted = pair(nn.Sequential(kind(3, 4, 3), Shifted()))
     assert_same(stock, converted, X)
-    assert_runs_on_numdnn(converted)
+    assert notes(converted, X)["0"].startswith("numdnn" if kind is nn.Conv2d else "PyTorch")
 
 
 class Checkpointed(Network):
@@ -182,39 +218,6 @@ class Checkpointed(Network):
 
 def test_checkpointing():
     assert_same(*pair(Checkpointed()), X)
-
-
-def test_gradient_penalty_through_fused_layers():
-    layers = nn.Conv2d(3, 4, 3), nn.LeakyReLU(0.2, True), nn.Conv2d(4, 2, 3), nn.ReLU(), nn.Linear(4, 1), nn.Tanh()
-    outcomes = []
-    for model in pair(nn.Sequential(*layers)):
-        x = X.clone().requires_grad_()
-        (dx,) = torch.autograd.grad(model(x).sum(), x, create_graph=True)
-        outcomes.append(torch.autograd.grad(dx.square().sum(), [x, *model.parameters()]))
-    torch.testing.assert_close(*outcomes)
-
-
-def test_no_needless_kernels():
-    names = aten_calls(pair(Network())[1], X)
-    assert names.count("aten::_foreach_add_.Scalar") == 1
-    assert not {"aten::add_.Tensor", "aten::relu_", "aten::silu_", "aten::gelu", "aten::copy_"} & set(names)
-
-
-@pytest.mark.parametrize("hooked", [False, True])
-def test_autocast_casts_a_run_of_weights_at_once(hooked):
-    shared = nn.Conv2d(4, 4, 1)
-    layers = [*unit(3, 4), shared, unit(4, 4).requires_grad_(False), shared, nn.Flatten(), nn.Linear(256, 2)]
-    together = convert(nn.Sequential(*layers).to(memory_format=torch.channels_last))
-    if hooked:  # It changes a later weight, which therefore must not have been cast yet.
-        together[-2].register_forward_hook(lambda module, *_: setattr(module.later, "data", module.later.data * 2))
-        together[-2].later = together[-1].weight
-    apart = copy.deepcopy(together)
-    apart[0].register_forward_hook(lambda *_: None)
-    autocast = torch.autocast("cpu", torch.bfloat16)
-    with Calls() as calls:
-        outcome = step(together, X.float(), autocast)
-    torch.testing.assert_close(outcome, step(apart, X.float(), autocast), rtol=0, atol=0)
-    assert calls.names.count("aten::_foreach_copy_") == 2
 
 
 def test_saves_less_than_pytorch():
@@ -233,54 +236,46 @@ def test_saves_less_than_pytorch():
     assert saved_bytes(converted) < saved_bytes(stock)
 
 
-def pooled(x):
-    return F.max_pool2d(x, 2)
-
-
 class Awkward(nn.Module):
     def __init__(self):
         super().__init__()
         self.unit, self.pool = unit(3, 4), nn.AvgPool2d(3, ceil_mode=True, divisor_override=2)
-        self.dropout = nn.Dropout()
+        self.dropout, self.unused = nn.Dropout(), nn.Linear(1, 1)
+        self.register_buffer("expanded", torch.ones(1).expand(3))
 
-    @torch.enable_grad()
     def forward(self, x):
-        return self.dropout(pooled(self.pool(self.unit(x))))
+        return self.dropout(F.max_pool2d(self.pool(self.unit(x)), 2))
 
 
 def test_explain_gives_reasons_and_changes_nothing():
     stock, converted = pair(Awkward())
+    converted.expanded = stock.expanded = torch.ones(1).expand(3)
     state = torch.get_rng_state()
     rows = notes(converted, X)
     assert torch.equal(torch.get_rng_state(), state)
+    assert rows.pop(f"test_convert.py:{Awkward.forward.__code__.co_firstlineno + 1}").startswith("PyTorch the model")
+    assert rows.pop("unused").startswith("PyTorch it was not called")
     assert rows == {
-        "(model)": "PyTorch its forward was left as it is, because it is decorated",
         "unit.0": "numdnn",
         "unit.1": "numdnn fused with relu",
         "unit.2": "numdnn fused into the layer before it",
-        "pool": "PyTorch numdnn cannot combine divisor_override with ceil_mode",
+        "pool": "PyTorch numdnn has no divisor_override",
         "dropout": "PyTorch numdnn has no layer for this forward",
-        **{name: "PyTorch called outside the methods that were converted" for name in rows if ".py:" in name},
     }
-    assert f"test_convert.py:{pooled.__code__.co_firstlineno + 1}" in rows
     assert_same(stock, converted, X)
     assert "Pass example inputs" in explain(converted)
 
 
-def test_a_class_without_source_still_gets_its_layers_replaced():
-    namespace = {}
-    exec("def forward(self, x): return self[1](self[0](x))", namespace)
-    stock, converted = pair(type("Typed", (nn.Sequential,), {"forward": namespace["forward"]})(unit(3, 4), nn.ReLU()))
-    assert_same(stock, converted, X)
-    assert_runs_on_numdnn(converted)
-    assert "source is not available" in notes(converted)["(model)"]
+def test_explain_on_a_model_built_in_inference_mode():
+    with torch.inference_mode():
+        model = pair(unit(3, 4))[1]
+    assert notes(model, X)["1"] == "numdnn fused with relu" and model[1].num_batches_tracked == 0
 
 
-def test_source_that_changed_on_disk_is_not_used(tmp_path):
-    path, namespace = tmp_path / "edited.py", {}
-    source = "def forward(self, x):\n    return self[1](self[0](x)) * 2\n"
-    path.write_text(source.replace("2", "3"))
-    exec(compile(source, str(path), "exec"), namespace)
-    stock, converted = pair(type("Edited", (nn.Sequential,), {"forward": namespace["forward"]})(unit(3, 4), nn.ReLU()))
-    assert_same(stock, converted, X)
-    assert "differs from the code that was loaded" in notes(converted)["(model)"]
+def test_explain_tells_when_pytorchs_fast_path_ran():
+    model, x = convert(nn.TransformerEncoderLayer(4, 2, 4, batch_first=True)).eval(), torch.randn(2, 3, 4)
+    rows = notes(model, x)
+    assert rows["linear1"] == rows["norm1"] == "numdnn"
+    assert rows["self_attn"].startswith("PyTorch") and rows["self_attn.out_proj"].startswith("PyTorch")
+    with torch.no_grad():
+        assert all(row.startswith("PyTorch") for row in notes(model, x).values())

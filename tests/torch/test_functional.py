@@ -1,6 +1,7 @@
 """numdnn.torch.functional against torch.nn.functional: values, strides, gradients and errors."""
 
 import inspect
+import itertools
 import threading
 
 import pytest
@@ -9,7 +10,7 @@ from torch.nn import functional as F
 
 import numdnn
 from numdnn.torch import functional as N
-from numdnn.torch._operators import allows_tf32
+from numdnn.torch._context import allows_tf32
 
 pytestmark = pytest.mark.usefixtures("reference")
 
@@ -167,20 +168,66 @@ def test_double_backward(function, shapes):
     assert torch.autograd.gradgradcheck(function, tensors)
 
 
-@pytest.mark.parametrize("function", [N.silu, lambda x: N.batch_norm(x, None, None, training=True)])
-def test_other_double_backwards_raise(function):
-    x = random(4, 3)
-    (dx,) = torch.autograd.grad(function(x).sum(), x, create_graph=True)
-    with pytest.raises(numdnn.UnsupportedError, match="no double backward"):
-        dx.square().sum().backward()
+@pytest.mark.filterwarnings("ignore:Using padding='same'")
+@pytest.mark.parametrize(("name", "shapes", "options"), CASES)
+def test_second_derivatives_match_pytorchs(name, shapes, options):
+    tensors, outcomes = [last(random(*shape)) for shape in shapes], []
+    for library in (F, N):
+        y = getattr(library, name)(*tensors, **options)
+        first = torch.autograd.grad((y[0] if isinstance(y, tuple) else y).sin().sum(), tensors, create_graph=True)
+        penalty = sum(gradient.square().sum() for gradient in first)
+        outcomes.append((first, name == "hardsigmoid" or torch.autograd.grad(penalty, tensors, materialize_grads=True)))
+    torch.testing.assert_close(*outcomes)
 
 
-def test_forward_mode_and_vmap_raise():
-    x = torch.randn(2, 3)
-    with pytest.raises(numdnn.UnsupportedError, match="forward-mode"), torch.autograd.forward_ad.dual_level():
-        N.relu(torch.autograd.forward_ad.make_dual(x, x))
-    with pytest.raises(numdnn.UnsupportedError, match=r"torch\.func"):
-        torch.vmap(N.relu)(x)
+def ones(*shape, dtype=torch.float32):
+    return torch.randn(shape).to(dtype)
+
+
+def edges():
+    """For each function, some values of each argument. Every combination is tried."""
+    for n in (1, 2, 3):
+        images = [
+            ones(*shape, *[size] * n) for shape, size in [((1, 2), 3), ((2,), 1), ((0, 2), 3), ((1, 0), 3), ((1, 2), 0)]
+        ]
+        filters = [ones(2, 2, *[2] * n), ones(0, 2, *[1] * n), ones(2, 2, *[2] * n, dtype=torch.float64)]
+        yield f"conv{n}d", images, filters, [None, ones(1)], [1, 0, True], [1, -1, "same", ((0, 1),) * n]
+        yield f"conv_transpose{n}d", images, filters, [None], [1, (2,)], [0, 2, "same"], [0, 1]
+        yield f"max_pool{n}d", images, [2, 4], [None, 0, []], [0, 1, 2], [1, 3], [True, 0]
+        yield f"avg_pool{n}d", images, [2, (4,)], [None, 2.0], [0, 1, 2], [True, False], [True, None]
+        for kind in ("max", "avg"):
+            yield f"adaptive_{kind}_pool{n}d", images, [0, 2, 5, (2,), None, (None,) * n, -1]
+        modes = ["nearest", "linear", "bilinear", "area"]
+        yield "interpolate", images[:3], [None, 0, 2, (2,)], [None, 2, 0.4], modes, [None, False], [None, True]
+    yield "avg_pool2d", [ones(1, 1, 3, 3)], [2], [2], [0], [True, False], [True], [3, 0, -1]
+    rows = [ones(2, 2), ones(1, 2), ones(1, 2, 0), ones(2, 0), ones(2), ones(), ones(2, 2, dtype=torch.bfloat16)]
+    vectors, eps = [None, ones(2).abs(), ones(2, dtype=torch.bfloat16).abs(), ones(1, 2).abs()], [0.1, 0, -0.001]
+    yield "linear", rows, [ones(3, 2), ones(3, 0), ones(0, 2), ones(2), ones(2, 2).bfloat16()], vectors
+    yield "batch_norm", rows, vectors[:3], vectors[:2], vectors, [None], [True, False], [0.1], eps[:2]
+    yield "group_norm", rows, [1, 2, 0], vectors, vectors[:2], eps
+    yield "layer_norm", rows, [2, (2,), (), (0,)], vectors, vectors[:2], eps[:2]
+    yield "rms_norm", rows, [2, (2,), ()], vectors, [None, 0]
+    yield "softmax", [*rows, ones(2).long()], [0, -1, 2, True], [3], [None, torch.float64, torch.int32]
+    yield "leaky_relu", [*rows, ones(2).long()], [0, -1, float("inf"), None]
+    yield "relu", [ones(2).long(), ones(2).to_sparse(), ones(2).cfloat()]
+
+
+def outcome(function, arguments):
+    try:
+        return function(*(x.clone() if isinstance(x, torch.Tensor) else x for x in arguments))
+    except Exception:
+        return None
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("edge", list(edges()), ids=lambda edge: edge[0])
+def test_accepts_and_refuses_as_pytorch_does(edge):
+    name, *choices = edge
+    for arguments in itertools.product(*choices):
+        theirs, ours = (outcome(getattr(library, name), arguments) for library in (F, N))
+        tolerances = {"rtol": 0.02, "atol": 0.02} if arguments[0].dtype is torch.bfloat16 else {}
+        assert (ours is None) == (theirs is None), arguments
+        torch.testing.assert_close(ours, theirs, equal_nan=True, **tolerances, msg=repr(arguments))
 
 
 def test_autograd_sees_what_is_saved():
@@ -239,21 +286,14 @@ def test_autocast_gives_pytorchs_dtypes(name, shapes, options):
     ("call", "message"),
     [
         (lambda x: N.conv2d(x[0, 0], x), "must have 4 axes, or 3"),
-        (lambda x: N.conv2d(x.numpy(), x), "must be a tensor"),
+        (lambda x: N.conv2d(x.numpy(), x), "conv2d: it was given a ndarray"),
         (lambda x: N.conv2d(x, x, stride=2, padding="same"), "needs stride 1"),
         (lambda x: N.conv2d(x, x, padding="full"), "padding='full'"),
         (lambda x: N.conv2d(x, x[:, :1]), "has 2 channels"),
         (lambda x: N.conv2d(x, x.double()), "weight is float64"),
-        (lambda x: N.avg_pool2d(x, 2, ceil_mode=True, divisor_override=3), "divisor_override"),
         (lambda x: N.gelu(x, "fast"), "approximate='fast'"),
-        (lambda x: N.relu(x.numpy()), "relu: input is a numpy.ndarray, and must be a strided tensor"),
-        (lambda x: N.conv2d(x, None), "conv2d: weight is None"),
-        (lambda x: N.conv2d(x, x, [1.0, 2.0]), r"bias is \[1.0, 2.0\], and must be a strided tensor or None"),
-        (lambda x: N.max_pool2d(x.to_sparse(), 2), "input is a sparse_coo tensor"),
-        (lambda x: N.relu(torch.nested.as_nested_tensor(x)), "input is a nested tensor"),
-        (lambda x: N.linear(x, x[0, 0], x[:, 0, :2]), "bias has shape .* must broadcast to"),
-        (lambda x: N.softmax(x, 1, dtype="half"), "dtype is 'half', and must be a torch.dtype or None"),
-        (lambda x: N.interpolate(x, scale_factor="2"), "must be a number or a sequence of them or None"),
+        (lambda x: N.batch_norm(x, None, None, training=True, eps=-1), "eps=-1 is not positive"),
+        (lambda x: N.softmax(x, 1, dtype="half"), "dtype='half' is not a torch.dtype"),
     ],
 )
 def test_bad_arguments(call, message):

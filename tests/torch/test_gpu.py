@@ -9,7 +9,7 @@ from torch.nn import functional as F
 import numdnn.torch
 from numdnn._runtime.options import Options
 from numdnn.torch import functional as N
-from numdnn.torch._operators import CONV, LINEAR, options_for
+from numdnn.torch._context import options_for
 
 from .accuracy import assert_as_good_as_stock, run
 from .networks import Network
@@ -42,9 +42,26 @@ def test_autocast_widens_what_pytorch_does(name, device):
 def test_precision_follows_the_flags(allowed, device):
     torch.backends.cudnn.allow_tf32, torch.backends.cuda.matmul.allow_tf32 = allowed, not allowed
     x = torch.ones(1, device=device)
-    assert (options_for(CONV.bilinear, x, Options()).precision == "tf32") is allowed
-    assert (options_for(LINEAR.bilinear, x, Options()).precision == "tf32") is not allowed
-    assert options_for(CONV.bilinear, x, Options(precision="strict")).precision == "strict"
+    assert (options_for("conv", x, Options()).precision == "tf32") is allowed
+    assert (options_for("matmul", x, Options()).precision == "tf32") is not allowed
+    assert options_for("conv", x, Options(precision="strict")).precision == "strict"
+
+
+@pytest.mark.parametrize("size", [1 << 13, 1 << 15, 1 << 20])
+def test_a_result_larger_than_the_gpu(size, device):
+    model = numdnn.torch.convert(torch.nn.Upsample(size))
+    with pytest.raises(torch.OutOfMemoryError) as caught:
+        model(torch.ones(64, 64, 2, 2, device=device))
+    assert isinstance(caught.value, numdnn.OutOfMemoryError)
+
+
+def test_a_gradient_penalty(device):
+    stock, x = Network().to(device).double(), torch.randn(2, 3, 8, 8, device=device).double().requires_grad_()
+    outcomes = []
+    for model in (numdnn.torch.convert(copy.deepcopy(stock)), stock):
+        (dx,) = torch.autograd.grad(model(x).square().sum(), x, create_graph=True)
+        outcomes.append((torch.autograd.grad(dx.square().sum(), list(model.parameters())), model.state_dict()))
+    torch.testing.assert_close(*outcomes)
 
 
 def graphed(function):

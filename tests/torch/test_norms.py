@@ -7,7 +7,6 @@ import torch
 from torch import nn
 from torch.nn import functional as F
 
-import numdnn
 from numdnn.torch import convert, explain
 from numdnn.torch import functional as N
 
@@ -17,21 +16,20 @@ pytestmark = pytest.mark.usefixtures("reference")
 class Network(nn.Module):
     def __init__(self):
         super().__init__()
-        self.group, self.shortcut = nn.GroupNorm(2, 6), nn.GroupNorm(3, 6, affine=False)
+        self.group, self.shortcut = nn.Sequential(nn.GroupNorm(2, 6), nn.SiLU()), nn.GroupNorm(3, 6, affine=False)
         self.rest = nn.Sequential(
             nn.InstanceNorm2d(6, affine=True),
             nn.LeakyReLU(0.2),
             nn.Upsample(scale_factor=2),
             nn.LayerNorm(8),
             nn.RMSNorm((10, 8)),
+            nn.Upsample((7, 9), mode="bilinear"),
         )
         for parameter in self.parameters():
             nn.init.normal_(parameter)
 
     def forward(self, x):
-        y = F.silu(self.group(x))
-        y = self.shortcut(x) + y
-        return F.interpolate(self.rest(y), size=(7, 9), mode="bilinear")
+        return self.rest(self.shortcut(x) + self.group(x))
 
 
 class Unserved(nn.Module):
@@ -69,9 +67,7 @@ def test_what_numdnn_lacks_stays_with_pytorch():
     ours = convert(copy.deepcopy(stock))
     assert_agree(stock, ours, x)
     table = explain(ours, x)
-    assert "running statistics" in table and "no mode 'bicubic'" in table and "mode or scale" in table
-    with pytest.raises(numdnn.UnsupportedError, match="no whole size"):
-        N.interpolate(x, scale_factor=1.5)
+    assert "running statistics" in table and "no mode 'bicubic'" in table and "calls it itself" in table
 
 
 def test_a_compiled_graph_serves_other_batches():

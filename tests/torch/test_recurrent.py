@@ -8,8 +8,9 @@ import torch
 from torch import nn
 from torch.nn.utils import rnn
 
-import numdnn
 from numdnn.torch import convert, explain
+
+from .networks import failure
 
 pytestmark = pytest.mark.usefixtures("reference")
 
@@ -82,20 +83,39 @@ def test_it_survives_pickling_and_runs_inside_a_compiled_model():
 
 
 def test_a_projection_stays_with_pytorch():
-    lines = explain(convert(nn.ModuleList([nn.LSTM(5, 7), nn.LSTM(5, 7, proj_size=3)]))).splitlines()
-    assert "numdnn" in lines[1] and "PyTorch" in lines[2] and "proj_size" in lines[2]
+    line = explain(convert(nn.LSTM(5, 7, proj_size=3)), torch.ones(2, 5)).splitlines()[1]
+    assert "PyTorch" in line and "proj_size" in line
 
 
-def test_errors():
-    (ours, _), x = pair(nn.LSTM, 5, 7), torch.randn(4, 3, 5, requires_grad=True)
-    with pytest.raises(numdnn.ArgumentTypeError, match="pair"):
-        ours(x, torch.zeros(2, 1, 3, 7))
-    with pytest.raises(numdnn.ArgumentTypeError, match="hx is a tuple, and must be a tensor"):
-        pair(nn.GRU, 5, 7)[0](x, tuple(torch.zeros(2, 1, 3, 7)))
-    with pytest.raises(numdnn.ArgumentError, match="two axes"):
-        ours(x[None])
-    with pytest.raises(numdnn.ArgumentError, match="3 sequences"):
-        ours(rnn.pack_padded_sequence(x, [1, 4, 2], enforce_sorted=False), tuple(torch.zeros(2, 1, 4, 7)))
-    (dx,) = torch.autograd.grad(ours(x)[0].sum(), x, create_graph=True)
-    with pytest.raises(numdnn.UnsupportedError, match="double backward"):
-        dx.sum().backward()
+@pytest.mark.parametrize("kind", [nn.LSTM, nn.GRU])
+def test_bad_input_gets_pytorchs_error(kind):
+    x, state = torch.randn(4, 3, 5), torch.zeros(2, 1, 4, 7)
+    packed = rnn.pack_padded_sequence(x, [4, 2, 1])
+    for arguments in [
+        (x[None],),
+        (x.double(),),
+        (x[..., :4],),
+        (x[:0],),
+        (x, state),
+        (x, tuple(state)),
+        (packed.data, (*state,)),
+    ]:
+        errors = [failure(module, *arguments) for module in pair(kind, 5, 7)]
+        assert errors[0] == errors[1]
+
+
+@pytest.mark.parametrize("packs", [False, True])
+@pytest.mark.parametrize("kind", [nn.LSTM, nn.GRU, nn.RNN])
+def test_second_derivatives_and_batched_gradients(kind, packs):
+    x, outcomes = torch.randn(3, 2, 2, dtype=torch.float64, requires_grad=True), []
+    for module in pair(kind, 2, 3, 2, bidirectional=True, dtype=torch.float64):
+        y = module(rnn.pack_padded_sequence(x, [2, 3], enforce_sorted=False))[0].data if packs else module(x)[0]
+        rows = torch.autograd.grad(y, x, torch.stack([y, y * y]), retain_graph=True, is_grads_batched=True)
+        (dx,) = torch.autograd.grad(y.square().sum(), x, create_graph=True)
+        outcomes.append((rows, torch.autograd.grad(dx.square().sum(), [x, *module.parameters()])))
+    torch.testing.assert_close(*outcomes)
+
+
+def test_export():
+    (ours, theirs), x = pair(nn.GRU, 2, 3), torch.randn(3, 2, 2)
+    torch.testing.assert_close(torch.export.export(ours, (x,)).module()(x), theirs(x))

@@ -44,17 +44,13 @@ def test_which_inputs_are_absent_or_the_same():
         torch.testing.assert_close(N.batch_norm(*arguments), F.batch_norm(*arguments))
 
 
-def test_bad_input_is_still_refused():
-    x, weight, mean = torch.randn(2, 3, 5), torch.randn(4, 3, 2), torch.zeros(3)
+def test_a_tensor_that_is_not_what_it_seems_takes_no_plan():
+    x, weight = torch.randn(2, 3, 5), torch.randn(4, 3, 2)
     N.conv1d(x, weight, stride=2)
-    freed = weight.clone()
-    freed.untyped_storage().resize_(0)
-    for bad, stride in ((weight, 2.0), (freed, 2), (weight._neg_view(), 2), (weight.double(), 2)):
+    torch.testing.assert_close(N.conv1d(x, weight._neg_view(), stride=2), F.conv1d(x, -weight, stride=2))
+    for bad, stride in ((weight, 2.0), (weight.double(), 2)):
         with pytest.raises(numdnn.ArgumentTypeError):
             N.conv1d(x, bad, stride=stride)
-    N.batch_norm(x, mean, torch.ones(3), training=True)
-    with pytest.raises(numdnn.ArgumentError, match="overlaps"):
-        N.batch_norm(x, mean, mean[:], training=True)
 
 
 def test_a_saved_tensor_that_comes_back_in_another_order():
@@ -63,22 +59,3 @@ def test_a_saved_tensor_that_comes_back_in_another_order():
     with torch.autograd.graph.saved_tensors_hooks(lambda t: t.mT.contiguous(), lambda t: t.mT):
         y = N.conv2d(x, weight)
     torch.testing.assert_close(torch.autograd.grad(y.sum(), weight), expected)
-
-
-WITHOUT_GUARDS = """
-import torch
-
-for name in ("TensorGuards", "_empty_strided_cpu"):
-    delattr(torch._C._dynamo.guards, name)
-vars(torch._C._autograd).pop("_top_saved_tensors_default_hooks", None)
-
-import numdnn
-from tests.torch.networks import assert_same, pair, unit
-
-with numdnn.options(backend="reference"):
-    assert_same(*pair(torch.nn.Sequential(unit(2, 3), unit(3, 2))), torch.randn(2, 2, 4, 4, dtype=torch.float64))
-"""
-
-
-def test_a_pytorch_without_the_private_functions(python):
-    python(WITHOUT_GUARDS)

@@ -1,4 +1,4 @@
-"""Layers that share a node of autograd's behave as they would apart."""
+"""Layers of an `nn.Sequential` that are fused, or share a node of autograd's, behave as they would apart."""
 
 import copy
 
@@ -6,11 +6,10 @@ import pytest
 import torch
 from torch import nn
 
-import numdnn
 from benchmarks.tracing import peak_bytes
-from numdnn.torch import _chain, convert
+from numdnn.torch import _autograd, convert
 
-from .networks import assert_same, pair, step, unit
+from .networks import assert_same, notes, pair, profiled, step, unit
 
 pytestmark = pytest.mark.usefixtures("reference")
 
@@ -42,7 +41,7 @@ def nodes(y):
 def test_a_chain_is_one_node_up_to_its_last_convolution(monkeypatch):
     model = pair(units())[1]
     assert (nodes(model(X)), nodes(apart(model)(X))) == (2, 6)
-    monkeypatch.setattr(_chain, "_MOST_WEIGHTS", 100)
+    monkeypatch.setattr(_autograd, "_MOST_WEIGHTS", 100)
     assert nodes(model(X)) == 3
 
 
@@ -119,16 +118,62 @@ def test_a_weight_that_changed_is_noticed():
         y.sum().backward()
 
 
-def test_double_backward_works_where_it_needs_none_of_a_norms():
-    layers = unit(4, 4), nn.Conv2d(4, 4, 3, bias=False), nn.Conv2d(4, 2, 1, bias=False)
-    outcomes = []
-    for model in pair(nn.Sequential(*layers)):
-        (dweight,) = torch.autograd.grad(model(X).square().sum(), model[1].weight, create_graph=True)
-        outcomes.append(torch.autograd.grad(dweight.square().sum(), list(model.parameters())))
-    torch.testing.assert_close(*outcomes)
-    (dweight,) = torch.autograd.grad(model(X).square().sum(), model[0][0].weight, create_graph=True)
-    with pytest.raises(numdnn.UnsupportedError, match="no double backward for batch_norm fused with relu"):
-        dweight.square().sum().backward()
+ACTIVATIONS = [
+    nn.ReLU(), nn.ReLU6(), nn.LeakyReLU(0.3), nn.ELU(0.5), nn.Sigmoid(), nn.Tanh(), nn.GELU(), nn.GELU("tanh"),
+    nn.SiLU(), nn.Mish(), nn.Hardswish(), nn.Hardsigmoid(),
+]  # fmt: skip
+
+
+@pytest.mark.parametrize("activation", ACTIVATIONS, ids=repr)
+def test_activations(activation):
+    stock, converted = pair(nn.Sequential(nn.BatchNorm2d(4), activation, nn.Conv2d(4, 4, 1), activation))
+    assert_same(stock, converted, 2 * X)
+    with torch.no_grad():
+        torch.testing.assert_close(converted(X), stock(X))
+        rows = notes(converted, X)
+    assert rows["0"].startswith("numdnn fused with") and rows["2"].startswith("numdnn fused with")
+
+
+def test_a_result_that_is_overwritten_later_is_not_fused():
+    stock, converted = pair(nn.Sequential(nn.Conv2d(4, 4, 1), nn.LeakyReLU(0.1), nn.Dropout(inplace=True)))
+    assert_same(stock, converted, X)
+    assert "not fused with leaky_relu" in notes(converted, X)["0"]
+
+
+def test_no_needless_kernels():
+    model = convert(nn.Sequential(*units(), nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(6, 2)))
+    names = profiled(step, model, X.float(), torch.autocast("cpu", torch.bfloat16))
+    assert (names.count("aten::_foreach_add_"), names.count("aten::_foreach_copy_")) == (1, 2)
+    assert not {"aten::relu_", "aten::silu_"} & set(names)
+
+
+@pytest.mark.parametrize("hooked", [False, True])
+def test_weights_that_are_cast_together_give_the_same_bits(hooked):
+    shared = nn.Conv2d(4, 4, 1)
+    layers = [*unit(4, 4), shared, unit(4, 4).requires_grad_(False), shared, nn.Flatten(), nn.Linear(144, 2)]
+    together = convert(nn.Sequential(*layers).to(memory_format=torch.channels_last))
+    if hooked:  # It changes a later weight, which therefore must not have been cast yet.
+        together[-2].register_forward_hook(lambda module, *_: setattr(module.later, "data", module.later.data * 2))
+        together[-2].later = together[-1].weight
+    autocast, others = torch.autocast("cpu", torch.bfloat16), apart(together)
+    torch.testing.assert_close(step(together, X.float(), autocast), step(others, X.float(), autocast), rtol=0, atol=0)
+
+
+class Reader(nn.Module):
+    def __init__(self, norm):
+        super().__init__()
+        self.norm = norm
+
+    def forward(self, x):
+        return x * self.norm.num_batches_tracked.item() + self.norm.running_mean.sum()
+
+
+def test_the_models_own_code_sees_a_norms_state_at_once():
+    first = unit(4, 4)
+    models = pair(nn.Sequential(first, Reader(first[1]), first, first, Reader(first[1])))
+    for _ in range(2):
+        assert_same(*models, X)
+    assert models[1][0][1].num_batches_tracked == 6
 
 
 def test_saved_tensors_are_unpacked_a_layer_at_a_time():

@@ -1,0 +1,157 @@
+"""The `forward` that `convert` gives a module. On each call it looks at the module as it then is."""
+
+from __future__ import annotations
+
+import inspect
+import weakref
+from collections.abc import Iterator
+from types import FunctionType
+from typing import Any
+
+from torch import nn
+from torch.nn import functional as F
+from torch.nn.modules import module as _hooks
+
+from ._context import PLAIN, oddity, watcher
+from ._rnn import RECURRENT, recurrent
+from ._serving import attempt, in_pytorch, note, translated
+from ._stock import CLASSES, STOCK, Stock, counter_of, genuine
+from ._stretch import run_stretch
+
+SEQUENTIAL = genuine(nn.Sequential, "forward")
+
+_ITERATE = nn.Sequential.__iter__
+_CALL, _CALL_INNER = genuine(nn.Module, "_wrapped_call_impl"), genuine(nn.Module, "_call_impl")
+
+
+class Bound:
+    """A method among a module's own attributes. The reference is weak, so that `del` frees the module."""
+
+    def __init__(self, module: nn.Module) -> None:
+        self.reference = weakref.ref(module)
+
+    @property
+    def __self__(self) -> Any:
+        module = self.reference()
+        if module is None:
+            raise ReferenceError("this method has outlived its converted module; keep a reference to the module")
+        return module
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self.__self__,)
+
+
+class Forward(Bound):
+    __name__ = "forward"
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        module = self.__self__
+        theirs = type(module).forward
+        if theirs is SEQUENTIAL and len(args) == 1 and not kwargs and not watcher():
+            return _sequential(module, args[0])
+        if type(theirs) is not FunctionType:
+            theirs = inspect.getattr_static(type(module), "forward")
+            note(module, "PyTorch", "its forward has been replaced")
+            return (theirs.__get__(module, type(module)) if hasattr(theirs, "__get__") else theirs)(*args, **kwargs)
+        if theirs in RECURRENT:
+            result = recurrent(module, RECURRENT[theirs], args, kwargs)
+        elif theirs in STOCK and STOCK[theirs].translate is not None:
+            result = _layer(module, STOCK[theirs], args, kwargs)
+        else:
+            result = "its forward has been replaced"
+        if not isinstance(result, str):
+            return result
+        if theirs is not SEQUENTIAL:
+            note(module, "PyTorch", result)
+        return in_pytorch(theirs, module, *args, **kwargs)
+
+    # Exporters, and libraries that choose which arguments to pass, read these.
+    @property
+    def __code__(self) -> Any:
+        return type(self.__self__).forward.__code__
+
+    @property
+    def __func__(self) -> Any:
+        return type(self.__self__).forward
+
+    @property
+    def __signature__(self) -> inspect.Signature:
+        return inspect.signature(self.__func__.__get__(self.__self__))
+
+
+def _layer(module: nn.Module, stock: Stock, args: Any, kwargs: Any) -> Any:
+    """A layer's result, or why its own `forward` must run. Parameters are read once, as reading may compute them."""
+    if reason := watcher() or oddity(args[0] if args else kwargs.get("input")):
+        return reason
+    if name := stock.patch(module):
+        return f"{name} has been replaced"
+    arguments = stock.arguments(module, *args, **kwargs)
+    if isinstance(arguments, str):
+        return arguments
+    if (counter := counter_of(module, stock)) is not None:
+        counter.add_(1)
+    step = translated(stock.translate, *arguments)
+    result = step if isinstance(step, str) else attempt(step)
+    if isinstance(result, str):
+        note(module, "PyTorch", result)
+        return in_pytorch(getattr(F, stock.function), *arguments)
+    note(module, "numdnn")
+    return result
+
+
+def _sequential(module: Any, x: Any) -> Any:
+    stretch: list[tuple[Any, Stock]] = []
+    for child in _leaves(module):
+        if (stock := _untouched(child)) is not None:
+            stretch.append((child, stock))
+        else:
+            x, stretch = child(run_stretch(stretch, x)), []
+    return run_stretch(stretch, x)
+
+
+def _leaves(module: Any) -> Iterator[Any]:
+    """The children in turn, with those of a plain nested `nn.Sequential` in its place."""
+    for child in module:
+        if (
+            isinstance(child, nn.Sequential)
+            and type(child).forward is SEQUENTIAL
+            and type(child).__iter__ is _ITERATE
+            and _is_only_forward(child, converted=True)
+        ):
+            yield from _leaves(child)
+        else:
+            yield child
+
+
+def _untouched(module: Any) -> Stock | None:
+    """A module's entry, if calling it would run nothing but PyTorch's code for that."""
+    stock = STOCK.get(type(module).forward) if type(module) in CLASSES else None
+    if stock is None or not _is_only_forward(module, stock.translate is not None) or stock.patch(module):
+        return None
+    for tensors in (module._parameters, module._buffers):
+        for tensor in tensors.values():
+            if tensor is not None and type(tensor) not in PLAIN:
+                return None
+    return stock
+
+
+def _is_only_forward(module: nn.Module, converted: bool) -> bool:
+    """Whether calling a module just calls its `forward`, which is numdnn's or else its class's."""
+    forward, kind = module.__dict__.get("forward"), type(module)
+    is_expected = type(forward) is Forward and forward.reference() is module if converted else forward is None
+    return is_expected and kind.__call__ is _CALL and kind._call_impl is _CALL_INNER and not has_hooks(module)
+
+
+def has_hooks(module: nn.Module) -> bool:
+    own = module.__dict__  # A class with `__getattr__` is slow to give any attribute.
+    return bool(
+        own["_forward_hooks"]
+        or own["_forward_pre_hooks"]
+        or own["_backward_hooks"]
+        or own["_backward_pre_hooks"]
+        or _hooks._global_forward_hooks
+        or _hooks._global_forward_pre_hooks
+        or _hooks._global_backward_hooks
+        or _hooks._global_backward_pre_hooks
+        or own.get("_compiled_call_impl") is not None
+    )
