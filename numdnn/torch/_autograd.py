@@ -6,7 +6,9 @@ the values between them, which therefore need no history. The kernels are the sa
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+import functools
+import itertools
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -14,11 +16,14 @@ from torch import Tensor
 from torch.autograd import Function
 
 from .._errors import ArgumentError, ArgumentTypeError, UnsupportedError
+from .._integration import differentiated
 from .._runtime.description import Op, Pullback
+from .._runtime.nesting import leaves_of
 from .._runtime.options import Options
 from ._context import PLAIN, needs_gradient, options_for, watcher, within_threads
 from ._shortcuts import execute, pull
-from ._steps import NO_TRAITS, TRAITS, Attributes, Inputs, Step
+from ._steps import Attributes, Inputs, Step
+from ._twins import Twin
 
 REFUSALS = (ArgumentError, ArgumentTypeError, UnsupportedError)
 
@@ -28,11 +33,11 @@ _MOST_WEIGHTS = 1 << 20
 
 def run(step: Step, options: Options) -> Any:
     """The core's results for a step, with their history."""
-    x = step.inputs[0]
-    if needs_gradient(step.inputs):
-        return Chain().extend(step, options).finish()
-    options = options_for(TRAITS.get(step.op.name, NO_TRAITS).tf32, x, options)
-    return execute(within_threads(options, x), step.op, step.inputs, step.attributes)
+    op, inputs, attributes, twin, _ = step
+    if op.backward is not None and needs_gradient(inputs):
+        results = Chain().extend(step, options).finish()
+        return results if op.gather is None else op.gather(*results)
+    return execute(within_threads(options_for(twin, inputs[0], options), inputs[0]), op, inputs, attributes)
 
 
 def saving_hooks() -> bool:
@@ -51,12 +56,18 @@ def to_save(step: Step, arrays: Inputs) -> Inputs:
 class _Link(NamedTuple):
     op: Op
     attributes: Attributes
+    twin: Twin | None
     options: Options
     pullback: Pullback
-    names: tuple[str, ...]  # The gradients that it must give.
+    tracked: tuple[bool | None, ...]  # Whether each input needs a gradient. None for an absent one.
     first_saved: int  # Where its own begin among the node's saved arrays.
     shape: torch.Size  # Of `x`.
     unsaved: dict[str, Any]  # Its other inputs, such as a bias, which are small and which only the twin needs.
+
+
+@functools.cache
+def _unsaved(inputs: tuple[str, ...], saved: tuple[str, ...]) -> list[int]:
+    return [at for at, name in enumerate(inputs) if at and f"the saved {name}" not in saved]
 
 
 class Chain:
@@ -72,21 +83,20 @@ class Chain:
 
     def extend(self, step: Step, options: Options) -> Chain:
         """Run a step, whose `x` is `result` unless it is the first."""
-        op, inputs, attributes, _ = step
-        x, traits = inputs[0], TRAITS.get(op.name, NO_TRAITS)
-        options = options_for(traits.tf32, x, options)
-        self.result, saved = execute(within_threads(options, x), op, inputs, attributes, True)
-        names, unsaved, kept = op.inputs[:1] if self._links else (), {}, saved._pullback.op.inputs
-        for name, tensor in zip(op.inputs, inputs, strict=True):
-            if tensor is not None and tensor.requires_grad:
-                names += (name,)
-                self._tracked.append(tensor)
-            if tensor is not None and name != "x" and traits.twin and f"the saved {name}" not in kept:
-                unsaved[name] = tensor
-        self._links.append(_Link(op, attributes, options, saved._pullback, names, len(self._saved), x.shape, unsaved))
+        op, inputs, attributes, twin, _ = step
+        x, options = inputs[0], options_for(twin, inputs[0], options)
+        result, saved = execute(within_threads(options, x), op, inputs, attributes, True)
+        self.result = result if op.gather is None else tuple(leaves_of(result))
+        tracked = [None if tensor is None else tensor.requires_grad for tensor in inputs]
+        self._tracked += itertools.compress(inputs, tracked)
+        if self._links:
+            tracked[0] = True
+        unsaved = {op.inputs[at]: inputs[at] for at in _unsaved(op.inputs, saved._pullback.op.inputs)} if twin else {}
+        first = len(self._saved)
         self._saved += to_save(step, saved._arrays)
-        if traits.saves_x:
-            self._saved.append(x)
+        if twin and twin.saves_inputs:
+            self._saved, unsaved = [*self._saved, *inputs], {}
+        self._links.append(_Link(op, attributes, twin, options, saved._pullback, (*tracked,), first, x.shape, unsaved))
         if op.name == "conv":
             self._weights += inputs[1].numel()
             self.has_room = self._weights < _MOST_WEIGHTS
@@ -101,7 +111,7 @@ class Chain:
         links, saved, tracked, last = self._links, self._saved, self._tracked, self._links[-1]
         if len(links) == 1 or last.op.name == "conv":
             return _record((links, saved, self.result), *tracked)
-        earlier, (x, *own) = len(tracked) + 1 - len(last.names), saved[last.first_saved :]
+        earlier, (x, *own) = len(tracked) + 1 - last.tracked.count(True), saved[last.first_saved :]
         x = _record((links[:-1], saved[: last.first_saved], x), *tracked[:earlier])
         return _record(([last._replace(first_saved=0)], (x, *own), self.result), x, *tracked[earlier:])
 
@@ -117,23 +127,24 @@ class Numdnn(Function):
         return result
 
     @staticmethod
-    def backward(ctx: Any, dy: Any, *_: Any) -> tuple[Any, ...]:
-        if dy is None:
+    def backward(ctx: Any, *given: Any) -> tuple[Any, ...]:
+        present = [dy for dy in given if dy is not None]
+        if not present:
             return (None,) * len(ctx.needs_input_grad)
         links, saved = ctx.links, list(ctx.saved_tensors)
-        if needs_pytorch(dy):
-            return None, *_recomputed(links, saved, dy)
+        if any(map(needs_pytorch, present)) and (links[0].twin or torch.is_grad_enabled()):
+            return None, *_recomputed(links, saved, given)
         ctx.maybe_clear_saved_tensors()  # So that each link's are freed when it is done.
         gradients: list[Tensor] = []
         for link in reversed(links):
             if link is not links[-1]:
-                dy = gradients.pop(0)
+                given = (gradients.pop(0),)
             try:
-                gradients[:0] = _gradients(link, saved[link.first_saved :], dy, len(links) > 1)
+                gradients[:0] = _gradients(link, saved[link.first_saved :], given, len(links) > 1)
             except REFUSALS:  # As of a gradient that is batched, or that is zeros with no memory.
-                if link.options.algorithm or link.op.name not in TRAITS:
+                if link.options.algorithm or link.twin is None:
                     raise
-                gradients[:0] = _recomputed([link], saved, dy)
+                gradients[:0] = _recomputed([link], saved, given)
             del saved[link.first_saved :]
         return None, *gradients
 
@@ -147,20 +158,27 @@ def needs_pytorch(dy: Any) -> bool:
     return torch.is_grad_enabled() or type(dy) not in PLAIN or watcher() is not None
 
 
-def _gradients(link: _Link, saved: list[Any], dy: Tensor, is_chained: bool) -> list[Tensor]:
-    op, attributes, options, pullback, names = link[:5]
-    options, saved = within_threads(options, dy), saved[: len(pullback.op.inputs) - 1]
+def _gradients(link: _Link, saved: list[Any], given: Sequence[Any], is_chained: bool) -> list[Any]:
+    op, attributes, _, options, pullback, tracked = link[:6]
+    dy = given[0] if given[0] is not None else next(gradient for gradient in given if gradient is not None)
+    options, saved = within_threads(options, dy), saved[: _saved_count(pullback.op.inputs)]
+    needs, places = differentiated(op, tracked)
     # A dense channels-first layer may transpose both operands of its weight's gradient, so `dx` waits for that.
-    waits = is_chained and op.name == "conv" and names == ("x", "weight") and attributes[3::2] == (1, None)
+    waits = is_chained and op.name == "conv" and needs == ("x", "weight") and attributes[3::2] == (1, None)
     if waits and dy.is_contiguous() and not options.algorithm:
-        dweight = pull(options, pullback, ("weight",), dy, saved).weight
-        gradients = [pull(options, pullback, ("x",), dy, saved).x, dweight]
+        dweight = pull(options, pullback, ("weight",), given, saved)
+        gradients = pull(options, pullback, ("x",), given, saved) + dweight
     else:
-        found = pull(options, pullback, names, dy, saved)
-        gradients = [getattr(found, name) for name in names]
-    if op.name.startswith("conv") and "weight" in names:
-        _match_strides(gradients[names.index("weight")], saved[1])
-    return gradients
+        gradients = pull(options, pullback, needs, given, saved)
+    found = dict(zip(places, gradients, strict=True))
+    if op.name.startswith("conv") and tracked[1]:
+        _match_strides(found[1], saved[1])
+    return [found.get(place) for place, wanted in enumerate(tracked) if wanted]
+
+
+@functools.cache
+def _saved_count(inputs: tuple[str, ...]) -> int:
+    return sum(name.startswith("the saved ") for name in inputs)
 
 
 def _match_strides(gradient: Tensor, weight: Tensor) -> None:
@@ -174,39 +192,36 @@ def _match_strides(gradient: Tensor, weight: Tensor) -> None:
         gradient.as_strided_(shape, theirs)
 
 
-def _recomputed(links: list[_Link], saved: list[Any], dy: Tensor) -> Sequence[Any]:
+def _recomputed(links: list[_Link], saved: list[Any], given: Sequence[Any]) -> Sequence[Any]:
     """The gradients of some links, from PyTorch's ops on their saved inputs."""
-    first, differentiable = links[0], torch.is_grad_enabled()
-    traits = TRAITS.get(first.op.name, NO_TRAITS)
-    if traits.twin is None:
-        raise UnsupportedError(f"numdnn.torch.{first.op.name} has only a plain first derivative")
-    with torch.enable_grad(), torch.autocast(dy.device.type, enabled=False):
-        if traits.slope is not None:
-            dx = traits.slope(dy, *saved, *first.attributes)
-            return [dx if differentiable else dx.detach()]
-        x, tracked = saved[-1] if traits.saves_x else _saved_inputs(first, saved).get("x"), []
-        if x is None:  # The gradient does not depend on it.
-            x = torch.zeros(first.shape, dtype=dy.dtype, device=dy.device, requires_grad=True)
-        for link in links:
-            given = _saved_inputs(link, saved) | dict(_copies(link.unsaved)) | {"x": x}
-            for name in link.names[link is not first :]:
-                given[name] = stand_in(given[name])
-                tracked.append(given[name])
-            twin: Any = TRAITS[link.op.name].twin
-            x = twin(*map(given.get, link.op.inputs), *link.attributes)
-        return torch.autograd.grad(x[0] if isinstance(x, tuple) else x, tracked, dy, create_graph=differentiable)
+    first, differentiable, dy = links[0], torch.is_grad_enabled(), next(dy for dy in given if dy is not None)
+    if first.twin is None:
+        raise UnsupportedError(f"numdnn.torch.functional.{first.op.name} has no second derivative")
+    with torch.autocast(dy.device.type, enabled=False):
+        if first.twin.slope is not None:
+            return [first.twin.slope(dy, *saved, *first.attributes)]
+        with torch.enable_grad():
+            x, variables = _inputs(first, saved)[0], []
+            if x is None:  # The gradient does not depend on it.
+                x = torch.zeros(first.shape, dtype=dy.dtype, device=dy.device, requires_grad=True)
+            for link in links:
+                inputs = [x, *_inputs(link, saved)[1:]]
+                for at in range(link is not first, len(inputs)):
+                    if link.tracked[at]:  # A view keeps the history, and does not call the tensor's hooks.
+                        own = inputs[at]
+                        inputs[at] = own.view_as(own) if own.requires_grad else own.detach().requires_grad_()
+                        variables.append(inputs[at])
+                assert link.twin is not None
+                x = link.twin.function(*inputs, *link.attributes)
+        pairs = [pair for pair in zip(leaves_of(x), given, strict=True) if pair[1] is not None]
+        ys, dys = zip(*pairs, strict=True)
+        return torch.autograd.grad(ys, variables, dys, create_graph=differentiable, allow_unused=True)
 
 
-def _saved_inputs(link: _Link, saved: list[Any]) -> dict[str, Any]:
+def _inputs(link: _Link, saved: list[Any]) -> list[Any]:
+    """A link's inputs again, with copies of any running statistics."""
+    if link.twin and link.twin.saves_inputs:
+        return saved[-len(link.op.inputs) :]
     names = [name.removeprefix("the saved ") for name in link.pullback.op.inputs[1:]]
-    return dict(zip(names, saved[link.first_saved :], strict=False))
-
-
-def _copies(unsaved: dict[str, Tensor]) -> Iterator[tuple[str, Tensor]]:
-    """So that no running statistics move."""
-    return ((name, tensor.clone()) for name, tensor in unsaved.items())
-
-
-def stand_in(x: Tensor) -> Tensor:
-    """`x` as a value of its own to differentiate by, which keeps its history and does not call its hooks."""
-    return x.view_as(x) if x.requires_grad else x.detach().requires_grad_()
+    known = {name: tensor.clone() for name, tensor in link.unsaved.items() if tensor is not None}
+    return list(map((known | dict(zip(names, saved[link.first_saved :], strict=False))).get, link.op.inputs))

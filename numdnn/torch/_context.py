@@ -13,6 +13,7 @@ from torch.compiler import is_dynamo_compiling, is_exporting
 from torch.utils._device import DeviceContext
 
 from .._runtime.options import Options
+from ._twins import Twin
 
 PLAIN = (Tensor, torch.nn.Parameter)
 FLOATS = (torch.float32, torch.float16, torch.bfloat16, torch.float64)
@@ -70,8 +71,9 @@ def allows_tf32(flag: str) -> bool:
     return bool(_C._get_fp32_precision_getter("cuda", flag) == "tf32")
 
 
-def options_for(flag: str, x: Tensor, options: Options) -> Options:
-    """`options`, with PyTorch's settings for what they leave open. `flag` is as above, or empty if TF32 is no use."""
+def options_for(twin: Twin | None, x: Tensor, options: Options) -> Options:
+    """`options`, with PyTorch's settings for what they leave open."""
+    flag = twin and twin.tf32
     if flag and x.dtype is torch.float32 and x.is_cuda and options.precision == "default" and allows_tf32(flag):
         options = _changed(options, precision="tf32")
     return _changed(options, tune=True) if options.tune is None and _C._get_cudnn_benchmark() else options

@@ -16,7 +16,7 @@ from torch.compiler import is_dynamo_compiling
 
 from ._autocast import cast, cast_bias, narrow_dtype, widened, widened_for
 from ._context import oddity, oddity_among
-from ._steps import OPS, WITH_INDICES, Step
+from ._steps import Step, step_of
 
 Sizes = int | Sequence[int]
 OutputSizes = int | Sequence[int | None]
@@ -134,7 +134,7 @@ def _convolve(
             after = _channels_first if after is None else lambda y: _unbatch(_channels_first(y))
     else:
         x = x.contiguous()
-    return Step(OPS[name], (x, weight, bias, *epilogue), (*window, _integer(groups), channel_axis, *epilogue), after)
+    return step_of(name, (x, weight, bias, *epilogue), (*window, _integer(groups), channel_axis, *epilogue), after)
 
 
 def _channels_first(y: Tensor) -> Tensor:
@@ -146,7 +146,7 @@ def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Step | 
     tensors = _narrowed(input, weight, bias)
     if isinstance(tensors, str):
         return tensors
-    return Step(OPS["linear"], (tensors[0].contiguous(), *tensors[1:], None), (None,))
+    return step_of("linear", (tensors[0].contiguous(), *tensors[1:], None), (None,))
 
 
 def _unfit(x: Tensor, parameters: Any, eps: float, may_widen: bool) -> str | None:
@@ -184,7 +184,7 @@ def batch_norm(
         if training and not is_dynamo_compiling():  # PyTorch does not count their update as a change.
             mean, variance = mean.data, variance.data
     inputs = _dense(input), mean, variance, weight, bias, None
-    return Step(OPS["batch_norm"], inputs, (_flag(training), momentum, eps, None, 1))
+    return step_of("batch_norm", inputs, (_flag(training), momentum, eps, None, 1))
 
 
 def group_norm(
@@ -197,7 +197,7 @@ def group_norm(
     x = x.contiguous() if x.is_cuda else _dense(x)
     if x.numel() == num_groups:
         return "each group has only one value"
-    step = Step(OPS["group_norm"], (x, weight, bias), (_integer(num_groups), eps, None, 1))
+    step = step_of("group_norm", (x, weight, bias), (_integer(num_groups), eps, None, 1))
     return _unfit(x, (weight, bias), eps, x.is_cpu) or step
 
 
@@ -208,7 +208,7 @@ def instance_norm(
         return "numdnn has no instance norm with running statistics"
     if input.numel() == input.shape[0] * input.shape[1]:
         return "each channel has only one value"
-    step = Step(OPS["group_norm"], (input.contiguous(), weight, bias), (input.shape[1], eps, None, 1))
+    step = step_of("group_norm", (input.contiguous(), weight, bias), (input.shape[1], eps, None, 1))
     return _unfit(input, (weight, bias), eps, True) or step
 
 
@@ -217,7 +217,7 @@ def _row_norm(name: str, x: Tensor, shape: Any, parameters: Any, eps: Any) -> St
         return reason
     x, *parameters = widened_for(name, x, *parameters)
     eps = torch.finfo(torch.promote_types(x.dtype, torch.float32)).eps if eps is None and name == "rms_norm" else eps
-    step = Step(OPS[name], (x.contiguous(), *parameters), (tuple([_integer(n) for n in shape]), eps, None))
+    step = step_of(name, (x.contiguous(), *parameters), (tuple([_integer(n) for n in shape]), eps, None))
     return _unfit(x, parameters, eps, x.is_cpu or name == "rms_norm") or step
 
 
@@ -239,8 +239,7 @@ def _pool(name: str, spatial: int, input: Tensor, attributes: Any, indices: bool
     x = _batched(input, spatial)
     if spatial == 3 and not (name == "max_pool" and indices):
         x = widened(x, "cpu")
-    op = (WITH_INDICES if indices else OPS)[name]
-    return Step(op, (_dense(x),), attributes, None if input.ndim == x.ndim else _unbatch)
+    return step_of(name, (_dense(x),), attributes, None if input.ndim == x.ndim else _unbatch, indices)
 
 
 def _window(spatial: int, size: Any, stride: Any, padding: Any, dilation: Any) -> list[tuple[int, ...]]:
@@ -326,9 +325,7 @@ def interpolate(
         size = [torch.sym_int(n * factor) if factor % 1 else n * int(factor) for n, factor in pairs]
     (x,) = widened_for("upsample_nearest2d" if is_nearest else "upsample_bilinear2d", input)
     sizes = tuple([_integer(n) for n in size]) if isinstance(size, (tuple, list)) else _per_axis(size, spatial)
-    return Step(
-        OPS["interpolate"], (_dense(x),), (sizes, "nearest" if is_nearest else "linear", bool(align_corners), 1)
-    )
+    return step_of("interpolate", (_dense(x),), (sizes, "nearest" if is_nearest else "linear", bool(align_corners), 1))
 
 
 def softmax(
@@ -340,14 +337,14 @@ def softmax(
     if dtype is not None and not isinstance(dtype, torch.dtype):
         return f"dtype={dtype!r} is not a torch.dtype"
     x = widened(input, "cuda") if dtype is None else input.to(dtype)
-    return Step(OPS["log_softmax" if log else "softmax"], (x.contiguous(),), (_integer(dim), log))
+    return step_of("log_softmax" if log else "softmax", (x.contiguous(),), (_integer(dim), log))
 
 
 def in_place(kind: Any, input: Tensor, inplace: bool = False) -> Step:
     """An activation, which may overwrite its input."""
     overwrites_saved = inplace and kind != "relu" and input.requires_grad and torch.is_grad_enabled()
     x = input.clone() if overwrites_saved else input
-    return Step(OPS["activation"], (x,), (kind,), (lambda y: input.copy_(y)) if inplace else None)
+    return step_of("activation", (x,), (kind,), (lambda y: input.copy_(y)) if inplace else None)
 
 
 def activation(kind: str, input: Tensor) -> Step:

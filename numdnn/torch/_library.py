@@ -16,22 +16,25 @@ import torch
 from torch import Tensor
 from torch.autograd import Function
 
-from .._integration import describe
+from .._integration import backward_inputs, describe, differentiated
+from .._ops import registry
 from .._runtime.description import Description, Op, Pullback
+from .._runtime.nesting import leaves_of
 from .._runtime.options import Options, current
 from . import _autograd
 from ._context import PLAIN, needs_gradient, options_for, watcher, within_threads
 from ._shapes import described, empty, layout, layouts
 from ._shortcuts import execute, pull
-from ._steps import NO_TRAITS, OPS, TRAITS, Attributes, Step
+from ._steps import Attributes, Step
+from ._twins import TWINS, Twin
 
 _UPDATE_RESULTS = 4  # PyTorch cannot compile an op that both writes an input and returns a list.
 
 
 def run(step: Step) -> Any:
-    call = _spell((step.op.name, step.attributes, tuple(current.options)))
+    call = _spell((step.op.name, step.attributes, step.twin is not None, tuple(current.options)))
     results = torch.ops.numdnn.call(list(step.inputs), call)
-    return results[0] if len(results) == 1 else tuple(results)
+    return results[0] if step.op.gather is None else step.op.gather(*results)
 
 
 def _spell(value: Any) -> str:
@@ -53,30 +56,30 @@ def _listed(*results: Any) -> tuple[Any, ...]:
 
 
 @functools.lru_cache(maxsize=1024)
-def _read(call: str) -> tuple[Op, Attributes, Options]:
+def _read(call: str) -> tuple[Op, Attributes, Twin | None, Options]:
     """The op gives a tuple, however many results it has."""
-    name, attributes, options = ast.literal_eval(call)
-    op = OPS[name]
-    # The cache of calls knows an op by its `describe`.
-    return op._replace(describe=functools.partial(op.describe), gather=_listed), attributes, Options(*options)
+    name, attributes, has_twin, options = ast.literal_eval(call)
+    op = registry.entry(name).op
+    op = op._replace(describe=functools.partial(op.describe), gather=_listed)  # Plans are kept by their `describe`.
+    return op, attributes, TWINS[name] if has_twin else None, Options(*options)
 
 
-def _options(op: Op, x: Tensor, options: Options) -> Options:
-    return within_threads(options_for(TRAITS.get(op.name, NO_TRAITS).tf32, x, options), x)
+def _options(call: str, x: Tensor) -> Options:
+    _, _, twin, options = _read(call)
+    return within_threads(options_for(twin, x, options), x)
 
 
 def _call(inputs: list[Any], call: str) -> list[Tensor]:
-    op, attributes, options = _read(call)
-    step, save = Step(op, tuple(inputs), attributes), needs_gradient(inputs)
+    op, attributes, twin, options = _read(call)
+    save = op.backward is not None and needs_gradient(inputs)
     try:
-        if type(inputs[0]) in PLAIN and not watcher():  # The graph is being run as it is.
-            return list(_autograd.run(step, options))
+        if type(inputs[0]) in PLAIN and not inputs[0].is_meta and not watcher():  # The graph is being run as it is.
+            return list(_autograd.run(Step(op, tuple(inputs), attributes, twin), options))
         description = described(op, layouts(inputs), attributes, save)
     except _autograd.REFUSALS:
-        if options.algorithm or (twin := TRAITS.get(op.name, NO_TRAITS).twin) is None:
+        if options.algorithm or twin is None:
             raise
-        results = twin(*inputs, *attributes)
-        return list(results) if isinstance(results, tuple) else [results]
+        return list(leaves_of(twin.function(*inputs, *attributes)))
     return list(NumdnnOp.apply(description, call, *inputs) if save else _launch(description, call, inputs))
 
 
@@ -96,8 +99,8 @@ def _launch(description: Description, call: str, inputs: Sequence[Any]) -> Seque
 
 
 def _run(inputs: list[Any], call: str, save: bool) -> list[Tensor]:
-    op, attributes, options = _read(call)
-    results = execute(_options(op, inputs[0], options), op, tuple(inputs), attributes, save)
+    op, attributes = _read(call)[:2]
+    results = execute(_options(call, inputs[0]), op, tuple(inputs), attributes, save)
     if not save:
         return list(results)
     description = described(op, layouts(inputs), attributes, True)
@@ -106,7 +109,7 @@ def _run(inputs: list[Any], call: str, save: bool) -> list[Tensor]:
 
 
 def _fake_run(inputs: list[Any], call: str, save: bool) -> list[Tensor]:
-    op, attributes, _ = _read(call)
+    op, attributes = _read(call)[:2]
     return _fakes(described(op, layouts(inputs), attributes, save), inputs[0])
 
 
@@ -126,7 +129,7 @@ class NumdnnOp(Function):
 
     @staticmethod
     def forward(ctx: Any, description: Description, call: str, *inputs: Any) -> tuple[Tensor, ...]:
-        op, attributes, _ = _read(call)
+        op, attributes = _read(call)[:2]
         made = _launch(description, call, inputs)
         arrays: dict[Any, Any] = dict(zip((*op.inputs, *_made(description)), (*inputs, *made), strict=True))
         ctx.save_for_backward(*_autograd.to_save(Step(op, inputs, attributes), (*map(arrays.get, description.saved),)))
@@ -136,39 +139,40 @@ class NumdnnOp(Function):
         return tuple(made[: len(description.results)])
 
     @staticmethod
-    def backward(ctx: Any, dy: Tensor | None, *_: Any) -> tuple[Any, ...]:
-        inputs, gradients = _read(ctx.call)[0].inputs, {}
-        if dy is not None:
-            names = tuple(itertools.compress(inputs, ctx.needs_input_grad[2:]))
-            arrays = torch.ops.numdnn.backward(
-                [dy, *ctx.saved_tensors], ctx.geometry, ctx.call, repr((ctx.kinds, names))
-            )
-            gradients = dict(zip(names, arrays, strict=True))
-        return None, None, *map(gradients.get, inputs)
+    def backward(ctx: Any, *given: Tensor | None) -> tuple[Any, ...]:
+        needed, gradients = ctx.needs_input_grad[2:], {}
+        if any(dy is not None for dy in given):
+            tracked = tuple([kind and wanted for kind, wanted in zip(ctx.kinds, needed, strict=True)])
+            needs, places = differentiated(_read(ctx.call)[0], tracked)
+            request = repr((ctx.kinds, needs))
+            arrays = torch.ops.numdnn.backward(list(given), list(ctx.saved_tensors), ctx.geometry, ctx.call, request)
+            gradients = dict(zip(places, arrays, strict=True))
+        return None, None, *[gradients.get(place) if wanted else None for place, wanted in enumerate(needed)]
 
 
 def _pullback(geometry: Sequence[Any], call: str, kinds: Any) -> Pullback:
     """`geometry` has the forward inputs' sizes and strides in a row, and `kinds` each one's rank and dtype."""
-    (op, attributes, _), numbers = _read(call), iter(geometry)
-    inputs = [kind and layout(*([*itertools.islice(numbers, kind[0])] for _ in range(2)), kind[1]) for kind in kinds]
+    (op, attributes), numbers = _read(call)[:2], iter(geometry)
+    inputs = [kind and _layout(numbers, *kind) for kind in kinds]
     pullback = described(op, tuple(inputs), attributes, True).pullback
     assert pullback is not None
     return pullback
 
 
-def _backward(arrays: list[Any], geometry: Sequence[int], call: str, request: str) -> list[Tensor]:
-    (op, _, options), (kinds, names) = _read(call), _literal(request)
-    gradients = pull(_options(op, arrays[0], options), _pullback(geometry, call, kinds), names, arrays[0], arrays[1:])
-    return [getattr(gradients, name) for name in names]
+def _layout(numbers: Any, rank: int, dtype: str) -> Any:
+    return layout([*itertools.islice(numbers, rank)], [*itertools.islice(numbers, rank)], dtype)
 
 
-def _fake_backward(arrays: list[Any], geometry: Sequence[Any], call: str, request: str) -> list[Tensor]:
-    kinds, names = _literal(request)
+def _backward(given: list[Any], saved: list[Any], geometry: Sequence[int], call: str, request: str) -> list[Tensor]:
+    (kinds, needs), like = _literal(request), next(dy for dy in given if dy is not None)
+    return pull(_options(call, like), _pullback(geometry, call, kinds), needs, given, saved)
+
+
+def _fake_backward(given: list[Any], saved: list[Any], geometry: Any, call: str, request: str) -> list[Tensor]:
+    (kinds, needs), like = _literal(request), next(dy for dy in given if dy is not None)
     op, attributes = _pullback(geometry, call, kinds)
-    description = describe.__wrapped__(op, layouts(arrays), (names, *attributes), False)
-    assert op.gather is not None
-    fresh, buffers = {entry.buffer: entry for entry in description.fresh}, op.gather(*description.results)
-    return [empty(fresh[getattr(buffers, name)], arrays[0]) for name in names]
+    inputs = layouts(backward_inputs(op, given, saved))
+    return _fakes(describe.__wrapped__(op, inputs, (needs, *attributes), False), like)
 
 
 _LIBRARY = torch.library.Library("numdnn", "DEF")
@@ -182,7 +186,11 @@ for _schema, _kernel, _fake in (
         functools.partial(_update, _run),
         functools.partial(_update, _fake_run),
     ),
-    ("backward(Tensor?[] arrays, SymInt[] geometry, str call, str request) -> Tensor[]", _backward, _fake_backward),
+    (
+        "backward(Tensor?[] given, Tensor?[] saved, SymInt[] geometry, str call, str request) -> Tensor[]",
+        _backward,
+        _fake_backward,
+    ),
 ):
     # A result's memory order follows its input's, so the compiler must keep the strides that it traced.
     _name = _LIBRARY.define(_schema, tags=(torch.Tag.needs_exact_strides, torch.Tag.pt2_compliant_tag))

@@ -11,9 +11,10 @@ from typing import Any, NamedTuple
 import torch
 
 from .._errors import Error, OutOfMemoryError, UnsupportedError
-from .._integration import execute_with
+from .._integration import backward_inputs, execute_with
 from .._runtime import calling, state
 from .._runtime.description import Op, Pullback
+from .._runtime.nesting import leaves_of
 from .._runtime.options import Options, changed, current
 from ._context import PLAIN
 from ._shapes import described, empty, layouts
@@ -44,25 +45,29 @@ def execute(options: Options, op: Op, inputs: tuple[Any, ...], attributes: Attri
     return _learn(key, options, op, inputs, attributes, save)
 
 
-def pull(options: Options, pullback: Pullback, names: tuple[str, ...], dy: Any, saved: Sequence[Any]) -> Any:
-    """As the core's `pull`."""
-    inputs = [dy, *saved]
+def pull(
+    options: Options, pullback: Pullback, needs: tuple[str, ...], given: Sequence[Any], saved: Sequence[Any]
+) -> Any:
+    """The gradients of the arguments in `needs`, from those of the results, in a flat list."""
+    inputs = backward_inputs(pullback.op, given, saved)
     tensors = [tensor for tensor in inputs if tensor is not None]
-    key = id(pullback), names, options, len(tensors)  # A Pullback is slow to hash.
+    key = id(pullback), needs, options, len(tensors)  # A Pullback is slow to hash.
     call, addresses = _find(key, inputs, tensors)
     if call is not None:
-        return _run(call, inputs, addresses)
-    return _learn(key, options, pullback.op, tuple(inputs), (names, *pullback.attributes), False, pullback)
+        nest = _run(call, inputs, addresses)
+    else:
+        nest = _learn(key, options, pullback.op, inputs, (needs, *pullback.attributes), False, pullback)
+    return [gradient for gradient in leaves_of(nest) if gradient is not None]
 
 
-def _run(call: calling.Call, inputs: Sequence[Any], addresses: list[int]) -> Any:
+def _run(call: calling.Launcher, inputs: Sequence[Any], addresses: list[int]) -> Any:
     try:
         return call.run([*inputs], [], addresses)
     except OutOfMemoryError as error:
         raise NoRoomError(*error.args) from None
 
 
-def _find(key: tuple[Any, ...], inputs: Sequence[Any], tensors: list[Any]) -> tuple[calling.Call | None, list[int]]:
+def _find(key: tuple[Any, ...], inputs: Sequence[Any], tensors: list[Any]) -> tuple[calling.Launcher | None, list[int]]:
     """The call that suits the `tensors` among `inputs`, if one is known, and the addresses of `inputs`."""
     try:
         shortcuts = state.calls[_TABLE][key] if current.recorder is None else ()

@@ -17,7 +17,7 @@ from ._autocast import cast_together, narrow_dtype
 from ._autograd import Chain, saving_hooks
 from ._context import needs_gradient, oddity, watcher
 from ._serving import attempt, in_pytorch, note, translated
-from ._steps import TRAITS, Step
+from ._steps import ACTIVATION_AT, Step
 from ._stock import Stock, activation_of, counter_of
 
 Stretch = list[tuple[Any, Stock]]
@@ -106,7 +106,7 @@ class _Run:
 
     def _attempt(self, module: nn.Module, step: Step) -> Any:
         follower, activation, remark = None, None, ""
-        if self.at < len(self.stretch) and step.after is None and TRAITS[step.op.name].activation_at is not None:
+        if self.at < len(self.stretch) and step.after is None and step.op.name in ACTIVATION_AT:
             follower = self.stretch[self.at][0]
             activation = activation_of(follower)
         if activation is not None:

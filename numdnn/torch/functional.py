@@ -1,4 +1,7 @@
-"""`torch.nn.functional`'s signatures, running on numdnn with autograd. What numdnn lacks is left to PyTorch."""
+"""`torch.nn.functional`'s signatures, running on numdnn with autograd. What numdnn lacks is left to PyTorch.
+
+Any other op of numdnn's is here too, with numdnn's signature.
+"""
 
 from __future__ import annotations
 
@@ -6,13 +9,18 @@ import inspect
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
 import torch
 from torch.compiler import is_dynamo_compiling
 
 from .._errors import ArgumentError, ArgumentTypeError, Error
+from .._integration import Call, lift
+from .._ops import registry
+from . import _autograd, _library
 from . import _layers as layers
-from ._context import oddity, watcher
+from ._context import PLAIN, oddity, watcher
 from ._serving import attempt, in_pytorch, note, translated
+from ._steps import Step
 
 __all__ = [
     "adaptive_avg_pool1d", "adaptive_avg_pool2d", "adaptive_avg_pool3d", "adaptive_max_pool1d", "adaptive_max_pool2d",
@@ -85,3 +93,32 @@ sigmoid, tanh = (_offer(name, layers.activation, name) for name in ("sigmoid", "
 leaky_relu, elu, gelu, softplus = (
     _offer(name, getattr(layers, name)) for name in ("leaky_relu", "elu", "gelu", "softplus")
 )
+
+
+def _registered(name: str) -> Callable[..., Any]:
+    entry = registry.entry(name)
+
+    def run(call: Call, inputs: tuple[Any, ...]) -> Any:
+        op, x = call.op, inputs[0]
+        for argument, value in zip(op.inputs, inputs, strict=True):
+            if not isinstance(value, torch.Tensor) and (value is x or type(value) not in (np.ndarray, type(None))):
+                raise ArgumentTypeError(f"{name}: {argument} is a {type(value).__name__}, and must be a tensor")
+        tensors = [torch.as_tensor(v, device=x.device) if isinstance(v, np.ndarray) else v for v in inputs]
+        step = Step(op, tuple(tensors), call.attributes)
+        if op.inputs != entry.op.inputs:  # It was made for this call, so a custom op cannot name it.
+            eager = torch.compiler.disable(_autograd.run) if is_dynamo_compiling() else _autograd.run
+            return eager(step, call.options)
+        is_traced = is_dynamo_compiling() or type(x) not in PLAIN or x.is_meta or watcher()
+        return _library.run(step) if is_traced else _autograd.run(step, call.options)
+
+    return lift(entry.function, run, __name__)
+
+
+def __getattr__(name: str) -> Callable[..., Any]:
+    if name not in registry.entries():
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return globals().setdefault(name, _registered(name))
+
+
+# `torch.compile` looks only at a module's own attributes, so `__getattr__` is left with ops that are registered later.
+globals().update({name: _registered(name) for name in registry.entries().keys() - globals().keys()})

@@ -47,9 +47,9 @@ class Halved(nn.Conv2d):
         return super().forward(x) / 2
 
 
-class Backwards(nn.Sequential):
+class Shortened(nn.Sequential):
     def __iter__(self):
-        return reversed(self._modules.values())
+        return iter(list(self._modules.values())[:2])
 
 
 class Offset(torch.Tensor):
@@ -77,7 +77,7 @@ CHANGES = {
     "_conv_forward": lambda m: setattr(m[1][0], "_conv_forward", lambda x, w, b: F.conv2d(x, w.flip(2), b)),
     "class": lambda m: setattr(m[1][0], "__class__", Halved),
     "another stock class": lambda m: setattr(m[1][2], "__class__", nn.SiLU),
-    "container's class": lambda m: setattr(m[1], "__class__", Backwards),
+    "container's class": lambda m: setattr(m[1], "__class__", Shortened),
     "weight's class": lambda m: subclassed(m[1][0]),
     "wrapped": lambda m: wrapped(m[1][0]),
     "wrapped container": lambda m: wrapped(m[1]),

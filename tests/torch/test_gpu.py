@@ -10,6 +10,7 @@ import numdnn.torch
 from numdnn._runtime.options import Options
 from numdnn.torch import functional as N
 from numdnn.torch._context import options_for
+from numdnn.torch._twins import TWINS
 
 from .accuracy import assert_as_good_as_stock, run
 from .networks import Network
@@ -42,9 +43,9 @@ def test_autocast_widens_what_pytorch_does(name, device):
 def test_precision_follows_the_flags(allowed, device):
     torch.backends.cudnn.allow_tf32, torch.backends.cuda.matmul.allow_tf32 = allowed, not allowed
     x = torch.ones(1, device=device)
-    assert (options_for("conv", x, Options()).precision == "tf32") is allowed
-    assert (options_for("matmul", x, Options()).precision == "tf32") is not allowed
-    assert options_for("conv", x, Options(precision="strict")).precision == "strict"
+    assert (options_for(TWINS["conv"], x, Options()).precision == "tf32") is allowed
+    assert (options_for(TWINS["linear"], x, Options()).precision == "tf32") is not allowed
+    assert options_for(TWINS["conv"], x, Options(precision="strict")).precision == "strict"
 
 
 @pytest.mark.parametrize("size", [1 << 13, 1 << 15, 1 << 20])

@@ -47,7 +47,7 @@ def test_results_and_gradients(kind, options):
         torch.testing.assert_close(observe(ours, *arguments), observe(theirs, *arguments))
     with torch.no_grad():
         torch.testing.assert_close(ours.eval()(x), theirs.eval()(x))
-    assert "NumdnnRecurrent" in ours(x)[0].grad_fn.name()
+    assert "Numdnn" in ours(x)[0].grad_fn.name()
 
 
 @pytest.mark.parametrize("lengths", [[5, 3, 3, 1], [2, 5, 1, 4]])
