@@ -20,7 +20,7 @@ class Backend(contract.Backend):
     kinds = ("cpu",)
     kernel_version = 2
     tuning_record = Path(__file__).with_name("tuning.jsonl")
-    understands: ClassVar[Families] = Families(f"{__name__}.algorithms")
+    understands: ClassVar[Families] = Families(f"{__name__}.ops", revision=1)
 
     def devices(self) -> Sequence[Device]:
         return (host_device(),)

@@ -12,7 +12,7 @@ from numdnn import OutOfMemoryError
 from numdnn.backend import Device, Step
 
 from . import processor, program, system, variants
-from .geometry import CACHE_LINE
+from .encoding import CACHE_LINE
 from .loader import Code
 from .variants import Variant
 from .workers import ThreadPool

@@ -11,6 +11,9 @@ import struct
 from collections.abc import Iterator
 from typing import Any
 
+CACHE_LINE = 64  # Bytes.
+PADDING = -(2**63)  # In a table of offsets: a pixel outside the input.
+ZERO_ELEMENTS = 512  # How many zeros stand for such a pixel.
 STACK_BYTES = 64 * 1024  # Of a kernel's stack frame, for scratch that is too small to be worth a workspace.
 
 

@@ -83,9 +83,16 @@ def launch(
     tensors, pitches = zip(*_place(plan, operands, workers), strict=True)
     constants = struct.pack(f"{len(pitches)}q", *pitches) + encode(geometry)
     given = tuple(tensor is not None for tensor in tensors)
-    team, entry = openmp.team(threads_of(plan), target) if workers > 1 else None, loader.entry_point(code)
-    job = Job(device.pool, team, entry, work.items, work.rounds, workers, given, constants)
+    job = job_of(plan, loader.entry_point(code), work.items, work.rounds, workers, given, constants)
     plan.launch(job, *filter(None, tensors))
+
+
+def job_of(
+    plan: Planner, entry: int, items: int, rounds: int, workers: int, given: tuple[bool, ...], constants: bytes
+) -> Job:
+    device = as_cpu(plan.device)
+    team = openmp.team(threads_of(plan), device.variant.target) if workers > 1 else None
+    return Job(device.pool, team, entry, items, rounds, workers, given, constants)
 
 
 def _place(plan: Planner, operands: Sequence[Operand], workers: int) -> Iterator[tuple[Tensor | None, int]]:

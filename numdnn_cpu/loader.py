@@ -14,16 +14,17 @@ from . import system
 from .variants import Target
 
 if TYPE_CHECKING:
-    from .simd.compiler import Compiled
+    from .compiler.codegen import Compiled
 
 _PACKAGE = Path(__file__).parent
 SHIPPED = _PACKAGE / "code"  # Where a distribution puts kernels that it has compiled.
+_SHARED = {"reduction": "skeletons.reduction.kernels", "workers": "workers_kernels"}  # Kernels of no one family.
 
 
 class Code(NamedTuple):
     """All that a piece of machine code depends on, apart from the source."""
 
-    factory: str  # `module.function` in `kernels`.
+    factory: str  # `family.function`, or `family.algorithm.function`.
     options: tuple[Hashable, ...]  # The factory's arguments.
     target: Target
     geometry: type | None = None  # None for a plain function of integers.
@@ -31,12 +32,15 @@ class Code(NamedTuple):
 
     @property
     def module(self) -> str:
-        return f"{__package__}.kernels.{self.factory.rpartition('.')[0]}"
+        place = self.factory.rpartition(".")[0]
+        return f"{__package__}." + _SHARED.get(
+            place, f"ops.{place}_kernels" if "." in place else f"ops.{place}.kernels"
+        )
 
 
 def compile_code(code: Code) -> Compiled:
     """This imports Numba."""
-    from .simd.compiler import compile_function, compile_kernel
+    from .compiler.codegen import compile_function, compile_kernel
 
     function = getattr(importlib.import_module(code.module), code.factory.rpartition(".")[2])(*code.options)
     if code.geometry is None:
@@ -45,7 +49,7 @@ def compile_code(code: Code) -> Compiled:
 
 
 def _linked(code: Code) -> bytes:
-    from .simd.linker import link
+    from .compiler.linker import link
 
     return link(compile_code(code).object_file())
 

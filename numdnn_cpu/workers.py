@@ -1,4 +1,4 @@
-"""The thread pool's memory and threads. What they do is compiled, from `kernels/workers.py`."""
+"""The thread pool's memory and threads. What they do is compiled, from `workers_kernels.py`."""
 
 from __future__ import annotations
 

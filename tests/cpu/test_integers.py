@@ -24,6 +24,6 @@ SATURATING = r"pmaddubsw|vpdp\w+ds\b|padds|\bsq\w+"
     ],
 )
 def test_instructions(variant, uses, lacks):
-    text = dict(numdnn.backends()["cpu"].function("assembly")(POINTWISE, variant))["gemm.forward"]
+    text = dict(numdnn.backends()["cpu"].function("assembly")(POINTWISE, variant))["conv.gemm.forward"]
     assert re.search(uses, text)
     assert not re.search(lacks, text) and not re.search(SATURATING, text)

@@ -6,6 +6,7 @@ import shutil
 import struct
 from pathlib import Path
 
+import numba
 import numpy as np
 import pytest
 
@@ -15,9 +16,9 @@ from numdnn.backend import Problem
 from numdnn_cpu import loader, variants
 from numdnn_cpu.device import host_device
 from numdnn_cpu.encoding import encode, offsets
-from numdnn_cpu.geometry import Cut
-from numdnn_cpu.geometry.contraction import Filters
-from numdnn_cpu.geometry.elementwise import Map
+from numdnn_cpu.ops.conv.geometry import Filters
+from numdnn_cpu.ops.elementwise.geometry import Map
+from numdnn_cpu.skeletons.geometry import Cut
 
 RELU = """
     import sys, numpy as np, numdnn
@@ -43,7 +44,7 @@ def test_shipped_code_needs_no_compiler_until_a_helper_changes(python, tmp_path)
     shutil.move(tmp_path / "built" / "code", tree / "numdnn_cpu" / loader.SHIPPED.name)
     assert python(RELU, PYTHONPATH=tree, NUMDNN_CACHE_DIR=tmp_path / "empty") == "[0. 2.] False"
 
-    helper = tree / "numdnn_cpu" / "simd" / "arithmetic.py"
+    helper = tree / "numdnn_cpu" / "language" / "arithmetic.py"
     helper.write_text(helper.read_text().replace("b.select(*triple)", "triple[2]"))
     assert python(RELU, PYTHONPATH=tree, NUMDNN_CACHE_DIR=tmp_path / "empty") == "[-1.  2.] True"
 
@@ -62,9 +63,10 @@ def test_an_unknown_variant_is_refused():
 
 
 def test_a_kernel_that_calls_a_library_is_refused():
-    from numdnn_cpu.simd.compiler import compile_kernel
-    from numdnn_cpu.simd.linker import link
+    from numdnn_cpu.compiler.codegen import compile_kernel
+    from numdnn_cpu.compiler.linker import link
 
+    @numba.njit
     def kernel(item, g, x):
         x[item] = math.erf(x[item])
 

@@ -116,7 +116,7 @@ def test_each_variant_passes_some_cases(name, python):
 )
 def test_any_host_compiles_the_instructions_of_a_variant(name, uses, lacks):
     ((kernel, text),) = numdnn.backends()["cpu"].function("assembly")(POINTWISE, name)
-    assert kernel == "gemm.forward"
+    assert kernel == "conv.gemm.forward"
     assert re.search(uses, text) and not re.search(lacks, text)
 
 

@@ -1,0 +1,286 @@
+"""Lane-wise arithmetic on tiles. A scalar on either side takes the tile's type.
+
+A product and a sum fuse where the processor can do that. Nothing is reassociated, and NaN is kept.
+"""
+
+from __future__ import annotations
+
+import functools
+import math
+import operator
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from llvmlite import ir
+from numba import types
+
+from ..compiler.conversions import convert
+from ..compiler.types import (
+    F32,
+    I16,
+    I32,
+    I64,
+    SCALARS,
+    Builder,
+    Definition,
+    Integer,
+    Tile,
+    call,
+    constant,
+    has_mask_registers,
+    implement,
+    leading,
+    primitive,
+    shuffle,
+    spread,
+    unpack,
+)
+
+Values = list[ir.Value]
+Binary = Callable[[Builder, ir.Value, ir.Value], ir.Value]
+
+CONTRACT = ("contract",)
+
+
+def _operand(b: Builder, tile: Tile, kind: types.Type, value: Any) -> Values:
+    if isinstance(kind, Tile):
+        return value
+    dtype = tile.element if tile.element in SCALARS else "float32" if "float" in tile.element else "int64"
+    vector = spread(b, b.context.cast(b, value, kind, SCALARS[dtype]), tile.lanes)
+    return [convert(b, vector, dtype, tile.element)] * (tile.rows * tile.vectors)
+
+
+def _common(*kinds: types.Type) -> Tile | None:
+    """The one tile type among operands that are otherwise numbers."""
+    others = {kind for kind in kinds if not isinstance(kind, types.Number)}
+    return tile if len(others) == 1 and isinstance(tile := others.pop(), Tile) else None
+
+
+def _lanewise(emit: Binary, dtype: str | None = None) -> Callable[..., Definition]:
+    def define(left: types.Type, right: types.Type) -> Definition:
+        tile = _common(left, right)
+        if tile is None:
+            return None
+
+        def emit_all(b: Builder, x: Any, y: Any) -> Values:
+            pairs = zip(_operand(b, tile, left, x), _operand(b, tile, right, y), strict=True)
+            return [emit(b, *pair) for pair in pairs]
+
+        return tile.of(dtype or tile.element), emit_all
+
+    return define
+
+
+def _comparison(relation: str) -> Binary:
+    def emit(b: Builder, x: ir.Value, y: ir.Value) -> ir.Value:
+        if isinstance(x.type.element, ir.IntType):
+            return b.icmp_signed(relation, x, y)
+        return (b.fcmp_unordered if relation == "!=" else b.fcmp_ordered)(relation, x, y)
+
+    return emit
+
+
+def _add(b: Builder, x: ir.Value, y: ir.Value) -> ir.Value:
+    return b.add(x, y) if isinstance(x.type.element, ir.IntType) else b.fadd(x, y, flags=CONTRACT)
+
+
+def _multiply(b: Builder, x: ir.Value, y: ir.Value) -> ir.Value:
+    return b.fmul(x, y, flags=CONTRACT)
+
+
+def _maximum(b: Builder, x: ir.Value, y: ir.Value) -> ir.Value:
+    return b.select(b.fcmp_ordered(">", y, x), y, x)
+
+
+_OPERATORS = [
+    (_lanewise(_add), operator.add, operator.iadd),
+    (_lanewise(lambda b, x, y: b.fsub(x, y, flags=CONTRACT)), operator.sub, operator.isub),
+    (_lanewise(_multiply), operator.mul, operator.imul),
+    (_lanewise(lambda b, x, y: b.fdiv(x, y)), operator.truediv),
+    (_lanewise(lambda b, x, y: b.or_(x, y)), operator.or_),
+    (_lanewise(_comparison("<"), "bool"), operator.lt),
+    (_lanewise(_comparison("<="), "bool"), operator.le),
+    (_lanewise(_comparison(">"), "bool"), operator.gt),
+    (_lanewise(_comparison(">="), "bool"), operator.ge),
+    (_lanewise(_comparison("=="), "bool"), operator.eq),
+    (_lanewise(_comparison("!="), "bool"), operator.ne),
+]
+for _define, *_functions in _OPERATORS:
+    for _function in _functions:
+        implement(_function, _define, (Tile, Tile), (Tile, types.Number), (types.Number, Tile))
+
+maximum = primitive(_lanewise(_maximum))  # One instruction. A NaN on the left is kept, one on the right is not.
+minimum = primitive(_lanewise(lambda b, x, y: b.select(b.fcmp_ordered("<", y, x), y, x)))  # Likewise.
+
+
+def _unary(emit: Callable[[Builder, ir.Value], ir.Value]) -> Callable[..., Definition]:
+    def define(tile: types.Type) -> Definition:
+        return (tile, lambda b, values: [emit(b, value) for value in values]) if isinstance(tile, Tile) else None
+
+    return define
+
+
+def _intrinsic(b: Builder, name: str, *vectors: ir.Value) -> ir.Value:
+    vector = vectors[0].type
+    return call(b, f"llvm.{name}.v{vector.count}{vector.element.intrinsic_name}", vector, *vectors)
+
+
+implement(operator.neg, _unary(lambda b, x: b.fneg(x)), (Tile,))
+implement(abs, _unary(lambda b, x: _intrinsic(b, "fabs", x)), (Tile,))
+sqrt = primitive(_unary(lambda b, x: _intrinsic(b, "sqrt", x)))
+
+
+@primitive
+def full(tile: Tile, scalar: types.Number) -> Definition:
+    """A tile with one value everywhere."""
+    return tile, lambda b, _, value: _operand(b, tile, scalar, value)
+
+
+@primitive
+def cast(tile: Tile, source: Tile) -> Definition:
+    """The values of `source` in the dtype of `tile`."""
+    return tile, lambda b, _, values: [convert(b, value, source.element, tile.element) for value in values]
+
+
+@primitive
+def where(condition: Tile, chosen: types.Type, other: types.Type) -> Definition:
+    tile = _common(chosen, other)
+    if tile is None:
+        return None
+
+    def emit(b: Builder, masks: Values, x: Any, y: Any) -> Values:
+        triples = zip(masks, _operand(b, tile, chosen, x), _operand(b, tile, other, y), strict=True)
+        return [b.select(*triple) for triple in triples]
+
+    return tile, emit
+
+
+@primitive
+def first_columns(tile: Tile, count: Integer) -> Definition:
+    """A condition that holds in the first `count` columns."""
+    return tile.of("bool"), lambda b, _, count: leading(b, tile, count) * tile.rows
+
+
+@primitive
+def column_bits(condition: Tile) -> Definition:
+    """For a tile of one vector per row, an integer whose bit `c` says whether the condition holds in column `c`."""
+
+    def emit(b: Builder, masks: Values) -> ir.Value:
+        return b.zext(b.bitcast(functools.reduce(b.or_, masks), ir.IntType(condition.lanes)), I64)
+
+    return types.int64, emit
+
+
+def _reduction(combine: Binary) -> Callable[..., Definition]:
+    def define(tile: Tile) -> Definition:
+        def emit(b: Builder, values: Values) -> ir.Value:
+            while len(values) > 1:
+                values = [*values[2:], combine(b, values[0], values[1])]
+            (vector,) = values
+            while (half := vector.type.count // 2) > 0:
+                vector = combine(b, *(shuffle(b, vector, vector, range(i, i + half)) for i in (0, half)))
+            return b.extract_element(vector, I32(0))
+
+        return SCALARS[tile.element], emit
+
+    return define
+
+
+total = primitive(_reduction(_add))  # Of all the tile's elements, in a fixed order.
+largest = primitive(_reduction(_maximum))
+
+
+@primitive
+def largest_by_column(tile: Tile) -> Definition:
+    """One row, with the maximum of each column."""
+
+    def emit(b: Builder, values: Values) -> Values:
+        return [
+            functools.reduce(functools.partial(_maximum, b), values[v :: tile.vectors]) for v in range(tile.vectors)
+        ]
+
+    return tile.with_rows(1), emit
+
+
+def _horner(b: Builder, x: ir.Value, coefficients: Values) -> ir.Value:
+    result = coefficients[-1]
+    for coefficient in reversed(coefficients[:-1]):
+        result = _intrinsic(b, "fmuladd", result, x, coefficient)
+    return result
+
+
+@primitive
+def polynomial(tile: Tile, coefficients: types.UniTuple) -> Definition:
+    """A polynomial of each lane, with coefficients from the constant term up."""
+
+    def emit(b: Builder, values: Values, scalars: ir.Value) -> Values:
+        vectors = [_operand(b, tile, coefficients.dtype, scalar)[0] for scalar in unpack(b, scalars)]
+        return [_horner(b, value, vectors) for value in values]
+
+    return tile, emit
+
+
+class _Format(NamedTuple):
+    """What `exp` must know of a floating-point type."""
+
+    integer: ir.IntType
+    mantissa_bits: int
+    bias: int
+    terms: int  # Of the Taylor series, for arguments up to ln(2) / 2.
+    ln2: tuple[float, float]  # A part whose small multiples are exact, and the rest.
+
+
+_FORMATS = {
+    "f32": _Format(I32, 23, 127, 8, (0.693359375, -2.12194440e-4)),
+    "f64": _Format(I64, 52, 1023, 14, (6.93147180369123816490e-01, 1.90821492927058770002e-10)),
+}
+
+
+def _exp(b: Builder, x: ir.Value) -> ir.Value:
+    """`2**n * exp(x - n ln 2)` for the nearest integer n. (`llvm.exp` would call libm for each lane.)"""
+    form = _FORMATS[x.type.element.intrinsic_name]
+    integers = ir.VectorType(form.integer, x.type.count)
+
+    def number(value: float) -> ir.Constant:
+        return constant(x.type, value)
+
+    # Vanishing lanes compute exp(0) instead, because underflow is very slow on Intel's processors.
+    vanishes = b.fcmp_ordered("<", x, number(-(form.bias + form.mantissa_bits) * math.log(2)))
+    ceiling = number((form.bias + 2) * math.log(2))
+    x = b.select(vanishes, number(0.0), b.select(b.fcmp_ordered("<", ceiling, x), ceiling, x))
+    magic = number(1.5 * 2**form.mantissa_bits)  # Adding it rounds, and leaves n in the low bits.
+    shifted = _intrinsic(b, "fmuladd", x, number(1 / math.log(2)), magic)
+    for part in form.ln2:
+        x = _intrinsic(b, "fmuladd", b.fsub(shifted, magic), number(-part), x)
+    result = _horner(b, x, [number(1 / math.factorial(k)) for k in range(form.terms)])
+    if has_mask_registers(b) and x.type == ir.VectorType(F32, 16):
+        every_lane, current_rounding = I16(-1), I32(4)
+        n = b.fsub(shifted, magic)
+        result = call(b, "llvm.x86.avx512.mask.scalef.ps.512", x.type, result, n, result, every_lane, current_rounding)
+        return b.select(vanishes, number(0.0), result)
+    # 2**n may be out of range when the result is not, so it is applied in two halves.
+    exponents = b.add(
+        b.sub(b.bitcast(shifted, integers), b.bitcast(magic, integers)), constant(integers, 2 * form.bias)
+    )
+    half = b.lshr(exponents, constant(integers, 1))
+    for exponent in (half, b.sub(exponents, half)):
+        result = b.fmul(result, b.bitcast(b.shl(exponent, constant(integers, form.mantissa_bits)), x.type))
+    return b.select(vanishes, number(0.0), result)
+
+
+def _log(b: Builder, x: ir.Value) -> ir.Value:
+    """For x from 1 up, or NaN: `n ln 2 + 2 atanh((m - 1) / (m + 1))`, where `x = 2**n * m` and m is near 1."""
+    form = _FORMATS[x.type.element.intrinsic_name]
+    integers = ir.VectorType(form.integer, x.type.count)
+    bits, shift, one = b.bitcast(x, integers), constant(integers, form.mantissa_bits), constant(x.type, 1.0)
+    n = b.lshr(b.sub(bits, b.bitcast(constant(x.type, math.sqrt(0.5)), integers)), shift)
+    m = b.bitcast(b.sub(bits, b.shl(n, shift)), x.type)
+    s = b.fdiv(b.fsub(m, one), b.fadd(m, one))
+    result = b.fmul(s, _horner(b, b.fmul(s, s), [constant(x.type, 2 / (2 * k + 1)) for k in range(form.terms)]))
+    for part in reversed(form.ln2):
+        result = _intrinsic(b, "fmuladd", b.sitofp(n, x.type), constant(x.type, part), result)
+    return b.select(b.fcmp_unordered("uno", x, x), x, result)
+
+
+exp = primitive(_unary(_exp))
+log = primitive(_unary(_log))

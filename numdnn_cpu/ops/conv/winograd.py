@@ -1,0 +1,166 @@
+"""3×3 convolution by Winograd's F(2, 3) and F(4, 3), which need 2.25 and 4 times fewer products."""
+
+from __future__ import annotations
+
+import math
+
+from numdnn.backend import Planner, Tensor, accumulator_dtype
+from numdnn.backend.problems.conv import Conv, ConvBackwardWeight
+from numdnn.backend.problems.elementwise import Transform
+
+from ...launch import Private, Work, launch, threads_of, variant_of
+from ...skeletons.blocking import ceil_div, channels_adjacent, cut, cut_into, round_up
+from ...skeletons.epilogue import epilogue, operands
+from ...skeletons.reduction import split_weights
+from ...skeletons.window import sliding
+from ...variants import Shape
+from .gemm import TAPS_THEN_INPUTS, filters_of, is_tiny, prefetch_step
+from .geometry import CHAIN, Winograd, WinogradFilters, WinogradGradient
+
+SIZES = (4, 2)
+
+_FILTER_INPUTS = 64  # In an item of the filters' transform.
+_FEWEST_TILES = 4  # Each pass over the weights should serve so many, unless the weights stay in cache.
+_TRANSFORM_CYCLES = 4  # For each vector of a transformed patch.
+_PASSES_TO_TRANSFORM = 3  # Weights that are not constant are packed, and then written to fresh memory.
+_WEIGHT_BYTES_PER_CYCLE = 8  # From main memory, where a network's weights are.
+
+_GRADIENT_INPUTS, _GRADIENT_OUTPUTS = 64, 256  # Of an item. Each pays for transforming the other's patches.
+_GRADIENT_ITEMS = 32  # Sought whatever the thread count, since a split changes the rounding.
+_SPLIT_PATCHES = (128, 8192)  # Fewer would not pay for adding up the splits, and more would let a sum drift.
+_SHORTEST_SUM = 256  # Pixels.
+_GRADIENT_MARGIN = 1.25  # A smaller saving is within the estimate's error.
+
+
+def obstacle(conv: Conv | ConvBackwardWeight, weight: Tensor, y: Tensor) -> str | None:
+    window = conv.window
+    if conv.precision == "strict":
+        return 'precision is "strict"'
+    if window.size != (1, 3, 3) or window.stride[1:] != (1, 1) or window.dilation[1:] != (1, 1):
+        return "needs a 3×3 filter with no stride or dilation"
+    if weight.shape[0] > 1 or conv.x.shape[2] > 1 or y.shape[2] > 1 or window.before[0]:
+        return "needs one group and two spatial axes"
+    if max(*window.before, *window.after) > 2:
+        return "an output of padding alone would get its neighbours' rounding errors"
+    return None
+
+
+def _patches(y: Tensor, size: int) -> int:
+    return y.shape[0] * ceil_div(y.shape[3], size) * ceil_div(y.shape[4], size)
+
+
+def cycles(conv: Conv, shape: Shape, size: int | None) -> float:
+    """An estimate of the time on one core of F(size, 3), or with None of the direct product."""
+    outputs, inputs = round_up(conv.weight.shape[1], shape.columns), conv.weight.shape[2]
+    rows, products = (_patches(conv.y, size), (size + 2) ** 2) if size else (_patches(conv.y, 1), conv.window.taps)
+    arithmetic = round_up(rows, shape.rows) * products * inputs * outputs / (2 * shape.lanes)
+    transforms = rows * products * (ceil_div(inputs, shape.lanes) + outputs / shape.lanes) * _TRANSFORM_CYCLES
+    weights = products * inputs * outputs * max(conv.x.itemsize, 4) / _WEIGHT_BYTES_PER_CYCLE
+    packing = 0 if conv.weight.constant else weights * (_PASSES_TO_TRANSFORM if size else 1)
+    return max(arithmetic, weights) + (transforms if size else 0) + packing
+
+
+def _transformed_weights(plan: Planner, weight: Tensor, shape: Shape, size: int) -> Tensor:
+    (_, outputs, inputs), dtype = weight.shape[:3], accumulator_dtype(weight.dtype)
+
+    def fill(target: Tensor) -> None:
+        source = weight
+        if 1 not in weight.strides[1:3]:
+            source = plan.scratch(weight.shape, weight.dtype, TAPS_THEN_INPUTS)
+            plan.run(Transform(x=weight, y=source))
+        g = WinogradFilters(filters_of(source), cut(inputs, _FILTER_INPUTS, shape.lanes), outputs)
+        work = Work(target.shape[0] * g.inputs.blocks, source.nbytes + target.nbytes)
+        launch(plan, "conv.winograd.transform_filters", (shape, dtype, size), work, g, [source, target])
+
+    packed = plan.scratch((ceil_div(outputs, shape.columns), (size + 2) ** 2, inputs, shape.columns), dtype)
+    return plan.pack(weight, "cpu winograd", packed, fill)
+
+
+def forward(problem: Conv, shape: Shape, size: int, plan: Planner) -> None:
+    weights = _transformed_weights(plan, problem.weight, shape, size)
+    panels, coefficients, inputs, _ = weights.shape
+    with channels_adjacent(plan, problem, "x", "residual", "y") as conv:
+        threads, pitch = threads_of(plan), round_up(inputs, shape.lanes)
+        patch_bytes = coefficients * (pitch + shape.columns) * weights.itemsize
+        limit = max(variant_of(plan).cache_bytes // 3 // patch_bytes, _FEWEST_TILES * shape.rows)
+        patches = cut(_patches(conv.y, size), limit, 2)
+        if patches.blocks >= threads or panels < threads:
+            patches = cut_into(patches.size, round_up(patches.blocks, threads), 2)
+        tiles = ceil_div(patches.block, shape.rows)
+        g = Winograd(
+            sliding(conv.x, conv.y, conv.window),
+            epilogue(conv),
+            filters_of(conv.weight),
+            inputs,
+            conv.y.shape[1],
+            patch_rows=ceil_div(conv.y.shape[3], size),
+            patch_columns=ceil_div(conv.y.shape[4], size),
+            patches=patches,
+            panels=cut_into(panels, ceil_div(threads, patches.blocks)),  # Each such block transforms the inputs again.
+            pitch=pitch,
+            plane=patches.block * pitch + shape.lanes,  # The odd vector spreads the planes over the cache's sets.
+            product_plane=tiles * shape.rows * shape.columns + shape.lanes,
+            prefetch_step=prefetch_step(shape, tiles, weights.itemsize),
+        )
+        spectra = Private(coefficients * g.plane, weights.dtype)
+        products = Private(coefficients * g.product_plane, weights.dtype)
+        lists = [Private(count, "int64") for count in (patches.block, patches.block, tiles * shape.rows * size**2)]
+        packed = Private((min(inputs, CHAIN) + shape.lanes) * shape.columns, weights.dtype)
+        launch(
+            plan,
+            "conv.winograd.forward",
+            (shape, weights.dtype, size, conv.activation.formula),
+            Work(patches.blocks * g.panels.blocks, conv.bytes_moved, conv.flops // size),
+            g,
+            [*operands(plan, conv, weights), conv.weight, *lists, packed, spectra, products],
+        )
+
+
+def fits_gradient(problem: ConvBackwardWeight) -> bool:
+    """In a small image or a short sum, a tap may see little but zeros, and would get the others' rounding errors."""
+    sides, pixels = (*problem.x.shape[3:], *problem.dy.shape[3:]), _patches(problem.dy, 1)
+    return not obstacle(problem, problem.dweight, problem.dy) and min(sides) >= max(SIZES) and pixels >= _SHORTEST_SUM
+
+
+def gradient_pays(problem: ConvBackwardWeight, shape: Shape, size: int) -> bool:
+    """Whether it takes fewer cycles than the direct product, with the transforms of both operands and the result."""
+    (outputs, inputs), patches = problem.dweight.shape[1:3], _patches(problem.dy, size)
+    vectors = outputs * round_up(inputs, shape.columns) / shape.lanes
+    transformed = ceil_div(inputs, shape.lanes) * ceil_div(outputs, _GRADIENT_OUTPUTS)
+    transformed += ceil_div(outputs, shape.lanes) * ceil_div(inputs, _GRADIENT_INPUTS)
+    cycles = (size + 2) ** 2 * (patches * vectors / 2 + (patches * transformed + vectors) * _TRANSFORM_CYCLES)
+    return not is_tiny(problem) and _GRADIENT_MARGIN * cycles < problem.flops / (4 * shape.lanes)
+
+
+def backward_weight(problem: ConvBackwardWeight, shape: Shape, size: int, plan: Planner) -> None:
+    with channels_adjacent(plan, problem, "x", "dy") as conv:
+        dtype, coefficients, patches = accumulator_dtype(conv.x.dtype), (size + 2) ** 2, _patches(conv.dy, size)
+        inputs, chunk = cut(conv.x.shape[1], _GRADIENT_INPUTS, shape.columns), math.lcm(shape.rows, shape.lanes)
+        outputs = cut(conv.dy.shape[1], _GRADIENT_OUTPUTS, chunk)
+        fewest, most = _SPLIT_PATCHES
+        per_split = min(max(patches * inputs.blocks * outputs.blocks // _GRADIENT_ITEMS, fewest), most)
+        splits = cut(patches, per_split)
+        patch_bytes = coefficients * (inputs.block + chunk) * max(conv.x.itemsize, 4)
+        block = cut(splits.block, variant_of(plan).cache_bytes * 3 // 4 // patch_bytes).block
+        g = WinogradGradient(
+            sliding(conv.x, conv.dy, conv.window),
+            ceil_div(conv.dy.shape[3], size),
+            ceil_div(conv.dy.shape[4], size),
+            inputs,
+            outputs,
+            splits,
+            block,
+            chunk,
+            x_plane=block * inputs.block + shape.lanes,
+            dy_plane=block * chunk + shape.lanes,
+            product_plane=shape.rows * shape.columns + shape.lanes,
+        )
+        scratch = [Private(coefficients * plane, dtype) for plane in (g.x_plane, g.dy_plane, g.product_plane)]
+        taps = conv.window.taps * (inputs.block + shape.rows)
+        scratch += [Private(2 * inputs.block, dtype), Private(2 * outputs.block, dtype)]
+        scratch += [Private(taps, "int64"), Private(taps * shape.columns, dtype)]
+        work = Work(splits.blocks * inputs.blocks * outputs.blocks, conv.bytes_moved, conv.flops // size)
+        with split_weights(plan, conv, TAPS_THEN_INPUTS, splits.blocks) as parts:
+            launch(
+                plan, "conv.winograd.backward_weight", (shape, dtype, size), work, g, [conv.dy, conv.x, parts, *scratch]
+            )

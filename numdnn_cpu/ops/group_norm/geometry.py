@@ -1,0 +1,27 @@
+"""Of group normalisation."""
+
+from typing import NamedTuple
+
+from ...skeletons.reduction.geometry import Channels
+
+TABLE_ROWS = 5  # Group norm's coefficients for each channel of each image.
+
+
+class Images(NamedTuple):
+    """A batch in which each image has statistics of its own."""
+
+    layout: Channels  # Of one image.
+    items: int  # In one image.
+    size: int
+    parts: int  # Of each channel's sums in one image.
+    a: float  # The activation's arguments.
+    b: float
+
+
+class Groups(NamedTuple):
+    channels: int
+    width: int  # The channels in a group.
+    pixels: int
+    parts: int
+    pivot_stride: int
+    eps: float

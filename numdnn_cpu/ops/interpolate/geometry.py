@@ -1,0 +1,24 @@
+"""Of resampling."""
+
+from typing import NamedTuple
+
+from numdnn.backend.problems.interpolate import Ruler
+
+from ...skeletons.geometry import Cut
+
+
+class Tabulated(NamedTuple):
+    ruler: Ruler
+    sources: int  # The inputs, or in the gradient the outputs.
+    targets: int
+    at: int  # Where this axis begins in the tables.
+
+
+class Grids(NamedTuple):
+    """A dense source and target, each `(outer, depth, height, width, inner)`."""
+
+    depth: Tabulated
+    height: Tabulated
+    width: Tabulated
+    inner: int
+    rows: Cut  # Of the target.

@@ -1,0 +1,12 @@
+"""Of softmax."""
+
+from typing import NamedTuple
+
+from ...skeletons.geometry import Cut
+
+
+class Softmaxes(NamedTuple):
+    outer: Cut
+    reduced: int
+    inner: Cut
+    log: bool

@@ -1,0 +1,1 @@
+"""The inner loop of dense convolutions, their gradients and the recurrent layers."""

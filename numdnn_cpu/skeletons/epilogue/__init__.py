@@ -1,0 +1,30 @@
+"""What every convolution does with its sums: bias, residual, activation and scaling."""
+
+from __future__ import annotations
+
+from numdnn.backend import Planner, Tensor
+from numdnn.backend.problems.conv import Conv
+from numdnn.backend.problems.quantized import QuantizedConv
+
+from ...launch import Absent
+from ..blocking import channel_vector, strides_of
+from .geometry import Epilogue, Scaling
+
+
+def epilogue(conv: Conv) -> Epilogue:
+    scaling = Scaling(conv.scale, 1 / conv.y_scale, conv.y_zero_point) if isinstance(conv, QuantizedConv) else Scaling()
+    residual = conv.residual is not None, strides_of(conv.residual)
+    return Epilogue(*conv.activation.arguments, conv.accumulate, *residual, scaling)
+
+
+def ending(conv: Conv) -> tuple[str, ...]:
+    """What a kernel compiles in of the epilogue: the activation, and the dtype of an 8-bit convolution's result."""
+    return (conv.activation.formula, conv.y.dtype) if isinstance(conv, QuantizedConv) else (conv.activation.formula,)
+
+
+def operands(plan: Planner, conv: Conv, weights: Tensor | Absent) -> list[Tensor | Absent]:
+    """The first pointers of every forward kernel."""
+    second = conv.residual or Absent(conv.y.dtype)
+    if isinstance(conv, QuantizedConv):
+        second = channel_vector(plan, conv.scales, conv.y)
+    return [conv.x, weights, channel_vector(plan, conv.bias, conv.x), second, conv.y]

@@ -1,0 +1,63 @@
+"""The activations, and what every convolution does with its sums."""
+
+import functools
+from collections.abc import Callable
+
+from numba import njit
+
+from numdnn.backend import Arithmetic, Formula, formula
+from numdnn.backend.problems.quantized import ROUNDER
+
+from ...language import Pointer, Tile, Values, cast, exp, full, load, polynomial, store, where
+from .geometry import Epilogue
+
+
+@functools.cache
+def activation_formula(name: str, dtype: str) -> Formula:
+    return formula(name, Arithmetic(dtype, njit, where, exp, polynomial))
+
+
+@njit
+def load_or(T: Tile, default: float, vector: Pointer, start: int, count: int) -> Values:
+    """A part of an optional vector, such as a bias, in every row."""
+    return load(T, vector + start, count) if vector else full(T, default)
+
+
+@functools.cache
+def epilogue(T: Tile, activation: str) -> Callable[..., None]:
+    """Every load comes before any store, so rows may repeat and `y` may be the residual."""
+    activate = activation_formula(activation, T.element).value
+
+    @njit
+    def finish(sums: Values, y: Pointer, residual: Pointer, count: int, e: Epilogue) -> None:
+        if e.has_residual:
+            sums += load(T, residual, count)
+        sums = activate(sums, e.a, e.b)
+        if e.accumulate:
+            sums += load(T, y, count)
+        store(y, sums, count)
+
+    return finish
+
+
+@njit
+def rounded(steps: Values, zero_point: Values) -> Values:
+    """The zero point is added after rounding, since an odd one would send ties the other way. A store saturates."""
+    return (where(steps != steps, 0.0, steps) + ROUNDER) - (ROUNDER - zero_point)
+
+
+@functools.cache
+def requantizer(T: Tile, activation: str, to_bytes: bool) -> Callable[..., None]:
+    """The epilogue of an 8-bit convolution, whose exact sums are scaled before they get their bias."""
+    REAL = T.of("float32")
+    activate = activation_formula(activation, "float32").value
+
+    @njit
+    def finish(sums: Values, y: Pointer, scales: Pointer, bias: Pointer, channel: int, count: int, e: Epilogue) -> None:
+        gains = load_or(REAL, 1.0, scales, channel, count) * e.scaling.gain
+        values = activate(cast(REAL, sums) * gains + load_or(REAL, 0.0, bias, channel, count), e.a, e.b)
+        if to_bytes:
+            values = rounded(values * e.scaling.steps, full(REAL, e.scaling.zero_point))
+        store(y, values, count)
+
+    return finish
