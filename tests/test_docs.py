@@ -44,14 +44,8 @@ def _pytorch(monkeypatch):
 
 
 def _cpu(monkeypatch):
-    from numdnn_cpu import loader, variants
-    from numdnn_cpu.kernels import elementwise
-
-    monkeypatch.setattr(elementwise, "activate", run("cpu.md", vars(elementwise))["activate"])
-    haswell = variants.named("haswell")
-    options = (haswell.shape(1, 2, "float32"), "float32", "clamp")
-    code = loader.Code("elementwise.activate", options, haswell.target, elementwise.Map, ("float32",) * 2)
-    assert "vmaxps" in loader.compile_code(code).assembly()
+    names = run("cpu.md", {})
+    np.testing.assert_allclose(names["y"], numdnn.activation(names["x"], "silu"), rtol=1e-5)
 
 
 def _cuda(monkeypatch):

@@ -158,6 +158,8 @@ def _argument(context: Any, b: Builder, kind: Any, addresses: Iterator[ir.Value]
         return context.make_tuple(b, kind, [_argument(context, b, part, addresses, words) for part in kind])
     if kind == types.none:
         return context.get_dummy_value()
+    if kind == types.boolean:
+        return cgutils.is_not_null(b, next(words))
     if isinstance(kind, types.Float):
         return context.cast(b, b.bitcast(next(words), F64), types.float64, kind)
     return context.cast(b, next(words), types.int64, kind)

@@ -9,6 +9,9 @@ import pytest
 
 import numdnn
 from numdnn._cli import main
+from numdnn._runtime import registry
+
+from ..cuda.emulator import EmulatedGpu
 
 
 @pytest.fixture(scope="session")
@@ -26,7 +29,7 @@ def loaded(installed, plugin):
 
 
 def test_it_passes_the_check_and_leaves_the_rest_unsupported(capsys):
-    assert main(["check", "softmax", "--backend", "online", "--json"]) == 0
+    assert main(["check", "softmax", "--backend", "online", "--device", "cpu", "--json"]) == 0
     report = json.loads(capsys.readouterr().out)
     assert report["passed"] > 10 and report["unsupported"] > 10 and not report["failed"]
 
@@ -38,3 +41,14 @@ def test_the_cpu_backend_takes_what_it_leaves(monkeypatch, capsys):
     np.testing.assert_allclose(np.exp(numdnn.log_softmax(x)), [0.25, 0.75], rtol=1e-6)
     chosen = [line.split()[-1] for line in capsys.readouterr().err.splitlines() if " -> " in line]
     assert [name.partition("/")[0] for name in chosen] == ["online", "softmax"]
+
+
+@pytest.mark.parametrize("where", ["emulated", pytest.param("real", marks=pytest.mark.gpu)])
+def test_it_has_a_kernel_for_a_gpu(where):
+    if where == "emulated":
+        registry._devices["cuda:0"] = EmulatedGpu(80)
+    x = np.random.default_rng(0).standard_normal((3, 5, 50), np.float32)
+    x[0, 0] = -np.inf
+    with numdnn.options(algorithm="online"):
+        y = numdnn.softmax(numdnn.asarray(x, "cuda"), 1).to_numpy("cpu")
+    np.testing.assert_allclose(y, np.exp(x) / np.exp(x).sum(1, keepdims=True), rtol=1e-5)
