@@ -21,7 +21,8 @@ _PROBLEMS = f"{_CONTRACT}.problems"
 _MACHINERY = {"_compiling", "_sources", "_workers", "cache", "contract", "families", "plan", "planner"}
 _LIBRARIES = {"llvmlite", "numba", "numba_cuda", "numpy", *sys.stdlib_module_names} - {"__main__"}
 
-_read_at: dict[str, int] = {}  # Each file's time of modification.
+_read_at: dict[str, tuple[str, int]] = {}  # Each module's file, and its time of modification.
+_roots_of: dict[str, Iterable[str]] = {}  # The modules that each key starts from.
 
 
 def kernel_key(modules: Iterable[str], *values: Any) -> str:
@@ -38,7 +39,9 @@ def kernel_key(modules: Iterable[str], *values: Any) -> str:
         if _locate(module) is None:
             raise ModuleNotFoundError(f"there is no source file for the module {module}")
     text = _describe(values, roots, set())
-    return hashlib.sha256(text.encode() + b"".join(map(_digest_beneath, roots))).hexdigest()
+    key = hashlib.sha256(text.encode() + b"".join(map(_digest_beneath, roots))).hexdigest()
+    _roots_of[key] = roots
+    return key
 
 
 @functools.cache
@@ -50,10 +53,12 @@ def source_digest(package: Path) -> str:
     return digest.hexdigest()
 
 
-def edited() -> bool:
-    """Whether a source has changed since it went into a key, so that what is compiled now may not match its key."""
+def edited(key: str) -> bool:
+    """Whether a source has changed since it went into `key`, so that what is compiled now may not match that."""
+    roots = [root for part in re.findall("[0-9a-f]{64}", key) for root in _roots_of.get(part, ())]
+    files = {_read_at[module] for root in roots for module in used_by(root) if module in _read_at}
     try:
-        return any(os.stat(path).st_mtime_ns != time for path, time in list(_read_at.items()))
+        return any(os.stat(path).st_mtime_ns != time for path, time in files)
     except OSError:
         return True
 
@@ -120,7 +125,7 @@ def _source(module: str) -> tuple[bytes, list[tuple[str, str]]]:
     if path is None:  # A notebook's cell, say.
         return b"", []
     with open(path, "rb", buffering=0) as file:
-        _read_at[path], stored = os.fstat(file.fileno()).st_mtime_ns, file.read()
+        _read_at[module], stored = (path, os.fstat(file.fileno()).st_mtime_ns), file.read()
     package = module.split(".")[: None if path.endswith("__init__.py") else -1]
     imports, followed = [], (f"{_package_of(module)}.", f"{_CONTRACT}.")
     for name, listed in _IMPORT.findall("\n" + stored.decode(errors="replace").lstrip("\ufeff")):

@@ -144,7 +144,7 @@ def _compile(recipe: Recipe, build: Callable[[], bytes], wait: bool) -> bytes | 
             announce(path.parents[1])
         with interrupt_deferred():
             code = timed(recipe.name, build)
-            if edited():
+            if edited(recipe.key):
                 log(f"not keeping {recipe.name}: a source file has changed while this program ran")
             elif _export is not None:
                 _write(path, _seal(recipe.key, code) + code, 0o644)

@@ -95,6 +95,8 @@ def test_code_compiled_after_an_edit_is_not_kept_under_the_old_key(write, tmp_pa
     key = kernel_key(["edited"])
     os.utime(tmp_path / "edited.py", (0, 0))
     assert machine_code("kernel", key, lambda: b"new") == b"new"
+    other = kernel_key(["numdnn.backend.elementary"])
+    assert [machine_code("kernel", other, lambda code=code: code) for code in (b"kept", b"again")] == [b"kept"] * 2
     forget()
     assert machine_code("kernel", key, lambda: b"old") == b"old"
 
