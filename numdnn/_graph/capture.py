@@ -9,16 +9,16 @@ from typing import Any
 
 from .._errors import ArgumentError, ArgumentTypeError
 from .._ops.elementwise.problems import Transform
-from .._runtime import state
+from .._runtime import registry, state
 from .._runtime.calling import execute
-from .._runtime.choosing import Task
 from .._runtime.description import Description, Op, carried, relocate
-from .._runtime.limits import Limit
 from .._runtime.nesting import form_of, leaves_of, rebuild
 from .._runtime.options import current
 from ..backend import Problem, Tensor
 from ..backend.planner import Scratch, scratch
 from ..backend.tensor import MAX_ALIGNMENT, overlaps_itself
+from .graph import Graph, Stage
+from .passes import optimised
 from .recording import Placeholder, Recorder
 
 
@@ -34,9 +34,7 @@ class Replay:
         self._closed_over = tuple(recorder.arrays[count:])
         self._tasks = recorder.tasks
         names = tuple(str(facts.tensor.buffer) for facts in recorder.facts)
-        reusable = [recorder.finished_with(output, outputs) if output else [] for output in outputs]
-        recorded = [facts.tensor for facts in recorder.facts]
-        describe = _replaying(recorder.tasks, recorder.limits, recorded, recorder.written, outputs, reusable)
+        describe = _replaying(recorder, outputs)
         form = self._result_form
         self._op = Op("replay", describe, names, lambda *leaves: rebuild(form, iter(leaves)), keeps_workspace=True)
         weakref.finalize(self, state.forget, describe).atexit = False  # Its plans hold their workspaces.
@@ -55,15 +53,15 @@ class Replay:
         return [task.problem for task in self._tasks]
 
 
-def _replaying(
-    tasks: list[Task],
-    limits: list[Limit],
-    recorded: list[Tensor],
-    written: set[Hashable],
-    outputs: list[Tensor | None],
-    reusable: list[list[str]],
-) -> Callable[..., None]:
+def _replaying(recorder: Recorder, outputs: list[Tensor | None]) -> Callable[..., None]:
     """The `describe` of a replay. An array laid out otherwise than when it was captured goes through a copy."""
+    # `describe` lives as long as its plans, so it must not hold the recorder, which holds the captured inputs.
+    tasks, limits, written, device = recorder.tasks, recorder.limits, recorder.written, recorder.facts[0].device
+    recorded, reusable, shared = (
+        [facts.tensor for facts in recorder.facts],
+        recorder.finished_with(outputs),
+        recorder.shared(),
+    )
 
     def describe(call: Description, *tensors: Tensor | None) -> None:
         homes: dict[Hashable, Tensor] = {}
@@ -93,6 +91,10 @@ def _replaying(
             call.run(relocate(problem, homes), options)
         for source, target in copies:
             call.run(replace(relocate(Transform(x=source, y=source), homes), y=target))
+        if not any(limit.after for limit in call.limits):  # Such a check stands at a certain turn among the tasks.
+            aliases = [{out, other} for out, others in call.written.items() for other in others]
+            graph = Graph([Stage(call.tasks)], registry.device_named(device), shared + aliases)
+            call.tasks = list(optimised(graph).stages[0].tasks)
 
     return describe
 

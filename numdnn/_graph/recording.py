@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Hashable
 from dataclasses import replace
 from typing import Any, NoReturn
@@ -76,6 +77,7 @@ class Recorder:
         self.addresses: dict[Hashable, int] = {}
         self.written: set[Hashable] = set()
         self._writes: dict[Hashable, list[Tensor]] = {}  # The views written so far, by buffer.
+        self._read_only: set[Hashable] = set()
         self._closed_over: dict[int, Facts] = {}
         self._count = 0  # Of the ops so far.
         self._last_use: dict[Hashable, int] = {}
@@ -88,6 +90,7 @@ class Recorder:
         self.facts.append(library.inspect(held, name))
         self.arrays.append(array)
         self.addresses[name] = address
+        self._read_only |= set() if self.facts[-1].writable else {name}
         return self.facts[-1]
 
     def locate(self, array: Any) -> Facts:
@@ -95,8 +98,7 @@ class Recorder:
         if isinstance(array, Placeholder):
             if array._recorder is not self:
                 _refuse()
-            source = next((facts for facts in self.facts if facts.tensor.buffer == array._tensor.buffer), None)
-            return Facts(array._tensor, array._device, source is None or source.writable)
+            return Facts(array._tensor, array._device, array._tensor.buffer not in self._read_only)
         if id(array) not in self._closed_over:
             self._closed_over[id(array)] = self.admit(array, f"closed-over array {len(self._closed_over)}")
         return self._closed_over[id(array)]
@@ -112,7 +114,8 @@ class Recorder:
         local = {n: facts._replace(tensor=replace(facts.tensor, buffer=n, offset=0)) for n, facts in located.items()}
         facts = [local.get(name) for name in names]
         call = describe(op, facts, attributes, accumulate, save, current.options)
-        overlap.check(call.hazards(facts), [self._address(homes[n]) if n in homes else 0 for n in names])
+        if hazards := call.hazards(facts):
+            hazards.check([self._address(homes[n]) if n in homes else 0 for n in names])
 
         for fresh in call.fresh:
             tensor = Tensor(fresh.shape, fresh.strides, fresh.dtype)
@@ -150,19 +153,34 @@ class Recorder:
             others = {homes[name].buffer for name in arguments if name not in exact}
             self._born[result.buffer] = self._count, {homes[name].buffer for name in exact} - others
 
-    def finished_with(self, output: Tensor, outputs: list[Tensor | None]) -> list[str]:
-        """The arrays that a replay's `out` may be for this result, because nothing reads them once it is written."""
-        arrays = [facts.tensor for facts in self.facts]
-        if output.buffer not in self._born:
-            return [str(array.buffer) for array in arrays if array.buffer == output.buffer and _coincide(output, array)]
-        born, overwritable = self._born[output.buffer]
-        needed = self.written | {other.buffer for other in outputs if other}  # These may be copied at the end.
-        done = {
-            buffer
-            for buffer, used in self._last_use.items()
-            if used < born or (used == born and buffer in overwritable)
-        }
-        return [str(array.buffer) for array in arrays if array.buffer in done - needed]
+    def finished_with(self, outputs: list[Tensor | None]) -> list[list[str]]:
+        """For each result, the arrays that a replay's `out` may be, because nothing reads them once it is written."""
+        needed = self.written | {output.buffer for output in outputs if output}  # These may be copied at the end.
+        arrays, alike = {facts.tensor.buffer: facts.tensor for facts in self.facts}, defaultdict(list)
+        for name, array in arrays.items():
+            if name in self._last_use and name not in needed:
+                alike[array.shape, array.dtype].append(str(name))
+
+        def reusable(output: Tensor) -> list[str]:
+            if output.buffer not in self._born:
+                return [str(output.buffer)] * (output.buffer in arrays and _coincide(output, arrays[output.buffer]))
+            born, overwritable = self._born[output.buffer]
+            names = alike[output.shape, output.dtype]
+            return [name for name in names if self._last_use[name] < born + (name in overwritable)]
+
+        return [reusable(output) if output else [] for output in outputs]
+
+    def shared(self) -> list[set[Hashable]]:
+        """The sets of closed-over arrays whose spans cross, so that they may share memory."""
+        tensors = [facts.tensor for facts in self._closed_over.values() if facts.tensor.size]
+        groups: list[set[Hashable]] = []
+        reach = 0
+        for tensor in sorted(tensors, key=lambda tensor: self._address(tensor) + tensor.span[0]):
+            low, high = (self._address(tensor) + edge for edge in tensor.span)
+            groups += [set()] * (low >= reach)
+            groups[-1].add(tensor.buffer)
+            reach = max(reach, high)
+        return [group for group in groups if len(group) > 1 and group & self.written]
 
     def _address(self, tensor: Tensor) -> int:
         """A stand-in for overlap checks. Closed-over arrays have real ones; the others lie far apart."""

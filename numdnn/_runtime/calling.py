@@ -14,7 +14,7 @@ from .._arrays.library import Library
 from .._errors import ArgumentTypeError, Error, OutOfMemoryError, UnsupportedError
 from ..backend.plan import Packing
 from ..backend.tensor import MAX_BYTES
-from . import limits, overlap, registry, state
+from . import limits, registry, state
 from .choosing import Chooser, Offers, choose, make_plan, pack
 from .description import Description, Op, argument_names, describe
 from .options import Options, current
@@ -137,6 +137,7 @@ class Launcher:
         self.attributes = attributes
         lead: Library = libraries[0]
         buffers: list[Hashable] = [*argument_names(op, len(facts)), *(fresh.buffer for fresh in call.fresh)]
+        numbers = {buffer: number for number, buffer in enumerate(buffers)}
         self._device = device = registry.device_named(facts[0].device)
         self._lead, self._stream = lead, lead.stream(device)
         # Nothing can be timed while a graph is recorded, so such a plan serves once.
@@ -149,7 +150,7 @@ class Launcher:
             raise OutOfMemoryError(f"{op.name} needs a workspace of {self._plan.workspace} bytes")
         self._launch = device.prepare(self._plan.steps)
         self._limits = [
-            limits.checker(limit, buffers.index(limit.tensor.buffer), device, self._stream)
+            limits.checker(limit, numbers[limit.tensor.buffer], device, self._stream)
             for limit in readable
             if not limit.after
         ]
@@ -157,13 +158,13 @@ class Launcher:
         self._allocators = [lead.allocator(fresh.shape, fresh.strides, fresh.dtype, device) for fresh in call.fresh]
         self._workspace = lead.workspace(self._plan.workspace, device) if self._plan.workspace else None
         self._spares = Spares(device) if op.keeps_workspace and self._workspace else None
-        self._written = [(libraries[buffers.index(name)], buffers.index(name)) for name in call.written]
+        self._written = [(libraries[numbers[name]], numbers[name]) for name in call.written]
         # A constant is complete when it is made, and its release waits for every stream.
         others = {lib for lib, entry in zip(libraries, facts, strict=True) if entry and not entry.tensor.constant}
         self._other_streams = [] if device.name == "cpu" else [lib.stream(device) for lib in others - {lead}]
         self._other_streams += [partial(int, lib.named_stream) for lib in others if lib.named_stream]
         self._finish, self._fresh = lead.finish, slice(len(facts), None)
-        self._results, self._saved = _picker(call.results, buffers), _picker(call.saved, buffers)
+        self._results, self._saved = _picker(call.results, numbers), _picker(call.saved, numbers)
         self._gather, self._pullback = op.gather, call.pullback
         # The saved arrays that the caller can reach, in libraries that count writes.
         owners = dict.fromkeys(call.results, lead) | dict(zip(buffers, libraries, strict=False))
@@ -175,7 +176,7 @@ class Launcher:
     def run(self, objects: list[Any], arrays: list[Any], addresses: list[int]) -> Any:
         """`objects` are the arguments as given, and `arrays` as borrowed. All three lists are extended."""
         if self._hazards:
-            overlap.check(self._hazards, addresses)
+            self._hazards.check(addresses)
         if self._limits:
             for check in self._limits:
                 check(arrays, addresses)
@@ -240,9 +241,9 @@ class Launcher:
             device.order(stream, other)
 
 
-def _picker(wanted: Sequence[Hashable | None], buffers: list[Hashable]) -> Callable[[list[Any]], tuple[Any, ...]]:
+def _picker(wanted: Sequence[Hashable | None], buffers: dict[Hashable, int]) -> Callable[[list[Any]], tuple[Any, ...]]:
     """A function that takes a call's arrays, and gives those in the `wanted` buffers."""
-    numbers = [_ABSENT if buffer is None else buffers.index(buffer) for buffer in wanted]
+    numbers = [_ABSENT if buffer is None else buffers[buffer] for buffer in wanted]
     if len(numbers) > 1:
         return itemgetter(*numbers)
     return lambda objects: (objects[numbers[0]],) if numbers else ()

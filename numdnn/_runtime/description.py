@@ -201,19 +201,10 @@ class Description:
         for problem in self._closing:
             self.run(problem)
 
-    def hazards(self, facts: Sequence[Facts | None]) -> list[overlap.Pair]:
-        """The pairs of arguments that must not overlap."""
+    def hazards(self, facts: Sequence[Facts | None]) -> overlap.Hazards | None:
+        """What to check of the arguments' addresses, if any of them is written."""
         tensors = {number: entry.tensor for number, entry in enumerate(facts) if entry and entry.tensor.size}
-        return [
-            overlap.pair(number, other, (target, source), self._may_be(target, source) or self._may_be(source, target))
-            for number, target in tensors.items()
-            if target.buffer in self.written
-            for other, source in tensors.items()
-            if other != number and not {target.buffer, source.buffer} <= self.unchecked
-        ]
-
-    def _may_be(self, target: Tensor, source: Tensor) -> bool:
-        return source.buffer in self.written.get(target.buffer, ())
+        return overlap.Hazards(tensors, self.written, self.unchecked) if self.written else None
 
 
 def argument_names(op: Op, count: int) -> tuple[str, ...]:

@@ -20,6 +20,7 @@ class Options(NamedTuple):
     tune: bool | None = None  # None leaves it to a framework's own flag.
     threads: int | None = None
     pinned: tuple[tuple[Problem, str], ...] = ()  # The exact candidate for each of these problems.
+    passes: bool = True  # Whether a graph is fused and laid out anew. Tests turn it off, to compare.
 
 
 class _Current(threading.local):

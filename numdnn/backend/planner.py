@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, TypeVar
 
 from .._ops.elementwise.problems import Transform
+from ._occupancy import Occupancy
 from .cache import Recipe, lacks
 from .contract import Device
 from .plan import Launch, Packing, Plan, Step
@@ -16,7 +17,7 @@ from .tensor import ITEMSIZES, Order, Tensor, dense_strides
 
 P = TypeVar("P", bound=Problem)
 
-_SCRATCH_ALIGNMENT = 256  # Bytes: whole cache lines on every device.
+SCRATCH_ALIGNMENT = 256  # Bytes: whole cache lines on every device.
 
 
 @dataclass(frozen=True, eq=False)
@@ -160,15 +161,7 @@ def _place_scratch(pending: Sequence[_Pending]) -> tuple[dict[Scratch, int], int
         for buffer in (tensor.buffer for tensor in tensors):
             if isinstance(buffer, Scratch):
                 lives[buffer] = lives.get(buffer, (index, index))[0], index
-    starts: dict[Scratch, int] = {}
+    taken, starts = Occupancy(len(pending)), {}
     for buffer in sorted(lives, key=lambda buffer: -buffer.nbytes):
-        first, last = lives[buffer]
-        rivals = [other for other in starts if lives[other][0] <= last and first <= lives[other][1]]
-        start = 0
-        for rival in sorted(rivals, key=starts.__getitem__):
-            if start + buffer.nbytes <= starts[rival]:
-                break
-            end = starts[rival] + rival.nbytes
-            start = max(start, end + -end % _SCRATCH_ALIGNMENT)
-        starts[buffer] = start
+        starts[buffer] = taken.claim(*lives[buffer], buffer.nbytes + -buffer.nbytes % SCRATCH_ALIGNMENT)
     return starts, max((start + buffer.nbytes for buffer, start in starts.items()), default=0)

@@ -1,0 +1,186 @@
+"""Draft: a graph while the passes work on it. It knows who uses each buffer, and refuses what would change a result."""
+
+from __future__ import annotations
+
+import itertools
+from collections import defaultdict
+from collections.abc import Collection, Hashable, Iterator, Sequence
+from typing import Any
+
+from .._ops.elementwise.problems import Map, Reduce
+from .._runtime.choosing import Offers, Task
+from .._runtime.options import Options
+from ..backend import Problem, Tensor
+from .graph import Graph
+from .views import coincide, is_own, meet, translated
+
+Place = tuple[int, int]  # The stage, and the turn in it.
+
+
+class Node:
+    """A task at its place. A write counts as a read too, since it may add to what is there, or keep a part."""
+
+    def __init__(self, problem: Any, options: Options, place: Place) -> None:
+        self.problem, self.options, self.place = problem, options, place
+        self.tensors: dict[str, Tensor] = problem.tensors
+        self.writes = [tensor for name, tensor in self.tensors.items() if problem.writes(name)]
+        self.reads = {name: tensor for name, tensor in self.tensors.items() if not problem.writes(name)}
+
+    @property
+    def stage(self) -> int:
+        return self.place[0]
+
+
+class Draft:
+    def __init__(self, graph: Graph) -> None:
+        self._graph = graph
+        self._nodes: dict[Place, Node] = {}
+        self._users: dict[Hashable, dict[Node, None]] = defaultdict(dict)
+        self._writers: dict[Hashable, dict[Node, None]] = defaultdict(dict)
+        self._aliases: dict[Hashable, set[Hashable]] = defaultdict(set)
+        self._readable = [set(stage.readable) for stage in graph.stages]
+        for buffers in graph.aliases:
+            for buffer in buffers:
+                self._aliases[buffer].update(buffers)
+        for number, stage in enumerate(graph.stages):
+            for turn, (problem, options) in enumerate(stage.tasks):
+                self.add(problem, options, (number, turn))
+                self._readable[number].update(tensor.buffer for tensor in problem.tensors.values())
+
+    def finish(self) -> Graph:
+        tasks: list[list[Task]] = [[] for _ in self._graph.stages]
+        for node in self.nodes():
+            tasks[node.stage].append(Task(node.problem, node.options))
+        stages = [stage._replace(tasks=own) for stage, own in zip(self._graph.stages, tasks, strict=True)]
+        return self._graph._replace(stages=stages)
+
+    def nodes(self, kind: Any = Problem, backwards: bool = False) -> Iterator[Node]:
+        """Those of a kind, in order. A place that changes before its turn gives its new node."""
+        for place in sorted(self._nodes, reverse=backwards):
+            if (node := self._nodes.get(place)) and isinstance(node.problem, kind):
+                yield node
+
+    def __contains__(self, node: Node) -> bool:
+        return self._nodes.get(node.place) is node
+
+    def at(self, place: Place) -> Node | None:
+        return self._nodes.get(place)
+
+    def add(self, problem: Problem, options: Options, place: Place) -> Node:
+        """At a place that is free. Nothing is checked."""
+        self._nodes[place] = node = Node(problem, options, place)
+        for tensor in node.tensors.values():
+            self._users[tensor.buffer][node] = None
+        for tensor in node.writes:
+            self._writers[tensor.buffer][node] = None
+        return node
+
+    def remove(self, node: Node) -> None:
+        del self._nodes[node.place]
+        for tensor in node.tensors.values():
+            self._users[tensor.buffer].pop(node, None)
+            self._writers[tensor.buffer].pop(node, None)
+
+    def users(self, buffer: Hashable) -> Collection[Node]:
+        return self._users[buffer]
+
+    def writers(self, buffer: Hashable) -> Collection[Node]:
+        return self._writers[buffer]
+
+    def producer(self, tensor: Tensor, reader: Node) -> Node | None:
+        """The node before `reader` that writes scratch `tensor`, if no other ever writes a part of it."""
+        if not is_own(tensor):
+            return None
+        found = list(itertools.islice(self._meeting(tensor, writing=True), 2))
+        return found[0] if len(found) == 1 and found[0].place < reader.place else None
+
+    def is_private(self, tensor: Tensor, *nodes: Node) -> bool:
+        """Whether it is scratch that only these nodes use."""
+        return is_own(tensor) and all(node in nodes for node in self._meeting(tensor, writing=False))
+
+    def _meeting(self, tensor: Tensor, writing: bool, between: Sequence[Place] = ()) -> Iterator[Node]:
+        """The nodes that write a part of it, or that use one. `between` includes its ends."""
+        for buffer in self._aliases.get(tensor.buffer) or (tensor.buffer,):
+            for node in (self._writers if writing else self._users)[buffer]:
+                if not between or min(between) <= node.place <= max(between):
+                    views = node.writes if writing else node.tensors.values()
+                    if any(view.buffer == buffer and self._clash(view, tensor) for view in views):
+                        yield node
+
+    def _clash(self, first: Tensor, second: Tensor) -> bool:
+        if first.buffer == second.buffer:
+            return meet(first, second)
+        return first.buffer in self._aliases.get(second.buffer, ())
+
+    def is_undisturbed(
+        self, tensor: Tensor, between: Sequence[Place], but: Collection[Node], by_reads: bool = False
+    ) -> bool:
+        """Whether no other node between those places writes a part of it, nor `by_reads` reads one."""
+        return all(node in but for node in self._meeting(tensor, not by_reads, between))
+
+    def can_move(self, node: Node, place: Place, but: Collection[Node]) -> bool:
+        """Whether it could run at `place`, as far as the nodes other than `but` are concerned."""
+        between = node.place, place
+        return (
+            node.stage == place[0]
+            and all(self.is_undisturbed(tensor, between, but) for tensor in node.reads.values())
+            and all(self.is_undisturbed(tensor, between, but, by_reads=True) for tensor in node.writes)
+        )
+
+    def can_reread(self, tensor: Tensor, first: Node, then: Node) -> bool:
+        """Whether `then` would find in it what `first` did."""
+        is_there = is_own(tensor) or tensor.buffer in self._readable[then.stage]
+        return is_there and self.is_undisturbed(tensor, (first.place, then.place), (then,))
+
+    def allows(self, problem: Problem, options: Options) -> bool:
+        """Whether it is a valid problem, which spoils none of its own inputs, and which some backend takes."""
+        if options.algorithm or options.pinned:  # The caller has asked for a kernel of the problem as it was.
+            return False
+        try:
+            problem._check()
+        except ValueError:
+            return False
+        return self._is_sound(problem) and bool(Offers(problem, self._graph.device, options.backend).candidates)
+
+    def _is_sound(self, problem: Problem) -> bool:
+        by_buffer = defaultdict(list)
+        for name, tensor in problem.tensors.items():
+            by_buffer[tensor.buffer].append((name, tensor))
+        for name, written in (item for item in problem.tensors.items() if problem.writes(item[0])):
+            for buffer in self._aliases.get(written.buffer) or (written.buffer,):
+                for other, tensor in by_buffer[buffer]:
+                    in_turn = isinstance(problem, Map | Reduce) or other.partition(".")[0] in ("residual", "inputs")
+                    in_place = in_turn and not problem.writes(other) and coincide(tensor, written)
+                    if other != name and not in_place and self._clash(tensor, written):
+                        return False
+        return True
+
+    def fuse(self, nodes: Sequence[Node], problem: Problem) -> Node | None:
+        """Put one problem where the last of the nodes is, or else the first, if that changes nothing."""
+        options = nodes[0].options
+        if any(node.options != options for node in nodes):
+            return None
+        for place in dict.fromkeys(pick(node.place for node in nodes) for pick in (max, min)):
+            if all(node.place == place or self.can_move(node, place, nodes) for node in nodes):
+                if not self.allows(problem, options):
+                    return None
+                for node in nodes:
+                    self.remove(node)
+                return self.add(problem, options, place)
+        return None
+
+    def moved(self, old: Tensor, new: Tensor, nodes: Collection[Node]) -> dict[Node, Problem] | None:
+        """The nodes' problems, with what they have in the buffer of `old` in `new`. None if one cannot."""
+        problems = {}
+        for node in nodes:
+            views = {name: translated(t, old, new) for name, t in node.tensors.items() if t.buffer == old.buffer}
+            if None in views.values():
+                return None
+            problems[node] = node.problem.with_tensors(views)
+        return problems if all(self.allows(problem, node.options) for node, problem in problems.items()) else None
+
+    def rewrite(self, problems: dict[Node, Problem]) -> None:
+        """Nothing is checked."""
+        for node, problem in problems.items():
+            self.remove(node)
+            self.add(problem, node.options, node.place)

@@ -1,0 +1,170 @@
+"""The table of fusions. A row looks at a node and at the one that makes one of its inputs."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+from .._ops.conv.problems import Conv, ConvBackwardInput
+from .._ops.elementwise.problems import Map
+from .._ops.norm.problems import BatchNorm, BatchNormBackward
+from .._ops.pool.problems import MaxPool, MaxPoolBackward
+from ..backend import IDENTITY, Activation, Expr, Tensor
+from ..backend._rules import MAX_COMPACT_TAPS
+from ..backend.activations import DEFAULT_PARAMETERS, KINDS
+from ..backend.expr import activated, sloped
+from ..backend.planner import scratch
+from .draft import Draft, Node
+from .views import coincide, innermost, is_broadcast, is_packed, is_whole, reindexed
+
+
+class Fusion(NamedTuple):
+    """`apply(draft, first, then, tensor)` returns whether it changed the draft. `then` reads `tensor` from `first`."""
+
+    first: Any
+    then: Any
+    apply: Callable[[Draft, Node, Node, Tensor], Any]
+
+
+def apply_fusions(draft: Draft, table: list[Fusion]) -> None:
+    """Until none applies. One may open the way for another far off, as the backward pass does for the forward."""
+    changed = True
+    while changed:
+        changed = False
+        for first, then, apply in table:
+            for node in draft.nodes(then):
+                sources = ((draft.producer(tensor, node), tensor) for tensor in node.reads.values())
+                changed |= any(s and isinstance(s.problem, first) and apply(draft, s, node, t) for s, t in sources)
+
+
+def _activation_of(term: Expr) -> Activation | None:
+    """The built-in activation whose value or slope this is."""
+    if term.op not in ("activate", "slope") or term.arguments[-2].op != "number":
+        return None
+    build = activated if term.op == "activate" else sloped
+    offered = (Activation(kind, term.arguments[-2].detail if kind in DEFAULT_PARAMETERS else 0.0) for kind in KINDS)
+    return next((activation for activation in offered if build(activation, *term.arguments[:-2]) is term), None)
+
+
+def _operands(problem: Map, terms: tuple[Expr, ...]) -> list[Tensor] | None:
+    """If the terms are all plain inputs, of the dtype of the only result."""
+    tensors = [problem.inputs[term.detail] for term in terms if term.op == "operand"]
+    alike = len(tensors) == len(terms) and all(tensor.dtype == problem.results[0].dtype for tensor in tensors)
+    return tensors if alike else None
+
+
+def _addend(problem: Map, term: Expr, tensor: Tensor) -> Tensor | None:
+    """What the term adds to `tensor`."""
+    pair = _operands(problem, term.arguments) if term.op == "add" else None
+    others = [other for other in pair or () if other.buffer != tensor.buffer]
+    return others[0] if len(others) == 1 and any(coincide(tensor, other) for other in pair or ()) else None
+
+
+def into_epilogue(draft: Draft, first: Node, then: Node, tensor: Tensor) -> Any:
+    """A layer takes in the bias or the residual that is added to its result, and the activation after that."""
+    layer, after = first.problem, then.problem
+    if (
+        layer.activation != IDENTITY
+        or getattr(layer, "accumulate", False)
+        or not draft.is_private(layer.y, first, then)
+    ):
+        return None
+    activation = _activation_of(after.expr) if after.expr.op == "activate" else None
+    term = after.expr.arguments[0] if activation else after.expr
+    changes = {"y": reindexed(layer.y, tensor, after.results[0]), "activation": activation or IDENTITY}
+    if (addend := _addend(after, term, tensor)) and (added := reindexed(layer.y, tensor, addend)):
+        if not any(added.strides[:1] + added.strides[2:]) and layer.bias is None:
+            changes["bias"] = added.view(added.shape[1:2], added.strides[1:2])
+        elif layer.residual is None and not is_broadcast(added) and innermost(added) == innermost(layer.y):
+            changes["residual"] = added
+        else:
+            return None
+    elif not (activation and (alone := _operands(after, (term,))) and coincide(alone[0], tensor)):
+        return None
+    return changes["y"] and draft.fuse([first, then], replace(layer, **changes))
+
+
+def slope_into_norm(draft: Draft, first: Node, then: Node, tensor: Tensor) -> Any:
+    """Batch norm's gradient takes in that of the activation after it."""
+    slope, norm = first.problem, then.problem
+    activation = _activation_of(slope.expr) if slope.expr.op == "slope" else None
+    if not activation or tensor is not norm.dy or norm.activation != IDENTITY or norm.dresidual:
+        return None
+    views = [reindexed(tensor, slope.results[0], t) for t in _operands(slope, slope.expr.arguments[:2]) or ()]
+    if not views or not all(view and not is_broadcast(view) for view in views):
+        return None
+    dresidual = None if draft.is_private(tensor, first, then) else tensor
+    return draft.fuse([first, then], replace(norm, dy=views[0], y=views[1], dresidual=dresidual, activation=activation))
+
+
+def recompute_gate(draft: Draft, first: Node, then: Node, tensor: Tensor) -> Any:
+    """Batch norm's gradient finds the activation's input from `x`, so that it need not be kept or read."""
+    forward, norm = first.problem, then.problem
+    shows = forward.activation == IDENTITY or (
+        forward.activation == norm.activation and norm.activation.slope_shows_in_output
+    )
+    if tensor is not norm.y or not shows or forward.residual or norm.dresidual:
+        return None
+    if not all(coincide(getattr(forward, name), getattr(norm, name)) for name in ("x", "y", "mean", "rstd", "weight")):
+        return None
+    if not all(draft.can_reread(t, first, then) for t in (forward.x, forward.weight, forward.bias) if t):
+        return None
+    statistics_stay = all(draft.producer(t, then) is first for t in (norm.mean, norm.rstd))
+    return statistics_stay and draft.fuse([then], replace(norm, y=None, bias=forward.bias))
+
+
+def compact_indices(draft: Draft, first: Node, then: Node, tensor: Tensor) -> Any:
+    """A maximum's place in its window takes one byte, where that in the plane takes eight."""
+    pool, gradient = first.problem, then.problem
+    if (
+        tensor.dtype != "int64"
+        or not pool.window
+        or pool.window != gradient.window
+        or pool.window.taps > MAX_COMPACT_TAPS
+    ):
+        return None
+    if (
+        not coincide(tensor, pool.indices)
+        or not draft.is_private(tensor, first, then)
+        or pool.x.shape != gradient.dx.shape
+    ):
+        return None
+    indices = scratch(tensor.shape, "uint8", pool.y.order)
+    problems = {node: replace(node.problem, indices=indices) for node in (first, then)}
+    if allowed := all(draft.allows(problem, node.options) for node, problem in problems.items()):
+        draft.rewrite(problems)
+    return allowed
+
+
+def accumulate_gradient(draft: Draft, first: Node, then: Node, tensor: Tensor) -> Any:
+    """Where two gradients are summed, an input gradient is added to the other in place."""
+    gradient, total = first.problem, then.problem
+    other, result = _addend(total, total.expr, tensor), total.results[0]
+    if not other or gradient.accumulate or not draft.is_private(gradient.dx, first, then) or not is_whole(result):
+        return None
+    if not is_whole(other) or other.strides != result.strides or len(draft.writers(result.buffer)) > 1:
+        return None
+    users, stages = draft.users(other.buffer), {node.stage for node in draft.writers(other.buffer)}
+    if stages != {then.stage} or any(node.place > then.place for node in users) or first.options != then.options:
+        return None
+    dx = reindexed(gradient.dx, tensor, other)
+    if not dx or not is_packed(dx) or not draft.can_move(first, then.place, (first, then)):
+        return None
+    fused = replace(gradient, dx=dx, accumulate=True)
+    later = draft.moved(result, other, [node for node in draft.users(result.buffer) if node is not then])
+    if later is None or not draft.allows(fused, first.options):
+        return None
+    draft.remove(first)
+    draft.rewrite({then: fused} | later)
+    return True
+
+
+# These come before elementwise chains are fused, so each Map is still a single op.
+FUSIONS = [
+    Fusion(Map, BatchNormBackward, slope_into_norm),
+    Fusion(BatchNorm, BatchNormBackward, recompute_gate),
+    Fusion(Conv | BatchNorm, Map, into_epilogue),
+    Fusion(MaxPool, MaxPoolBackward, compact_indices),
+    Fusion(ConvBackwardInput, Map, accumulate_gradient),
+]

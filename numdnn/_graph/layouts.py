@@ -1,0 +1,56 @@
+"""The pass that chooses one memory order for the graph's own images."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable
+
+from .._ops.conv.problems import Conv, ConvBackwardInput, ConvBackwardWeight
+from .._ops.elementwise.problems import Map, Reduce, Transform, Zero
+from ..backend import CHANNELS_LAST, Order, Tensor
+from ..backend.planner import scratch
+from .draft import Draft, Node
+from .views import is_broadcast, is_own, is_whole, translated
+
+_IMAGE_AXES, _WEIGHT_AXES = 5, 6
+
+
+def choose_layouts(draft: Draft) -> None:
+    """Dense convolutions want their channels last. That order spreads from them, through the nodes that share it."""
+    pending: list[tuple[Tensor, Order]] = []
+    for node in draft.nodes(Conv | ConvBackwardInput | ConvBackwardWeight):
+        weight = next(tensor for tensor in node.tensors.values() if tensor.ndim == _WEIGHT_AXES)
+        if weight.shape[2] > 1:
+            pending += [(tensor, CHANNELS_LAST) for tensor in _alike(node)]
+    homes: dict[Hashable, tuple[Tensor, Tensor]] = {}
+    for tensor, order in pending:  # It grows.
+        if not is_own(tensor) or tensor.buffer in homes:
+            continue
+        views = [
+            (node, view) for node in draft.users(tensor.buffer) for view in _alike(node) if view.buffer == tensor.buffer
+        ]
+        # A slice has the axes of the whole.
+        whole = (
+            tensor
+            if is_whole(tensor)
+            else next((v for _, v in views if is_whole(v) and v.strides == tensor.strides), None)
+        )
+        if whole is None:
+            continue
+        homes[tensor.buffer] = whole, scratch(whole.shape, whole.dtype, order)
+        for node, view in views:
+            if (new := translated(view, *homes[tensor.buffer])) and _tells_order(new, _alike(node)):
+                pending += [(other, new.order) for other in _alike(node)]
+    for old, new in homes.values():
+        if old.strides != new.strides and (problems := draft.moved(old, new, draft.users(old.buffer))):
+            draft.rewrite(problems)
+
+
+def _alike(node: Node) -> list[Tensor]:
+    """The tensors that its kernels would have in one order."""
+    is_elementwise = isinstance(node.problem, Map | Reduce | Transform | Zero)
+    return [t for t in node.tensors.values() if not is_broadcast(t) and (is_elementwise or t.ndim == _IMAGE_AXES)]
+
+
+def _tells_order(tensor: Tensor, others: list[Tensor]) -> bool:
+    """An axis of size 1 has no place in an order."""
+    return all(size > 1 or all(other.shape[axis] == 1 for other in others) for axis, size in enumerate(tensor.shape))
