@@ -38,7 +38,7 @@ def empty(shape: Any, dtype: Any = "float32", device: Any = "cpu") -> Array:
     """A contiguous Array with arbitrary contents.
 
     shape: a size, or a tuple of sizes.
-    dtype: a float type, int8, uint8, int32 or int64, by name or as any library's dtype.
+    dtype: a float type, bool, int8, uint8, int32 or int64, by name or as any library's dtype.
     device: "cpu", "cuda" or "cuda:1".
     """
     return allocate(integers("shape", shape), dtype_name(dtype), device)

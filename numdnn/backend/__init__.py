@@ -11,6 +11,7 @@ from .activations import IDENTITY, Activation, Formula, formula
 from .cache import Recipe, machine_code
 from .contract import ENTRY_POINT_GROUP, Backend, Candidate, Device, Memory, Proposals, Refusal
 from .elementary import Arithmetic, Elementary
+from .evaluator import evaluate, separated
 from .expr import Expr
 from .families import Families
 from .plan import Launch, Plan, Step
@@ -34,6 +35,6 @@ __all__ = [
     "CHANNELS_FIRST", "CHANNELS_LAST", "ENTRY_POINT_GROUP", "FLOATS", "IDENTITY", "ITEMSIZES",
     "Activation", "Arithmetic", "Backend", "Candidate", "Device", "Elementary", "Expr", "Families", "Formula",
     "Launch", "Memory", "Order", "Plan", "Planner", "Problem", "Proposals", "Recipe", "Refusal", "Step",
-    "Tensor", "Tensors", "Window", "accumulator_dtype", "coalesce", "expr", "formula", "kernel_key", "machine_code",
-    "source_digest", "sum_dtype",
+    "Tensor", "Tensors", "Window", "accumulator_dtype", "coalesce", "evaluate", "expr", "formula", "kernel_key",
+    "machine_code", "separated", "source_digest", "sum_dtype",
 ]  # fmt: skip

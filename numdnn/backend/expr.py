@@ -29,9 +29,9 @@ def _each(names: str, primitive: Primitive) -> dict[str, Primitive]:
 # Each means what NumPy's function of that name does. Integers wrap, and dividing one by 0 gives 0.
 PRIMITIVES = {
     **_each("negative absolute sign", Primitive(1, "int64")),
-    **_each("add subtract multiply maximum minimum floor_divide remainder", Primitive(2, "int64")),
+    **_each("add subtract multiply maximum minimum floor_divide remainder fmod", Primitive(2, "int64")),
     **_each("sqrt exp expm1 log log1p sin cos erf floor ceil rint trunc", Primitive(1, "float32")),
-    **_each("divide power", Primitive(2, "float32")),
+    **_each("divide power copysign", Primitive(2, "float32")),
     **_each("less less_equal equal not_equal", Primitive(2, "int64", is_test=True)),
     **_each("bitwise_and bitwise_or bitwise_xor", Primitive(2, "bool", "int64")),
     **_each("left_shift right_shift", Primitive(2, "int64", "int64")),
@@ -137,6 +137,27 @@ class Expr:
     def __le__(self, other: Term) -> Expr:
         return apply("less_equal", self, other)
 
+    def __gt__(self, other: Term) -> Expr:
+        return apply("less", other, self)
+
+    def __ge__(self, other: Term) -> Expr:
+        return apply("less_equal", other, self)
+
+    def __abs__(self) -> Expr:
+        return apply("absolute", self)
+
+    def __and__(self, other: Term) -> Expr:
+        return apply("bitwise_and", self, other)
+
+    def __or__(self, other: Term) -> Expr:
+        return apply("bitwise_or", self, other)
+
+    def __xor__(self, other: Term) -> Expr:
+        return apply("bitwise_xor", self, other)
+
+    def __invert__(self) -> Expr:
+        return apply("invert", self)
+
     __radd__, __rmul__ = __add__, __mul__
 
     def __repr__(self) -> str:
@@ -180,7 +201,7 @@ def number(value: float, dtype: str) -> Expr:
 
 
 def cast(term: Expr, dtype: str) -> Expr:
-    """Floats round to nearest even. Towards integers they are truncated, and integers wrap."""
+    """Floats round to nearest even. Towards integers they are truncated, or -2**63 past int64. Integers wrap."""
     return term if dtype == term.type else Expr("cast", type_for(dtype), (term,), dtype)
 
 
@@ -197,6 +218,10 @@ def apply(op: str, *arguments: Term, detail: str | None = None) -> Expr:
         raise TypeError(f"{op} cannot take {', '.join(map(_type_of, arguments))}")
     promoted = (*(_as(term, "bool") for term in conditions), *(_as(term, kind) for term in values))
     return Expr(op, "bool" if is_test else kind, promoted, detail)
+
+
+def where(condition: Term, chosen: Term, other: Term) -> Expr:
+    return apply("where", condition, chosen, other)
 
 
 def activated(activation: Activation, x: Expr) -> Expr:

@@ -54,6 +54,6 @@ def test_inference_mode_and_empty_tensors(torch):
 
 def test_tensors_without_plain_values_are_refused(torch):
     negated = torch.ones(3, dtype=torch.complex64).conj().imag
-    for x in (torch.ones(3, device="meta"), torch.ones(3).to_sparse(), negated, torch.ones(3, dtype=torch.bool)):
+    for x in (torch.ones(3, device="meta"), torch.ones(3).to_sparse(), negated, torch.ones(3, dtype=torch.int16)):
         with pytest.raises(numdnn.ArgumentTypeError, match="x is"):
             numdnn.activation(x, "relu")

@@ -86,7 +86,7 @@ CALLS |= {op: arguments_of(plain_case(op)) for op in ops_beyond(CALLS)}
 FUNCTIONS = [name for name in numdnn.__all__ if inspect.isfunction(getattr(numdnn, name))]
 POSITIVE = {"stride", "dilation", "groups", "num_groups", "kernel_size", "output_size", "size", "threads"}
 ANY_DEVICE = {"asarray", "capture", "constant", "copy"}
-NONSENSE = [object(), "non sense", b"1", {"a": 1}, 1j, math.nan, [[object()]], np.array([None, 1]), np.ones(3, bool)]
+NONSENSE = [object(), "non sense", b"1", {"a": 1}, 1j, math.nan, [[object()]], np.array([None, 1]), np.ones(3, "i2")]
 EDGES = [None, (), 0, -1, 0.5, 7, 2**50, 2**63, -(2**63), 10**400, (1,) * 70]
 
 

@@ -52,7 +52,7 @@ def test_zeros(shape, dtype):
         (((2**40, 2**40),), numdnn.ArgumentError, "too large"),
         (((2**29, 2**29),), numdnn.OutOfMemoryError, "cannot allocate"),
         ((2.5,), numdnn.ArgumentTypeError, "shape=2.5"),
-        ((2, "bool"), numdnn.ArgumentTypeError, "dtype is bool"),
+        ((2, "int16"), numdnn.ArgumentTypeError, "dtype is int16"),
         ((2, "float32", "GPU 0"), numdnn.ArgumentError, "device='GPU 0'"),
         ((2, "float32", "cpu:1"), numdnn.DeviceError, "no device 'cpu:1'"),
         ((2, "float32", "tpu"), numdnn.DeviceError, "no backend for device 'tpu:0'"),

@@ -33,9 +33,7 @@ def _value(term: Expr, arguments: list[np.ndarray], inputs: Sequence[np.ndarray]
         case "index":
             return np.arange(math.prod(shape)).reshape(shape)
         case "cast":
-            return (
-                rounded(arguments[0] * 1.0, term.detail) if term.detail in FORMATS else arguments[0].astype(term.detail)
-            )
+            return _cast(arguments[0], term.detail)
         case "erf":
             return np.vectorize(math.erf, [float])(arguments[0])
         case "activate" if term.detail == "clamp":
@@ -49,3 +47,11 @@ def _value(term: Expr, arguments: list[np.ndarray], inputs: Sequence[np.ndarray]
         case "slope":
             return activations.gradient(Activation(term.detail, arguments[2]), *arguments[:2])  # type: ignore[arg-type]
     return getattr(np, term.op)(*arguments)
+
+
+def _cast(x: np.ndarray, dtype: str) -> np.ndarray:
+    if dtype in FORMATS:
+        return x.astype(dtype) if dtype == "float32" else rounded(x * 1.0, dtype)
+    if dtype != "bool" and x.dtype == float:
+        x = np.where(abs(x) < 2.0**63, x, -(2.0**63)).astype("int64")
+    return x.astype(dtype)
