@@ -1,0 +1,61 @@
+"""Region: what AOTAutograd calls in place of a graph. It finds or makes the Program for a call."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable, Hashable, Mapping
+from typing import Any
+
+import torch
+from torch.utils._python_dispatch import _disable_current_modes
+
+from ..._runtime import state
+from .lowering import Lowering
+from .program import Program
+from .settings import Settings
+from .sizes import Sizes
+from .traced import Traced
+
+MOST_PROGRAMS = 64  # For one graph. Those that were used least lately go first.
+
+
+class _Witness(threading.local):
+    programs: list[Program] | None = None  # Those that run while `explain` listens.
+
+
+witness = _Witness()
+
+
+def _boxed(function: Callable[[list[Any]], Any]) -> Any:
+    """Tell AOTAutograd to pass one list, which the function may empty."""
+    vars(function)["_boxed_call"] = True
+    return function
+
+
+class Region:
+    def __init__(self, traced: Traced, fixed: Mapping[str, Any]) -> None:
+        self._traced, self._fixed = traced, fixed
+        self._readers = list(traced.symbols.values())
+        self._programs: dict[Hashable, Program] = {}
+
+    @_boxed
+    def forward(self, inputs: list[Any]) -> list[Any]:
+        key = Settings.now(), *[read(inputs) for read in self._readers]
+        self._programs[key] = program = self._programs.pop(key, None) or self._plan(*key)
+        if witness.programs is not None:
+            witness.programs.append(program)
+        return program.forward(inputs)
+
+    @_boxed
+    def backward(self, inputs: list[Any]) -> list[Any]:
+        return inputs[0].program.backward(inputs)
+
+    def _plan(self, settings: Settings, *values: int) -> Program:
+        traced, settings = self._traced, settings.resolved(self._fixed)
+        sizes = Sizes(dict(zip(traced.symbols, values, strict=True)), traced.device)
+        if traced.device.type == "cuda" and torch.cuda.is_current_stream_capturing():  # Nothing can be timed.
+            settings = settings._replace(options=settings.options._replace(tune=False))
+        with state.lock, _disable_current_modes():
+            for key in list(self._programs)[: 1 - MOST_PROGRAMS]:
+                self._programs.pop(key, None)
+            return Program(Lowering(traced, sizes, settings), traced.guarded)

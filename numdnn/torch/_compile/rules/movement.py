@@ -1,0 +1,147 @@
+"""Views, copies, casts and constants."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch.utils._pytree import tree_leaves
+
+from ....backend import Tensor
+from ....backend.planner import Scratch
+from ..site import RULES, Site, require, rule
+from ..traced import value_of
+
+
+@rule("alias detach")
+def same(site: Site, x: Tensor) -> None:
+    site.results = [x]
+
+
+@rule("""
+    view.default _unsafe_view _reshape_alias permute t transpose.int expand squeeze unsqueeze slice.Tensor select.int
+    split.Tensor split_with_sizes unsafe_split.Tensor unsafe_split_with_sizes unbind.int diagonal.default unfold
+""")
+def view(site: Site, x: Tensor, *_: Any) -> None:
+    """Every value has the strides that it was traced with, so the trace says what any view of it is."""
+    start = value_of(site.node.all_input_nodes[0]).storage_offset()
+    shifts = [site.sizes.number(y.storage_offset() - start) for y in tree_leaves(value_of(site.node))]
+    site.results = [x.view(y.shape, y.strides, shift) for y, shift in zip(site.results, shifts, strict=True)]
+
+
+@rule("as_strided")
+def as_strided(site: Site, x: Tensor, shape: Any, strides: Any, offset: int | None) -> None:
+    require(not offset and not x.offset and x.is_dense(x.order), "it does not begin where a dense tensor does")
+    require(offset is None or isinstance(x.buffer, Scratch), "it counts from the start of the caller's storage")
+    require(site.result.span[1] <= x.nbytes, "it reaches beyond its input")
+    site.results = [x.view(shape, strides)]
+
+
+@rule("clone _to_copy lift_fresh_copy")
+def copy(site: Site, x: Tensor, *_: Any) -> None:
+    site.copy(x, site.result)
+
+
+RULES[torch.ops.prims.convert_element_type] = copy
+
+
+@rule("copy.default fill.Tensor")
+def overwritten(site: Site, _: Tensor, source: Tensor, *__: Any) -> None:
+    require(source.ndim <= site.result.ndim, "its source has more axes")
+    site.copy(source, site.result)
+
+
+@rule("copy_.default")
+def update(site: Site, x: Tensor, source: Tensor, _: bool) -> None:
+    """How a graph ends that changes one of its inputs."""
+    if (source, source.buffer, source.offset) != (x, x.buffer, x.offset):
+        require(source.buffer != x.buffer and source.ndim <= x.ndim, "it copies within one tensor")
+        site.copy(source, x)
+    site.results = [x]
+
+
+def _fill(site: Site, value: float, part: Tensor | None = None) -> None:
+    require(not isinstance(value, complex), "a number is complex")
+    if (part := part or site.result).size:
+        site.map(part, lambda: value)
+
+
+for _names, _value in {
+    "zeros zeros_like new_zeros zero empty.memory_format empty_like new_empty": lambda *_: 0,
+    "ones ones_like new_ones": lambda *_: 1,
+    "scalar_tensor": lambda value, *_: value,
+    "full.default full_like fill.Scalar": lambda _, value, *__: value,
+    "new_full": lambda _, __, value, *___: value,
+    "empty_strided new_empty_strided": lambda *_: 0,
+}.items():
+    rule(_names)(lambda site, *arguments, value=_value: _fill(site, value(*arguments)))
+
+
+@rule("cat.default")
+def cat(site: Site, parts: list[Tensor], axis: int) -> None:
+    start = 0
+    for part in (part for part in parts if part.size):
+        site.copy(part, site.result.slice(axis, start, part.shape[axis]))
+        start += part.shape[axis]
+
+
+@rule("constant_pad_nd")
+def pad(site: Site, x: Tensor, padding: list[int], value: float) -> None:
+    """Negative padding crops."""
+    inside = site.result
+    for axis, before, after in zip(range(-1, -x.ndim - 1, -1), padding[::2], padding[1::2], strict=False):
+        count = x.shape[axis] + min(before, 0) + min(after, 0)
+        require(count > 0, "nothing of its input is left")
+        _fill(site, value, inside.slice(axis, 0, max(before, 0)))
+        _fill(site, value, inside.slice(axis, max(before, 0) + count, max(after, 0)))
+        x, inside = x.slice(axis, max(-before, 0), count), inside.slice(axis, max(before, 0), count)
+    site.copy(x, inside)
+
+
+def _scatter(site: Site, x: Tensor | None, source: Tensor, axis: int, chosen: slice) -> None:
+    """`x`, or zeros, with `source` at the chosen indices. No element is written twice unless those have gaps."""
+    size = site.result.shape[axis]
+    indices = range(size)[chosen]
+    for start, stop in ((0, indices.start), (indices.stop, size)) if indices and indices.step == 1 else [(0, size)]:
+        rest = site.result.slice(axis, start, stop - start)
+        site.copy(x.slice(axis, start, stop - start), rest) if x else _fill(site, 0, rest)
+    site.copy(source, site.result.slice(axis, indices.start, len(indices), indices.step))
+
+
+@rule("slice_scatter")
+def slice_scatter(site: Site, x: Tensor | None, source: Tensor, axis: int, *bounds: int | None) -> None:
+    _scatter(site, x, source, axis, slice(*bounds))
+
+
+@rule("select_scatter")
+def select_scatter(site: Site, x: Tensor | None, source: Tensor, axis: int, index: int) -> None:
+    shape = list(site.result.shape)
+    shape[axis] = 1
+    _scatter(site, x, source.reshape(*shape), axis, slice(index, index + 1 or None))
+
+
+rule("slice_backward")(lambda site, dy, _, *others: slice_scatter(site, None, dy, *others))
+rule("select_backward")(lambda site, dy, _, *others: select_scatter(site, None, dy, *others))
+
+
+@rule("as_strided_scatter")
+def as_strided_scatter(site: Site, x: Tensor, source: Tensor, shape: Any, strides: Any, offset: int | None) -> None:
+    """The gradient of a global average pool's `as_strided`, which covers its input."""
+    y, part = site.result, site.result.view(shape, strides)
+    covers = not offset and part.size == y.size and part.is_dense(part.order) and y.is_dense(y.order)
+    require(covers and x.strides == y.strides, "it does not cover its input")
+    site.copy(source, part)
+
+
+@rule("flip")
+def flip(site: Site, x: Tensor, axes: list[int]) -> None:
+    for axis in axes if x.ndim else ():
+        x = x.slice(axis, x.shape[axis] - 1, x.shape[axis], -1)
+    site.copy(x, site.result)
+
+
+@rule("repeat")
+def repeat(site: Site, x: Tensor, counts: list[int]) -> None:
+    sizes = (1,) * (len(counts) - x.ndim) + x.shape
+    tiles = site.result.reshape(*(n for pair in zip(counts, sizes, strict=True) for n in pair))
+    site.copy(x.reshape(*(n for size in sizes for n in (1, size))), tiles)

@@ -1,0 +1,116 @@
+"""Site: one ATen op as its rule sees it, and the table of rules."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch.fx import Node
+
+from ..._arrays.library import Facts
+from ..._errors import UnsupportedError
+from ..._ops import registry
+from ..._runtime.choosing import Task
+from ..._runtime.description import Description, Op, describe
+from ...backend import Expr, Order, Problem, Tensor, Tensors
+from ...backend.expr import cast, number, operand, type_for
+from ...backend.planner import scratch
+from ...backend.problems.elementwise import Map
+from .settings import Settings
+from .sizes import Sizes
+from .traced import Traced
+
+Rule = Callable[..., Any]
+
+RULES: dict[Any, Rule] = {}
+
+
+def rule(names: str) -> Callable[[Rule], Rule]:
+    """Registers `function(site, *arguments)` for some of ATen's ops, or for overloads such as `sum.dim_IntList`.
+
+    It gets all the schema's arguments in order, and adds problems that write `site.results`, whose entries it may
+    replace. If it raises one of the core's errors, the op is left to PyTorch.
+    """
+
+    def register(function: Rule) -> Rule:
+        RULES.update({operator.attrgetter(name)(torch.ops.aten): function for name in names.split()})
+        return function
+
+    return register
+
+
+class Context(NamedTuple):
+    """What the sites of one graph share."""
+
+    traced: Traced
+    sizes: Sizes
+    settings: Settings
+    unrounded: dict[Hashable, Tensor]  # For a buffer of a norm's statistics, the wider values that it was rounded from.
+
+
+def require(condition: object, reason: str) -> None:
+    if not condition:
+        raise UnsupportedError(reason)
+
+
+class Site:
+    def __init__(self, node: Node, results: list[Any], context: Context) -> None:
+        self.node, self.results = node, results  # They are scratch, laid out as eager PyTorch would have them.
+        self.traced, self.sizes, self._settings, self.unrounded = context
+        self.tasks: list[Task] = []
+        self._options = self._settings.options
+
+    @property
+    def result(self) -> Tensor:
+        return self.results[0]
+
+    def users(self, place: int) -> list[Node]:
+        """The ops that read one of several results."""
+        parts = [user for user in self.node.users if user.args[1] == place]
+        return [user for part in parts for user in self.traced.users(part)]
+
+    def wanted(self, place: int) -> Tensor | None:
+        return self.results[place] if self.users(place) else None
+
+    def follow(self, flag: str) -> None:
+        """Heed PyTorch's TF32 flag for "conv" or "matmul"."""
+        applies = self.traced.device.type == "cuda" and any(t and t.dtype == "float32" for t in self.results)
+        if applies and self._options.precision == "default" and getattr(self._settings, flag) == "tf32":
+            self._options = self._options._replace(precision="tf32")
+
+    def run(self, problem: Problem) -> None:
+        self.tasks.append(Task(problem, self._options))
+
+    def map(self, result: Tensor, function: Callable[..., Expr | float], *inputs: Tensor) -> Tensor:
+        """Write `function(*inputs)`, which broadcast, to `result`."""
+        term = function(*(operand(place, x.dtype) for place, x in enumerate(inputs)))
+        term = cast(term, type_for(result.dtype)) if isinstance(term, Expr) else number(term, result.dtype)
+        self.run(Map(inputs=Tensors(x.broadcast(result.shape) for x in inputs), results=Tensors([result]), expr=term))
+        return result
+
+    def copy(self, x: Tensor, result: Tensor) -> Tensor:
+        return self.map(result, lambda x: x, x) if result.size else result
+
+    def dense(self, x: Any, dtype: str | None = None, order: Order | None = None) -> Any:
+        """`x`, or a copy if it has gaps, another order or another dtype. None stays None."""
+        if x is None or (x.is_dense(order) and dtype in (None, x.dtype)):
+            return x
+        return self.copy(x, scratch(x.shape, dtype or x.dtype, order))
+
+    def call(self, name: str, inputs: Sequence[Tensor | None], *attributes: Any) -> None:
+        """One of the core's ops, into the first result."""
+        self.tasks += self._describe(registry.entry(name).op, [*inputs, self.result], attributes).tasks
+
+    def pull(self, name: str, inputs: Sequence[Any], *attributes: Any, dy: Tensor, saved: Any, **wanted: Any) -> None:
+        """Gradients of that call, into the tensors in `wanted`. Of `inputs` only the layouts matter."""
+        pullback = self._describe(registry.entry(name).op, inputs, attributes, save=True).pullback
+        assert pullback is not None
+        needs = tuple(field for field, tensor in wanted.items() if tensor is not None)
+        tensors = [dy, *saved, *map(wanted.get, pullback.op.fields)]
+        self.tasks += self._describe(pullback.op, tensors, (needs, *pullback.attributes)).tasks
+
+    def _describe(self, op: Op, tensors: Sequence[Tensor | None], attributes: Any, save: bool = False) -> Description:
+        facts = [tensor and Facts(tensor, "", True) for tensor in tensors]
+        return describe(op, facts, attributes, False, save, self._options)

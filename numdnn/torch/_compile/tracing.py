@@ -1,0 +1,106 @@
+"""From Dynamo's graph to Regions, through AOTAutograd, whose wrappers look after aliasing and mutation."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import sympy
+import torch
+from torch._dynamo import compiled_autograd
+from torch._dynamo.backends.common import aot_autograd
+from torch._functorch import partitioners
+from torch._functorch._aot_autograd.utils import top_saved_tensors_hooks
+from torch.fx import Graph, GraphModule, Node
+from torch.fx.experimental.sym_node import SymNode
+from torch.utils._python_dispatch import is_traceable_wrapper_subclass
+from torch.utils._pytree import tree_leaves
+
+from .. import _library
+from .decompositions import DECOMPOSITIONS, composites
+from .randomness import seeded
+from .region import Region
+from .traced import Traced, outputs_of
+
+
+def compiled(module: GraphModule, inputs: Sequence[Any], fixed: Mapping[str, Any]) -> Callable[..., Any]:
+    may_join, joined = _may_join(module), list[Region]()
+
+    def partition(joint: GraphModule, examples: Any, *, num_fwd_outputs: int, **others: Any) -> Any:
+        # Only the second partitioner honours checkpoints in a graph that updates buffers.
+        tagged = partitioners.has_recomputable_ops(joint)
+        split = partitioners.min_cut_rematerialization_partition if tagged else partitioners.default_partition
+        forward, backward = split(seeded(joint), examples, num_fwd_outputs=num_fwd_outputs, **others)
+        if not may_join:
+            return forward, backward
+        joined.append(Region(Traced(forward, backward, num_fwd_outputs), fixed))
+        return _stand_ins(forward, backward, num_fwd_outputs)
+
+    def forward(graph: GraphModule, _: Any) -> Any:
+        return joined[0].forward if joined else Region(Traced(graph), fixed).forward
+
+    def backward(graph: GraphModule, _: Any) -> Any:
+        return joined[0].backward if joined else Region(Traced(graph, guarded=False), fixed).forward
+
+    trace = aot_autograd(
+        partition_fn=partition,
+        fw_compiler=forward,
+        bw_compiler=backward,
+        inference_compiler=lambda graph, examples: forward(seeded(graph), examples),
+        decompositions=DECOMPOSITIONS,
+        keep_inference_input_mutations=True,
+    )
+    _unconvert(module)
+    with composites():
+        return trace(module, inputs)
+
+
+def _nodes(module: GraphModule) -> list[Node]:
+    return [node for part in module.modules() if isinstance(part, GraphModule) for node in part.graph.nodes]
+
+
+def _may_join(module: GraphModule) -> bool:
+    """Whether forward and backward can be one Region: not if PyTorch will itself read or change what is saved."""
+    values = tree_leaves([node.meta.get("example_value") for node in _nodes(module)])
+    return not (
+        any(map(is_traceable_wrapper_subclass, values))
+        or any(isinstance(hook, GraphModule) for hook in top_saved_tensors_hooks() or ())
+        or any(node.target is torch.ops.higher_order.invoke_subgraph for node in _nodes(module))
+        or compiled_autograd.compiled_autograd_enabled
+        or torch._dynamo.config.compiled_autograd
+    )
+
+
+def _stand_ins(forward: GraphModule, backward: GraphModule, results: int) -> list[GraphModule]:
+    """What AOTAutograd is shown of a joined Region: the same ends, and nothing saved but one integer.
+
+    It saves whatever lies between the results and that integer, which is the Region's `Ticket`.
+    """
+    modules = []
+    for module, count in ((forward, results), (backward, None)):
+        graph, outputs = Graph(), outputs_of(module)[:count]
+        ends = [*module.graph.find_nodes(op="placeholder"), *(end for end in outputs if isinstance(end, Node))]
+        copies = {end: graph.placeholder(end.name) for end in dict.fromkeys(ends)}
+        for end, copy in copies.items():
+            copy.meta = end.meta
+        outputs = [copies[end] if isinstance(end, Node) else end for end in outputs]
+        if module is forward:
+            outputs.append(graph.placeholder("ticket"))
+            outputs[-1].meta["val"] = torch.SymInt(SymNode(sympy.Integer(0), None, int, 0))
+        graph.output(tuple(outputs))
+        modules.append(GraphModule({}, graph))
+    return modules
+
+
+def _unconvert(module: GraphModule) -> None:
+    """Have a converted model's layers traced as the PyTorch functions that they stand for."""
+    calls = [node for node in _nodes(module) if node.target in (torch.ops.numdnn.call, torch.ops.numdnn.call.default)]
+    for node in calls:
+        node.target = _as_pytorch
+    for part in {node.graph.owning_module for node in calls}:
+        part.recompile()
+
+
+def _as_pytorch(inputs: list[Any], call: str) -> list[Any]:
+    _, attributes, twin, _ = _library._read(call)
+    return tree_leaves(twin.function(*inputs, *attributes)) if twin else torch.ops.numdnn.call(inputs, call)
