@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections import defaultdict
 
 from .._ops.conv.problems import Conv, ConvBackwardInput, ConvBackwardWeight
@@ -42,9 +43,9 @@ def _is_as_good(problem: Problem, old: Tensor, new: Tensor) -> bool:
 def write_in_place(draft: Draft) -> None:
     """What is only made to be copied is made where the copy goes. Of several places, the largest buffer wins."""
 
-    def room(node: Node) -> int:
+    def room(node: Node) -> float:
         buffer = node.writes[0].buffer
-        return buffer.nbytes if isinstance(buffer, Scratch) else node.writes[0].nbytes
+        return buffer.nbytes if isinstance(buffer, Scratch) else math.inf
 
     for place in [node.place for node in sorted(filter(_copy_of, draft.nodes()), key=room, reverse=True)]:
         if (node := draft.at(place)) and (pair := _copy_of(node)) and is_whole(pair[0]):

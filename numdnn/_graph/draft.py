@@ -88,11 +88,10 @@ class Draft:
         return self._writers[buffer]
 
     def producer(self, tensor: Tensor, reader: Node) -> Node | None:
-        """The node before `reader` that writes scratch `tensor`, if no other ever writes a part of it."""
-        if not is_own(tensor):
-            return None
+        """The node before `reader` that writes `tensor`, if no other ever writes a part of it."""
         found = list(itertools.islice(self._meeting(tensor, writing=True), 2))
-        return found[0] if len(found) == 1 and found[0].place < reader.place else None
+        is_sole = len(found) == 1 and any(view.buffer == tensor.buffer for view in found[0].writes)
+        return found[0] if is_sole and found[0].place < reader.place else None
 
     def is_private(self, tensor: Tensor, *nodes: Node) -> bool:
         """Whether it is scratch that only these nodes use."""

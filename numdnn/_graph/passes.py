@@ -44,8 +44,11 @@ def prune(draft: Draft) -> None:
 
 PASSES: list[Callable[[Draft], None]] = [
     prune,
-    choose_layouts,
     read_in_place,
+    prune,
+    partial(apply_fusions, table=FUSIONS),
+    choose_layouts,
+    read_in_place,  # A change of order may now be a plain copy.
     prune,
     partial(apply_fusions, table=FUSIONS),
     write_in_place,
