@@ -101,7 +101,7 @@ def _mapped(operands: Sequence[Any], axes: Sequence[int | None], call: Call, lay
 
     count = next(inputs[name].shape[axis] for name, axis in mapped.items())
     rank = max(len(forward.layouts[name].shape) for name in samples)
-    for name in samples & inputs.keys():
+    for name in map(str, samples):
         x, shape = inputs[name], forward.layouts[name].shape
         x = jax.numpy.moveaxis(x, mapped[name], 0) if name in mapped else jax.lax.broadcast(x, (count,))
         inputs[name] = (
