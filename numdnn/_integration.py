@@ -13,7 +13,7 @@ from ._arrays.library import Facts
 from ._errors import ArgumentTypeError, UnsupportedError
 from ._ops import registry
 from ._runtime import calling, description
-from ._runtime.description import Description, Op, Pullback, argument_of
+from ._runtime.description import Description, Op, argument_of
 from ._runtime.options import Options, current
 from .backend import Tensor
 
@@ -57,11 +57,6 @@ def execute_with(options: Options, op: Op, inputs: tuple[Any, ...], attributes: 
         return calling.execute(op, inputs, attributes, None, False, save)
     finally:
         current.options = outer
-
-
-def pull(options: Options, pullback: Pullback, names: tuple[str, ...], dy: Any, saved: Sequence[Any]) -> Any:
-    """The gradients in `names`, as `<op>_backward` returns them."""
-    return execute_with(options, pullback.op, (dy, *saved), (names, *pullback.attributes))
 
 
 @functools.lru_cache(maxsize=1024)

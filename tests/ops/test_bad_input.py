@@ -246,6 +246,7 @@ def test_an_out_that_overlaps_an_argument_is_refused(name):
         return memory[start : start + like.nbytes].view(like.dtype).reshape(like.shape)
 
     for number, (_, array, replaced) in enumerate(places(arguments, np.ndarray)):
+        at(2048, array)[...] = array  # Scales and lengths have to be valid.
         for other, (key, out, move) in enumerate(places(replaced(at(2048, array)), np.ndarray)):
             if key == "out" and other != number:
                 apart = 2048 - out.nbytes
