@@ -7,7 +7,7 @@ import importlib
 import sys
 from collections.abc import Sequence
 
-SUITES = ("training", "inference", "layers", "first_guess", "overheads")
+SUITES = ("compiled", "training", "inference", "layers", "first_guess", "overheads")
 
 
 def main(words: Sequence[str]) -> int:

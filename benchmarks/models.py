@@ -5,7 +5,7 @@ from __future__ import annotations
 import torch
 from torch import nn
 
-from numdnn._bench.networks import CLASSES, MOBILENET_BLOCKS, RESNET_STAGES
+from numdnn._bench.networks import CLASSES, MOBILENET_BLOCKS, RESNET_STAGES, SIDE
 
 
 def _normed(inputs: int, outputs: int, size: int, stride: int = 1, groups: int = 1, relu: bool = True) -> nn.Module:
@@ -48,6 +48,49 @@ def resnet50() -> nn.Module:
             body.append(Bottleneck(inputs, outputs, stride))
             inputs = outputs
     return _classifier(body, inputs)
+
+
+class UNet(nn.Module):
+    """Two normed convolutions at each of five scales, on the way down and on the way up."""
+
+    def __init__(self, widths: tuple[int, ...] = (32, 64, 128, 256, 512), classes: int = 3) -> None:
+        super().__init__()
+
+        def twice(inputs: int, outputs: int) -> nn.Module:
+            layers = []
+            for channels in (inputs, outputs):
+                layers += (
+                    nn.Conv2d(channels, outputs, 3, padding=1),
+                    nn.BatchNorm2d(outputs),
+                    nn.LeakyReLU(inplace=True),
+                )
+            return nn.Sequential(*layers)
+
+        self.encoders = nn.ModuleList(map(twice, (1, *widths), widths))
+        self.enlargers = nn.ModuleList(nn.ConvTranspose2d(2 * width, width, 2, 2) for width in widths[-2::-1])
+        self.decoders = nn.ModuleList(twice(2 * width, width) for width in widths[-2::-1])
+        self.pool, self.head = nn.MaxPool2d(2), nn.Conv2d(widths[0], classes, 1)
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        scales = []
+        for encoder in self.encoders:
+            scales.append(x := encoder(self.pool(x) if scales else x))
+        for enlarger, decoder, skip in zip(self.enlargers, self.decoders, scales[-2::-1], strict=True):
+            x = decoder(torch.cat([enlarger(x), skip], 1))
+        return self.head(x)
+
+
+def unedited(name: str, side: int | None = None) -> tuple[nn.Module, tuple[int, int, int]]:
+    """A seeded model, which is torchvision's unless it is defined here, and the shape of one of its images."""
+    torch.manual_seed(0)
+    if name == "unet2d":
+        return UNet(), (1, side or 256, side or 256)
+    shape = 3, side or SIDE, side or SIDE
+    if name == "mobilenet_v1":
+        return make(name), shape
+    import torchvision
+
+    return torchvision.models.get_model(name), shape
 
 
 def make(name: str) -> nn.Module:

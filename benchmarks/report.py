@@ -43,7 +43,11 @@ def _networks(record: Record) -> dict[str, str]:
         others = "".join(f"; {name} {cell(time / row['ours'])}" for name, time in row.get("others", {}).items())
         return f"**{cell(row['ratio'])}** ({figure(row['ours'], 1e3)} ms{others})"
 
-    return {f"{suite}: {row['name']}": text(row) for suite in ("training", "inference") for row in record.rows(suite)}
+    return {
+        f"{suite}: {row['name']}": text(row)
+        for suite in ("compiled", "training", "inference")
+        for row in record.rows(suite)
+    }
 
 
 def _sets(record: Record) -> dict[str, str]:
@@ -78,7 +82,7 @@ def _losses(records: Sequence[Record]) -> Iterator[str]:
     rows = [
         row | {"machine": record.name, "group": (row.get("set", row["name"]), row.get("dtype"))}
         for record in records
-        for suite in ("training", "inference", "layers")
+        for suite in ("compiled", "training", "inference", "layers")
         for row in record.rows(suite)
         if row.get("ratio", 1) < 1
     ]
@@ -119,7 +123,7 @@ def page(records: Sequence[Record]) -> str:
 
 
 def _bars(record: Record) -> Iterator[Bar]:
-    for suite in ("training", "inference"):
+    for suite in ("compiled", "training", "inference"):
         yield from ((f"{suite}: {row['name']}", row["ratio"]) for row in record.rows(suite) if "ratio" in row)
     for (name,), rows in grouped(record.rows("layers"), "set").items():
         if name != "int8" and (ratio := mean_of(rows, "ratio")):  # The peer of int8 is numdnn itself.

@@ -59,7 +59,7 @@ def network_table(rows: Sequence[Row]) -> Table:
             line[f"{name}, ms (ratio)"] = f"{figure(seconds, 1e3)} ({cell(seconds / row['ours'])})"
         if "share" in row:
             line["Share of limit"] = cell(row["share"], ".0%")
-        if "peak_bytes" in row:
+        if "peer_peak_bytes" in row:
             peaks = (figure(row[field], 2**-20) for field in ("peak_bytes", "peer_peak_bytes"))
             line["Peak MiB, ours / PyTorch's"] = " / ".join(peaks)
         lines.append(line | ({"Failure": row["failure"]} if "failure" in row else {}))
