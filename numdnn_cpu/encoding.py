@@ -8,7 +8,7 @@ from __future__ import annotations
 import functools
 import itertools
 import struct
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 CACHE_LINE = 64  # Bytes.
@@ -43,6 +43,14 @@ def encode(geometry: Any) -> bytes:
         else:
             values.append(value)
     return struct.pack(f"{codes}{len(items)}q", *values, *items)
+
+
+def number_words(numbers: Iterable[Any]) -> tuple[int, ...]:
+    """The numbers of an Expr, as the items of a field. A float is the bits of a float64."""
+    values = (number.detail for number in numbers)
+    return tuple(
+        struct.unpack("q", struct.pack("d" if isinstance(value, float) else "q", value))[0] for value in values
+    )
 
 
 def _flatten(kind: Any, value: Any) -> Iterator[tuple[Any, Any]]:

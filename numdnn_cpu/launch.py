@@ -65,12 +65,16 @@ def launch(
     options: tuple[Hashable, ...],
     work: Work,
     geometry: Any,
-    operands: Sequence[Operand],
+    operands: Sequence[Operand | list[Tensor | Absent]],
 ) -> None:
-    """Plan to run the kernel `factory(*options)` on each item, with `geometry` and a pointer to each operand."""
+    """Plan to run the kernel `factory(*options)` on each item, with `geometry` and a pointer to each operand.
+
+    A list of operands arrives as a tuple of pointers.
+    """
     device = as_cpu(plan.device)
     target = device.variant.target
-    code = loader.Code(factory, options, target, type(geometry), tuple(operand.dtype for operand in operands))
+    dtypes = tuple(tuple(each.dtype for each in one) if isinstance(one, list) else one.dtype for one in operands)
+    code = loader.Code(factory, options, target, type(geometry), dtypes)
     caller, worker, member = pool_codes(target)
     if plan.lacks(*map(loader.recipe, (code, caller, worker, *[member] * isinstance(device, ForeignDevice)))):
         return
@@ -80,7 +84,8 @@ def launch(
 
     cycles = work.bytes_moved // _BYTES_PER_CYCLE + work.flops // device.variant.vector_bytes
     workers = max(min(threads_of(plan), work.items, cycles // _CYCLES_PER_WORKER), 1)
-    tensors, pitches = zip(*_place(plan, operands, workers), strict=True)
+    flat = [each for one in operands for each in (one if isinstance(one, list) else [one])]
+    tensors, pitches = zip(*_place(plan, flat, workers), strict=True)
     constants = struct.pack(f"{len(pitches)}q", *pitches) + encode(geometry)
     given = tuple(tensor is not None for tensor in tensors)
     job = job_of(plan, loader.entry_point(code), work.items, work.rounds, workers, given, constants)
@@ -118,7 +123,7 @@ def prefer_huge_pages(plan: Planner, tensor: Tensor) -> None:
 def with_huge_pages(problem: Problem, candidate: Candidate) -> Candidate:
     def build(plan: Planner) -> None:
         for name, tensor in problem.tensors.items():
-            if name in problem.outputs:
+            if problem.writes(name):
                 prefer_huge_pages(plan, tensor)
         candidate.build(plan)
 

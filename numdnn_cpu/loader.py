@@ -28,7 +28,7 @@ class Code(NamedTuple):
     options: tuple[Hashable, ...]  # The factory's arguments.
     target: Target
     geometry: type | None = None  # None for a plain function of integers.
-    dtypes: tuple[str, ...] = ()  # Of the kernel's pointers.
+    dtypes: tuple[str | tuple[str, ...], ...] = ()  # Of the kernel's pointers.
 
     @property
     def module(self) -> str:

@@ -35,16 +35,20 @@ class Compiled(NamedTuple):
         return self.machine.emit_assembly(self.module)
 
 
-def compile_kernel(kernel: Callable[..., None], target: Target, geometry: type, dtypes: Sequence[str]) -> Compiled:
+def compile_kernel(kernel: Callable[..., None], target: Target, geometry: type, dtypes: Sequence[Any]) -> Compiled:
     """Compile `kernel(item, geometry, *pointers)` into `entry(addresses, constants, begin, end, worker)`.
 
     The entry runs the items from `begin` up to `end`. `constants` holds a pitch for each pointer and
     then the geometry. A pointer is its address plus `worker` times its pitch. A negative pitch
     is instead the pointer's distance from the end of STACK_BYTES on the stack.
+    A tuple of dtypes is a tuple of pointers.
     """
-    pointers = [PointerType(dtype) for dtype in dtypes]
+    kinds = [
+        PointerType(d) if isinstance(d, str) else types.BaseTuple.from_types([*map(PointerType, d)]) for d in dtypes
+    ]
+    pointers = [pointer for kind in kinds for pointer in ([kind] if isinstance(kind, PointerType) else kind)]
     with compiling_for(target) as context:
-        lowered = lower(kernel, [types.int64, GeometryType(geometry), *pointers])
+        lowered = lower(kernel, [types.int64, GeometryType(geometry), *kinds])
         builder = _entry([I64.as_pointer(), I64.as_pointer(), I64, I64, I64])
         addresses, constants, begin, end, worker = builder.function.args
         constants.attributes.dereferenceable = 8 * (len(pointers) + words(geometry))
@@ -60,6 +64,9 @@ def compile_kernel(kernel: Callable[..., None], target: Target, geometry: type, 
                 on_stack, builder.add(top, pitch), builder.add(address, builder.mul(worker, pitch))
             )
             arguments.append(cgutils.pack_array(builder, [builder.inttoptr(address, pointer.pointer)]))
+        for at, kind in enumerate(kinds, 1):
+            if not isinstance(kind, PointerType):
+                arguments[at : at + len(kind)] = [context.make_tuple(builder, kind, arguments[at : at + len(kind)])]
         with cgutils.for_range(builder, end, begin) as loop:
             lowered.call(context, builder, [loop.index, *arguments])
         return _optimise(builder, lowered, target)

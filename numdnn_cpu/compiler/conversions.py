@@ -8,7 +8,7 @@ from numdnn.backend.problems.quantized import RANGES, ROUNDER
 
 from .types import ELEMENTS, F32, F64, I8, I16, I32, Builder, call, constant
 
-_HALVES = ("float16", "bfloat16")
+_HALVES, _UNSIGNED = ("float16", "bfloat16"), ("uint8", "bool")
 _SIGN, _MAGNITUDE, _INFINITY = -(2**31), 2**31 - 1, 0x7F80_0000  # Bits of a float32.
 _REBIAS = (127 - 15) << 23  # The difference of the two exponents' biases.
 _SMALLEST_NORMAL_HALF = 2.0**-14
@@ -28,12 +28,12 @@ def convert(builder: Builder, vector: ir.Value, source: str, target: str) -> ir.
         return _saturate(builder, vector, target)
     result = _like(vector, ELEMENTS[target])
     if source.startswith("float"):
-        return (builder.fpext if target == "float64" else builder.fptrunc)(vector, result)
+        return {"float64": builder.fpext, "float32": builder.fptrunc}.get(target, builder.fptosi)(vector, result)
     if target.startswith("float"):
-        return (builder.uitofp if source == "uint8" else builder.sitofp)(vector, result)
+        return (builder.uitofp if source in _UNSIGNED else builder.sitofp)(vector, result)
     if ELEMENTS[target].width < ELEMENTS[source].width:
         return builder.trunc(vector, result)
-    return (builder.zext if source == "uint8" else builder.sext)(vector, result)
+    return (builder.zext if source in _UNSIGNED else builder.sext)(vector, result)
 
 
 def _like(vector: ir.Value, element: ir.Type) -> ir.VectorType:

@@ -71,7 +71,7 @@ def _lanewise(emit: Binary, dtype: str | None = None) -> Callable[..., Definitio
     return define
 
 
-def _comparison(relation: str) -> Binary:
+def comparison(relation: str) -> Binary:
     def emit(b: Builder, x: ir.Value, y: ir.Value) -> ir.Value:
         if isinstance(x.type.element, ir.IntType):
             return b.icmp_signed(relation, x, y)
@@ -98,12 +98,12 @@ _OPERATORS = [
     (_lanewise(_multiply), operator.mul, operator.imul),
     (_lanewise(lambda b, x, y: b.fdiv(x, y)), operator.truediv),
     (_lanewise(lambda b, x, y: b.or_(x, y)), operator.or_),
-    (_lanewise(_comparison("<"), "bool"), operator.lt),
-    (_lanewise(_comparison("<="), "bool"), operator.le),
-    (_lanewise(_comparison(">"), "bool"), operator.gt),
-    (_lanewise(_comparison(">="), "bool"), operator.ge),
-    (_lanewise(_comparison("=="), "bool"), operator.eq),
-    (_lanewise(_comparison("!="), "bool"), operator.ne),
+    (_lanewise(comparison("<"), "bool"), operator.lt),
+    (_lanewise(comparison("<="), "bool"), operator.le),
+    (_lanewise(comparison(">"), "bool"), operator.gt),
+    (_lanewise(comparison(">="), "bool"), operator.ge),
+    (_lanewise(comparison("=="), "bool"), operator.eq),
+    (_lanewise(comparison("!="), "bool"), operator.ne),
 ]
 for _define, *_functions in _OPERATORS:
     for _function in _functions:
@@ -120,14 +120,14 @@ def _unary(emit: Callable[[Builder, ir.Value], ir.Value]) -> Callable[..., Defin
     return define
 
 
-def _intrinsic(b: Builder, name: str, *vectors: ir.Value) -> ir.Value:
+def intrinsic(b: Builder, name: str, *vectors: ir.Value) -> ir.Value:
     vector = vectors[0].type
     return call(b, f"llvm.{name}.v{vector.count}{vector.element.intrinsic_name}", vector, *vectors)
 
 
 implement(operator.neg, _unary(lambda b, x: b.fneg(x)), (Tile,))
-implement(abs, _unary(lambda b, x: _intrinsic(b, "fabs", x)), (Tile,))
-sqrt = primitive(_unary(lambda b, x: _intrinsic(b, "sqrt", x)))
+implement(abs, _unary(lambda b, x: intrinsic(b, "fabs", x)), (Tile,))
+sqrt = primitive(_unary(lambda b, x: intrinsic(b, "sqrt", x)))
 
 
 @primitive
@@ -205,7 +205,7 @@ def largest_by_column(tile: Tile) -> Definition:
 def _horner(b: Builder, x: ir.Value, coefficients: Values) -> ir.Value:
     result = coefficients[-1]
     for coefficient in reversed(coefficients[:-1]):
-        result = _intrinsic(b, "fmuladd", result, x, coefficient)
+        result = intrinsic(b, "fmuladd", result, x, coefficient)
     return result
 
 
@@ -230,15 +230,15 @@ class _Format(NamedTuple):
     ln2: tuple[float, float]  # A part whose small multiples are exact, and the rest.
 
 
-_FORMATS = {
+FORMATS = {
     "f32": _Format(I32, 23, 127, 8, (0.693359375, -2.12194440e-4)),
     "f64": _Format(I64, 52, 1023, 14, (6.93147180369123816490e-01, 1.90821492927058770002e-10)),
 }
 
 
-def _exp(b: Builder, x: ir.Value) -> ir.Value:
+def exponential(b: Builder, x: ir.Value) -> ir.Value:
     """`2**n * exp(x - n ln 2)` for the nearest integer n. (`llvm.exp` would call libm for each lane.)"""
-    form = _FORMATS[x.type.element.intrinsic_name]
+    form = FORMATS[x.type.element.intrinsic_name]
     integers = ir.VectorType(form.integer, x.type.count)
 
     def number(value: float) -> ir.Constant:
@@ -249,9 +249,9 @@ def _exp(b: Builder, x: ir.Value) -> ir.Value:
     ceiling = number((form.bias + 2) * math.log(2))
     x = b.select(vanishes, number(0.0), b.select(b.fcmp_ordered("<", ceiling, x), ceiling, x))
     magic = number(1.5 * 2**form.mantissa_bits)  # Adding it rounds, and leaves n in the low bits.
-    shifted = _intrinsic(b, "fmuladd", x, number(1 / math.log(2)), magic)
+    shifted = intrinsic(b, "fmuladd", x, number(1 / math.log(2)), magic)
     for part in form.ln2:
-        x = _intrinsic(b, "fmuladd", b.fsub(shifted, magic), number(-part), x)
+        x = intrinsic(b, "fmuladd", b.fsub(shifted, magic), number(-part), x)
     result = _horner(b, x, [number(1 / math.factorial(k)) for k in range(form.terms)])
     if has_mask_registers(b) and x.type == ir.VectorType(F32, 16):
         every_lane, current_rounding = I16(-1), I32(4)
@@ -270,7 +270,7 @@ def _exp(b: Builder, x: ir.Value) -> ir.Value:
 
 def _log(b: Builder, x: ir.Value) -> ir.Value:
     """For x from 1 up, or NaN: `n ln 2 + 2 atanh((m - 1) / (m + 1))`, where `x = 2**n * m` and m is near 1."""
-    form = _FORMATS[x.type.element.intrinsic_name]
+    form = FORMATS[x.type.element.intrinsic_name]
     integers = ir.VectorType(form.integer, x.type.count)
     bits, shift, one = b.bitcast(x, integers), constant(integers, form.mantissa_bits), constant(x.type, 1.0)
     n = b.lshr(b.sub(bits, b.bitcast(constant(x.type, math.sqrt(0.5)), integers)), shift)
@@ -278,9 +278,9 @@ def _log(b: Builder, x: ir.Value) -> ir.Value:
     s = b.fdiv(b.fsub(m, one), b.fadd(m, one))
     result = b.fmul(s, _horner(b, b.fmul(s, s), [constant(x.type, 2 / (2 * k + 1)) for k in range(form.terms)]))
     for part in reversed(form.ln2):
-        result = _intrinsic(b, "fmuladd", b.sitofp(n, x.type), constant(x.type, part), result)
+        result = intrinsic(b, "fmuladd", b.sitofp(n, x.type), constant(x.type, part), result)
     return b.select(b.fcmp_unordered("uno", x, x), x, result)
 
 
-exp = primitive(_unary(_exp))
+exp = primitive(_unary(exponential))
 log = primitive(_unary(_log))

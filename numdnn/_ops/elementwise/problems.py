@@ -122,6 +122,7 @@ class Reduce(Problem):
         require(len(shapes := {t.shape for t in self.inputs}) == 1, "it needs inputs, of one shape")
         require(len(sums := {t.shape for t in self.results} - shapes) == 1, "it needs sums, of one shape")
         (whole,), (summed,) = shapes, sums
+        require(all(t.dtype != "bool" for t in self.results if t.shape == summed), "a sum cannot be a bool")
         kept = len(whole) == len(summed) and all(size in (1, own) for size, own in zip(summed, whole, strict=True))
         require(kept, f"{whole} cannot be summed to {summed}")
 

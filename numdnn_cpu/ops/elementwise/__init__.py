@@ -5,17 +5,22 @@ from __future__ import annotations
 import math
 from functools import partial
 
-from numdnn.backend import Candidate, Planner, Problem, Proposals, Tensor, accumulator_dtype, coalesce
-from numdnn.backend.problems.elementwise import Activate, ActivateBackward, Transform, Zero
+from numdnn.backend import Candidate, Planner, Problem, Proposals, Refusal, Tensor, accumulator_dtype, coalesce
+from numdnn.backend.problems.elementwise import Activate, ActivateBackward, Map, Reduce, Transform, Zero
 
 from ...device import CpuDevice
 from ...launch import Work, launch, variant_of
+from ...program import MOST_POINTERS
 from ...skeletons.blocking import ITEM_ELEMENTS, all_in, cut
 from ...variants import Shape
-from .geometry import Copy, Map
+from . import geometry, maps
+from .geometry import Copy
+
+UNDERSTANDS = dict.fromkeys(("map", "reduce"), "inputs results expr")
 
 _VECTORS = 2
 _COLOURS = 3
+_MOST_TENSORS = MOST_POINTERS - 4  # The others are the index, and a sum's.
 _TRANSPOSED_COLUMNS = 64  # A block of that many rows of `x` is read as that many streams.
 
 
@@ -24,12 +29,16 @@ def propose(problem: Problem, device: CpuDevice) -> Proposals:
         yield Candidate("transform", partial(_transform, problem))
     elif isinstance(problem, Zero):
         yield Candidate("zero", partial(_zero, problem))
+    elif isinstance(problem, Map | Reduce) and len(problem.tensors) > _MOST_TENSORS:
+        yield Refusal(problem.op, f"takes at most {_MOST_TENSORS} tensors")
+    elif isinstance(problem, Map | Reduce):
+        yield Candidate(problem.op, partial(maps.build, problem))
     elif isinstance(problem, Activate | ActivateBackward):
         yield Candidate("activation", partial(_activate, problem))
 
 
 def _in_order_of(lead: Tensor, *others: Tensor) -> tuple[Tensor, ...]:
-    return coalesce(*(tensor.permute(*lead.order) for tensor in (lead, *others)))
+    return coalesce(*(maps.as_bytes(tensor).permute(*lead.order) for tensor in (lead, *others)))
 
 
 def _transform(problem: Transform, plan: Planner) -> None:
@@ -95,6 +104,6 @@ def _activate(problem: Activate | ActivateBackward, plan: Planner) -> None:
             "elementwise.activate" if forward else "elementwise.activate_backward",
             (shape, dtype, activation.formula),
             Work(elements.blocks, dense.bytes_moved),
-            Map(elements, *(activation.arguments if forward else activation.gradient_arguments)),
+            geometry.Map(elements, *(activation.arguments if forward else activation.gradient_arguments)),
             list(dense.tensors.values()),
         )

@@ -4,6 +4,8 @@ from typing import NamedTuple
 
 from ...skeletons.geometry import Cut
 
+INDEX = "index"  # In place of an input's dtype: the element's place in the problem.
+
 
 class Copy(NamedTuple):
     """Matrices of `rows` by `columns`, repeated along outer axes."""
@@ -27,3 +29,32 @@ class Map(NamedTuple):
     elements: Cut
     a: float  # The activation's arguments.
     b: float
+
+
+class Blocks(NamedTuple):
+    """Matrices of `rows` by `columns`, repeated along outer axes. Steps are listed for the inputs, then the outputs."""
+
+    rows: Cut
+    columns: Cut
+    axes: int
+    sizes: tuple[int, ...]  # Of the outer axes, innermost first.
+    tensors: int
+    outer_steps: tuple[int, ...]  # Axis by axis.
+    row_steps: tuple[int, ...]
+    column_steps: tuple[int, ...]
+    ahead: int  # How far beyond a tile an input is fetched.
+    ramp: tuple[int, ...]  # What each column of a tile adds to the index.
+    numbers: tuple[int, ...]
+
+
+class Sums(NamedTuple):
+    """Blocks with one more axis, of groups, and then the steps between the places of their sums."""
+
+    blocks: Blocks
+    groups: Cut
+    group_steps: tuple[int, ...]
+    outer_steps: tuple[int, ...]
+    group_step: int
+    row_block_step: int
+    column_block_step: int  # 0 if each column has a sum.
+    pitch: int  # From one term's parts to the next one's.
