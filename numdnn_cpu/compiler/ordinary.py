@@ -107,7 +107,7 @@ def compile_ordinary(kernel: Any, kinds: tuple[types.Type, ...], numbered: bool)
             raise (
                 copies.mistakes[0] if copies.mistakes else explained(kernel.py_func, _refusal(error, together))
             ) from None
-        (result,) = call.overloads.values()
+        result: Any = call.overloads[together,]
         if result.library.has_dynamic_globals:
             raise explained(kernel.py_func, "it holds an address, as of a large global array, and so cannot be cached")
         context = result.target_context
@@ -117,7 +117,7 @@ def compile_ordinary(kernel: Any, kinds: tuple[types.Type, ...], numbered: bool)
         return _object_file(context.codegen(), module, result.library)
 
 
-def _refusal(error: Exception, kinds: types.BaseTuple) -> str:
+def _refusal(error: Exception, kinds: Any) -> str:
     reason = f": {error}" if isinstance(error, TypeError) else ""
     return f"the kernel cannot be called with ({', '.join(map(str, kinds))}){reason}"
 
@@ -126,7 +126,7 @@ def _function(module: ir.Module, name: str, *arguments: ir.Type) -> ir.IRBuilder
     return ir.IRBuilder(ir.Function(module, ir.FunctionType(ir.VoidType(), arguments), name).append_basic_block())
 
 
-def _entry(context: Any, module: ir.Module, result: Any, together: types.BaseTuple, numbered: bool) -> None:
+def _entry(context: Any, module: ir.Module, result: Any, together: Any, numbered: bool) -> None:
     b = _function(module, ENTRY, _WORDS, _WORDS, I64, I64, I64)
     addresses, constants = (_words(b, start) for start in b.function.args[:2])
     values = [_argument(context, b, kind, addresses, constants) for kind in together.types[numbered:]]
@@ -155,7 +155,8 @@ def _argument(context: Any, b: Builder, kind: Any, addresses: Iterator[ir.Value]
         context.populate_array(array, data=data, shape=shape, strides=strides, itemsize=itemsize, meminfo=None)
         return array._getvalue()
     if isinstance(kind, types.BaseTuple):
-        return context.make_tuple(b, kind, [_argument(context, b, part, addresses, words) for part in kind])
+        parts: Any = kind
+        return context.make_tuple(b, kind, [_argument(context, b, part, addresses, words) for part in parts])
     if kind == types.none:
         return context.get_dummy_value()
     if kind == types.boolean:

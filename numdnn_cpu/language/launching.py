@@ -82,8 +82,8 @@ def _type_of(value: Any) -> Any:
     if isinstance(value, Tensor):
         if value.dtype in ("float16", "bfloat16"):
             raise UnsupportedError(f"Numba has no arrays of {value.dtype} on the cpu")
-        element, layout = numba.from_dtype(np.dtype(value.dtype)), "C" if value.is_dense() else "A"
-        return numba.types.Array(element, value.ndim, layout, value.constant, aligned=value.alignment >= value.itemsize)
+        element, aligned = numba.from_dtype(np.dtype(value.dtype)), value.alignment >= value.itemsize
+        return numba.types.Array(element, value.ndim, "C" if value.is_dense() else "A", value.constant, aligned=aligned)
     if isinstance(value, tuple):
         return numba.types.BaseTuple.from_types(list(map(_type_of, value)), type(value))
     if value is None or isinstance(value, int | float | np.bool_ | np.integer | np.float32):
@@ -93,8 +93,8 @@ def _type_of(value: Any) -> Any:
 
 def _signature(kind: Any) -> Any:
     """The name of a named tuple's type leaves out its fields."""
-    if isinstance(kind, numba.types.BaseTuple):
-        return getattr(kind, "fields", None), [_signature(part) for part in kind]
+    if hasattr(kind, "types"):
+        return getattr(kind, "fields", None), [_signature(part) for part in kind.types]
     return str(kind)
 
 

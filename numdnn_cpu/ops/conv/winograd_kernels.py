@@ -6,7 +6,7 @@
 import math
 from collections.abc import Callable, Sequence
 from fractions import Fraction
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from numba import njit
 
@@ -118,7 +118,7 @@ def _analyser(
 
     def analyse(
         patch: int, pixels: Pointer, channels: int, spectrum: Pointer, plane: int, peaks: Pointer,
-        g: Winograd | WinogradGradient,
+        g: Any,
     ) -> None:  # fmt: skip
         (image, _, top), left = corner(patch, size, g)
         H, W, half = g.window.height, g.window.width, local(HALF)

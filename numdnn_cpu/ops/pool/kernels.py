@@ -76,7 +76,7 @@ def tap_at(axis: PoolAxis, output: int, position: int) -> int:
 
 
 @njit
-def plane_index(g: Pool, d: int, h: int, w: int) -> int:
+def plane_index(g: Pool | Scatter, d: int, h: int, w: int) -> int:
     return (d * g.height.inputs + h) * g.width.inputs + w
 
 
