@@ -25,7 +25,7 @@ _LEFTOVERS = shutil.ignore_patterns("__pycache__", "build", "code", "*.egg-info"
 
 def _python(*words: object, cwd: Path, **variables: object) -> str:
     environment = os.environ | {name: str(value) for name, value in variables.items()}
-    done = subprocess.run([sys.executable, "-B", *map(str, words)], cwd=cwd, env=environment, stdout=subprocess.PIPE)
+    done = subprocess.run([sys.executable, *map(str, words)], cwd=cwd, env=environment, stdout=subprocess.PIPE)
     if done.returncode:
         sys.exit(f"{done.stdout.decode()}release.py: `python {' '.join(map(str, words))}` failed")
     return done.stdout.decode()
