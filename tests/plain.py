@@ -5,6 +5,7 @@ import math
 
 import numpy as np
 
+import numdnn
 from numdnn import testing
 from numdnn._ops import registry
 from numdnn._runtime.nesting import leaves_of
@@ -18,7 +19,7 @@ def ops_beyond(names):
 
 
 def has_gradient(op):
-    return registry.entry(op).backward is not None
+    return hasattr(numdnn, f"{op}_backward")
 
 
 def plain_case(op):
