@@ -9,6 +9,7 @@ from typing import NamedTuple
 from numdnn import ArgumentError
 
 OLDEST = 60
+WARP = 32  # Threads.
 
 _LEVELS = (OLDEST, 75, 80, 90)  # The instruction sets that the kernels tell apart.
 # Bytes of shared memory that one block may ask for. Any other chip has 48 KB, or from sm_80 on at least 99.

@@ -8,9 +8,10 @@ from numdnn.backend import Candidate, Planner, Problem, Proposals
 from numdnn.backend.problems.arithmetic import Sum
 
 from ..arguments import Long
-from ..geometry.sweep import DEPTH, WARP, ceil_div
+from ..geometry.sweep import DEPTH, ceil_div
 from ..gpu import Gpu, launch
 from ..kernel import Kernel
+from ..target import WARP
 from . import elementwise
 from .reduction import THREADS, Reduction, sum_channels, sum_in_parts
 

@@ -10,10 +10,10 @@ from numdnn.backend.problems.conv import Conv, ConvBackwardInput, ConvBackwardWe
 
 from ..arguments import INT32_MAX
 from ..geometry.epilogue import Epilogue
-from ..geometry.sweep import WARP
 from ..geometry.window import Patch
 from ..gpu import Gpu, gpu_of, launch
 from ..kernel import Kernel
+from ..target import WARP
 from .roles import Roles, sum_over_parts, with_plain_epilogue
 from .window import THREADS, fit, has_unit_pixels, patches_of, square_of, waste
 

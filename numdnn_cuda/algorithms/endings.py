@@ -15,9 +15,9 @@ from numdnn.backend.problems.quantized import QuantizedConv
 
 from ..geometry.epilogue import Epilogue
 from ..geometry.quantized import Requantization, Scaling
-from ..geometry.sweep import WARP
 from ..gpu import launch
 from ..kernel import Kernel
+from ..target import WARP
 from .elementwise import fill
 from .roles import FILTERS_LAST, with_plain_epilogue
 

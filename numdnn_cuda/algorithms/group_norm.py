@@ -21,9 +21,10 @@ from ..arguments import Divisor, check_counts, optional, real
 from ..geometry.epilogue import PerChannel
 from ..geometry.group_norm import Affine, Images, Parts
 from ..geometry.norm import Runs
-from ..geometry.sweep import DEPTH, WARP, Sweep, ceil_div, width_for
+from ..geometry.sweep import DEPTH, Sweep, ceil_div, width_for
 from ..gpu import Gpu, gpu_of, launch
 from ..kernel import Kernel
+from ..target import WARP
 from .reduction import THREADS, Reduction, add_parts
 from .vectors import packs_tightly, wide_bytes
 

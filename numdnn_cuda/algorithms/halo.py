@@ -14,9 +14,10 @@ from ..geometry.definition import Definition
 from ..geometry.epilogue import Epilogue
 from ..geometry.fragments import BLOCK, RUN
 from ..geometry.halo import HALO, RUNS, SIZE, SLAB, Filters, Forward, Gradient, Images, Mosaic, Variant
-from ..geometry.sweep import WARP, ceil_div
+from ..geometry.sweep import ceil_div
 from ..gpu import Gpu, gpu_of, launch
 from ..kernel import Kernel
+from ..target import WARP
 from .roles import FILTERS_LAST, AnyPass, Roles, sum_over_parts, with_plain_epilogue
 from .vectors import lanes_along
 from .window import check_positions

@@ -10,9 +10,10 @@ from numdnn.backend.problems.layer_norm import LayerNorm, LayerNormBackward
 
 from ..arguments import Divisor, Long, Null, optional, real
 from ..geometry.layer_norm import LARGEST_TEAM, Gradients, Rows
-from ..geometry.sweep import WARP, ceil_div
+from ..geometry.sweep import ceil_div
 from ..gpu import Gpu, gpu_of, launch
 from ..kernel import Kernel
+from ..target import WARP
 from .group_norm import Layout
 from .reduction import Reduction, add_parts
 from .vectors import packs_tightly, wide_bytes

@@ -12,10 +12,11 @@ from numdnn.backend.problems.quantized import QuantizedConv
 from ..arguments import INT32_MAX
 from ..geometry.contraction import FEW_CHANNELS
 from ..geometry.quantized import Requantization, Scaling
-from ..geometry.sweep import WARP, ceil_div
+from ..geometry.sweep import ceil_div
 from ..geometry.window import Patch
 from ..gpu import Gpu, gpu_of, launch
 from ..kernel import Kernel
+from ..target import WARP
 from . import elementwise, gemm, quantized_wgmma, strip
 from .roles import FILTERS_LAST, build_named
 from .vectors import WIDEST

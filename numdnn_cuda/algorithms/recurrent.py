@@ -11,9 +11,10 @@ from numdnn.backend.problems.recurrent import GATES, ClearPadding, Recur, RecurB
 
 from ..arguments import Long, optional
 from ..geometry.recurrent import SEQUENCES, TEAM, UNITS, Backward, Forward, Loop, Product, Series
-from ..geometry.sweep import WARP, ceil_div
+from ..geometry.sweep import ceil_div
 from ..gpu import Gpu, gpu_of, launch, launch_resident
 from ..kernel import Kernel
+from ..target import WARP
 from .vectors import WIDEST, wide_bytes
 
 UNDERSTANDS = {

@@ -11,11 +11,12 @@ from numdnn.backend.problems.conv import Conv, ConvBackwardWeight
 from ..arguments import Divisor, Long, check_counts
 from ..geometry.definition import Definition
 from ..geometry.fragments import BLOCK, RUN
-from ..geometry.sweep import WARP, ceil_div
+from ..geometry.sweep import ceil_div
 from ..geometry.toeplitz import STRIPES, Forward, Gradient, Taps, Tiles, steps_for
 from ..geometry.window import Plane
 from ..gpu import Gpu, gpu_of, launch
 from ..kernel import Kernel
+from ..target import WARP
 from .endings import with_ending
 from .roles import AnyPass, Roles, sum_over_parts
 from .vectors import lanes_along

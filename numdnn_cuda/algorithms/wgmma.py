@@ -15,9 +15,10 @@ from ..geometry.contraction import Correlation, Pixels, Sliding, Tile
 from ..geometry.definition import Definition
 from ..geometry.epilogue import Epilogue
 from ..geometry.pipeline import HalfLayout, ring_size
-from ..geometry.sweep import WARP, ceil_div
+from ..geometry.sweep import ceil_div
 from ..gpu import Gpu, gpu_of, launch
 from ..kernel import Kernel
+from ..target import WARP
 from ..tensor_map import PANEL, TensorMap
 from .roles import FILTERS_LAST, Roles, sum_over_parts
 

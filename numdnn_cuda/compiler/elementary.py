@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import math
-from typing import Any
 
 from llvmlite import ir
+from numba import cuda
 
 from numdnn.backend import Arithmetic
 
@@ -66,9 +66,5 @@ def exp(b: Emitter, x: Value) -> Value:
     return Value(x.type, result)
 
 
-def _as_it_is(function: Any) -> Any:
-    return function
-
-
 def arithmetic(dtype: str) -> Arithmetic:
-    return Arithmetic(dtype, _as_it_is, where, exp, polynomial)
+    return Arithmetic(dtype, cuda.jit(device=True), where, exp, polynomial)

@@ -32,7 +32,7 @@ def _llvm(name: str) -> Primitive:
     return Primitive(emit)
 
 
-sqrt, _copysign = _llvm("sqrt"), _llvm("copysign")
+_copysign = _llvm("copysign")
 
 
 @primitive
@@ -92,10 +92,9 @@ def _on_floats(name: str, function: Callable[..., Any] | None = None) -> Primiti
 
 
 _GIVEN = {
-    "sqrt": sqrt,
     "exp": exp,
     "copysign": _copysign,
-    **{name: _llvm(name) for name in ("fabs", "floor", "ceil", "trunc")},
+    **{name: _llvm(name) for name in ("sqrt", "fabs", "floor", "ceil", "trunc")},
     "isnan": lambda x: x != x,
     "isinf": lambda x: abs(x) == math.inf,
     "isfinite": lambda x: abs(x) < math.inf,

@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable
 from typing import Any
 
 from llvmlite import ir
 from numba.core import types
 
-from .conversion import constant, dtype_of, lanes_in, promote, stretch, type_of
+from .conversion import cast, constant, dtype_of, lanes_in, promote, stretch, type_of
 from .emitter import Emitter, Primitive, primitive
 from .types import I32, I64, Mistake, PointerType, RegistersType, Value, VectorType
 
@@ -95,6 +94,10 @@ def where(b: Emitter, condition: Value, chosen: Value, otherwise: Value) -> Valu
     return Value(type_of(dtype, lanes), b.select(mask, *(stretch(b, v, dtype, lanes) for v in (chosen, otherwise))))
 
 
+def _converter(dtype: str) -> Primitive:
+    return Primitive(lambda b, x: Value(type_of(dtype, lanes_in(x)), cast(b, x.ir, dtype_of(x), dtype)))
+
+
 def slot(b: Emitter, array: Value, index: Any) -> ir.Value:
     """The address of one item of a register array."""
     flat = I32(0)
@@ -120,7 +123,7 @@ def _setitem(b: Emitter, array: Value, index: Any, value: Value) -> None:
     b.store(stretch(b, value, dtype_of(item), lanes_in(item)), slot(b, array, index))
 
 
-OPERATORS: dict[Callable[..., Any], Primitive] = {
+OPERATORS: dict[Any, Primitive] = {
     operator.add: _arithmetic("add", "fadd"),
     operator.sub: _arithmetic("sub", "fsub"),
     operator.mul: _arithmetic("mul", "fmul"),
@@ -148,4 +151,6 @@ OPERATORS: dict[Callable[..., Any], Primitive] = {
     divmod: _divmod,
     min: _extreme("<"),
     max: _extreme(">"),
+    "int32": _converter("int32"),
+    "int64": _converter("int64"),
 }

@@ -5,8 +5,8 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from ..arguments import Divisor, Long
+from ..target import WARP
 
-WARP = 32
 DEPTH = 4  # Vectors of each array that a thread loads at once, so the fewest that it is worth giving one.
 _TOLERATED_WASTE = 1.15  # Of the threads of a block that lie past the last channel.
 

@@ -5,8 +5,9 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from ..arguments import Divisor, Long
+from ..target import WARP
 from .fragments import BLOCK, RUN
-from .sweep import WARP, ceil_div
+from .sweep import ceil_div
 from .window import Plane
 
 STRIPES = 8  # In a tile. A fragment has one row of each.

@@ -4,10 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
+from numba import cuda, int64
+
 from numdnn.backend import accumulator_dtype
 
 from ..geometry.sweep import DEPTH
-from ..language import Pointer, block_index, lane_sum, load, long, registers, store, thread_index, unroll, vector, zeros
+from ..language import Pointer, lane_sum, load, registers, store, unroll, vector, zeros
 from .teams import team_reducer
 
 
@@ -17,8 +19,9 @@ def row_sums(dtype: str, lanes: int, team: int, threads: int) -> Callable[..., N
     V, team_sum = vector(wide, lanes), team_reducer(wide, team)
     Held = registers(V, DEPTH)
 
+    @cuda.jit
     def kernel(x: Pointer, y: Pointer, count: int, length: int) -> None:
-        row, member = long(block_index()) * (threads // team) + thread_index() // team, thread_index() % team
+        row, member = int64(cuda.blockIdx.x) * (threads // team) + cuda.threadIdx.x // team, cuda.threadIdx.x % team
         held, total = zeros(Held), zeros(V)
         for column in range(member * lanes, length if row < count else 0, DEPTH * gap):
             for k in unroll(DEPTH):
@@ -35,8 +38,9 @@ def column_sums(dtype: str, lanes: int, threads: int) -> Callable[..., None]:
     V = vector(accumulator_dtype(dtype), lanes)
     Held = registers(V, DEPTH)
 
+    @cuda.jit
     def kernel(x: Pointer, y: Pointer, size: int, rows: int, width: int) -> None:
-        result, held, total = (long(block_index()) * threads + thread_index()) * lanes, zeros(Held), zeros(V)
+        result, held, total = (int64(cuda.blockIdx.x) * threads + cuda.threadIdx.x) * lanes, zeros(Held), zeros(V)
         top = x + (result + result // width * width * (rows - 1))
         for first in range(0, rows if result < size else 0, DEPTH):
             for k in unroll(DEPTH):

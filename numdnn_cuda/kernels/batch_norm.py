@@ -7,13 +7,16 @@ maps ("map"). Memory bounds the speed.
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
+
+from numba import cuda, int64
 
 from ..geometry.epilogue import Epilogue, PerChannel
 from ..geometry.norm import Gradients, Slopes, Statistics
 from ..geometry.sweep import Items
-from ..language import Pointer, Vector, fill, load, long, maximum, sqrt, store, vector, where, zeros
+from ..language import Pointer, Vector, fill, load, maximum, store, vector, where, zeros
 from .epilogue import activation, per_channel
 from .reduction import Skeleton, skeleton, visitor
 from .statistics import anchor_of, rescuer
@@ -30,6 +33,7 @@ class Moments(NamedTuple):
 
 
 def _merger(parts: Skeleton) -> Callable[..., tuple[Vector, Vector]]:
+    @cuda.jit(device=True)
     def merge(mine: Moments, anchor: Vector, items: Items, count: Vector) -> tuple[Vector, Vector]:
         """The block's mean, and its sum of squared deviations, from each thread's (Chan's formula)."""
         drift = mine.sum / maximum(mine.count, 1.0)
@@ -42,6 +46,7 @@ def _merger(parts: Skeleton) -> Callable[..., tuple[Vector, Vector]]:
 
 
 def _anchorer(parts: Skeleton) -> Callable[..., Vector]:
+    @cuda.jit(device=True)
     def anchor(x: Pointer, items: Items, share: Share) -> Vector:
         first, last = parts.offset(items, share.channel, 0), parts.offset(items, share.channel, items.sweep.items - 1)
         return anchor_of(load(parts.Channels, x + first), load(parts.Channels, x + last))
@@ -52,9 +57,10 @@ def _anchorer(parts: Skeleton) -> Callable[..., Vector]:
 def _reporter(dtype: str, lanes: int) -> Callable[..., Vector]:
     (read, write), rescued = per_channel(dtype, lanes), rescuer(dtype, lanes)
 
+    @cuda.jit(device=True)
     def report(statistics: Statistics, share: Share, mean: Vector, variance: Vector, training: bool) -> Vector:
         """Returns rstd. The leading thread stores the statistics, and moves the running ones."""
-        rstd = 1.0 / sqrt(variance + statistics.eps)
+        rstd = 1.0 / math.sqrt(variance + statistics.eps)
         if training:
             x = statistics.x + share.channel * statistics.runs.length
             variance, rstd = rescued(variance, rstd, mean, x, statistics.runs, statistics.eps)
@@ -82,10 +88,12 @@ def forward(dtype: str, lanes: int, channels_last: bool, threads: int, phase: st
     One, anchor_in = vector(V.dtype), _anchorer(parts)
     is_whole, is_running = phase == "whole", phase == "running"
 
+    @cuda.jit(device=True)
     def include(mine: Moments, offset: int, x: Vector, v: Vector, w: Vector) -> Moments:
         deviation = x - mine.pivot
         return Moments(mine.pivot, mine.count + 1.0, mine.sum + deviation, mine.squares + deviation * deviation)
 
+    @cuda.jit(device=True)
     def put(state: Any, offset: int, x: Vector, residual: Vector, w: Vector) -> Any:
         y, mean, scale, bias, epilogue = state
         store(y + offset, activate((x - mean) * scale + bias + residual, epilogue.a, epilogue.b))
@@ -93,6 +101,7 @@ def forward(dtype: str, lanes: int, channels_last: bool, threads: int, phase: st
 
     gather_moments, write = visitor(parts, 1, include), visitor(parts, 2, put, backwards=True)
 
+    @cuda.jit(device=True)
     def moments(x: Pointer, items: Items, share: Share) -> tuple[Vector, Vector, Vector]:
         anchor = anchor_in(x, items, share)
         pivot = load(V, x + parts.offset(items, share.channel, share.first), share.first < share.end)
@@ -102,14 +111,16 @@ def forward(dtype: str, lanes: int, channels_last: bool, threads: int, phase: st
         mean, deviations = merge(mine, anchor, items, count)
         return mean, deviations, count
 
+    @cuda.jit
     def reduce(x: Pointer, means: Pointer, squares: Pointer, items: Items) -> None:
         share = parts.share(items)
         mean, deviations, _ = moments(x, items, share)
         if share.leads:
-            offset = long(share.part) * (items.sweep.vectors * Channels.lanes) + share.channel
+            offset = int64(share.part) * (items.sweep.vectors * Channels.lanes) + share.channel
             store(means + offset, mean)
             store(squares + offset, deviations)
 
+    @cuda.jit
     def apply(
         x: Pointer, y: Pointer, items: Items, statistics: Statistics, weight: PerChannel, epilogue: Epilogue
     ) -> None:
@@ -139,6 +150,7 @@ def merge_statistics(dtype: str, threads: int) -> Callable[..., None]:
     parts = skeleton(dtype, 1, True, threads)
     V, anchor_in, merge, report = parts.V, _anchorer(parts), _merger(parts), _reporter(dtype, 1)
 
+    @cuda.jit(device=True)
     def include(state: Any, offset: int, mean: Vector, squares: Vector, w: Vector) -> Any:
         mine, last, span, rest = state
         weight, deviation = rest if offset >= last else span, mean - mine.pivot
@@ -147,6 +159,7 @@ def merge_statistics(dtype: str, threads: int) -> Callable[..., None]:
 
     each = visitor(parts, 2, include)
 
+    @cuda.jit
     def kernel(means: Pointer, squares: Pointer, items: Items, statistics: Statistics, span: int, count: int) -> None:
         share, others = parts.share(items), items.sweep.items - 1
         anchor = anchor_in(means, items, share)
@@ -174,18 +187,22 @@ def backward(
     V, Channels, gradient = parts.V, parts.Channels, activation(formula, dtype).gradient
     (read, write_parameter), is_whole = per_channel(dtype, Channels.lanes), phase == "whole"
 
+    @cuda.jit(device=True)
     def channel_of(slopes: Slopes, channel: int) -> _Channel:
         mean, rstd = load(Channels, slopes.mean + channel), load(Channels, slopes.rstd + channel)
         return _Channel(mean, rstd, read(slopes.weight, channel, 1.0) * rstd, read(slopes.bias, channel, 0.0))
 
+    @cuda.jit(device=True)
     def through_activation(slopes: Slopes, mine: _Channel, dy: Vector, x: Vector, y: Vector) -> Vector:
         return gradient(dy, y if reads_y else (x - mine.mean) * mine.scale + mine.bias, slopes.a, slopes.b)
 
+    @cuda.jit(device=True)
     def include(state: Any, offset: int, dy: Vector, x: Vector, y: Vector) -> Any:
         plain, weighted, slopes, mine = state
         dz = through_activation(slopes, mine, dy, x, y)
         return plain + dz, weighted + dz * (x - mine.mean), slopes, mine
 
+    @cuda.jit(device=True)
     def put(state: Any, offset: int, dy: Vector, x: Vector, y: Vector) -> Any:
         shift, tilt, slopes, mine, gradients = state
         dz = through_activation(slopes, mine, dy, x, y)
@@ -201,18 +218,21 @@ def backward(
     arity = 3 if reads_y else 2
     gather_sums, write = visitor(parts, arity, include), visitor(parts, arity, put, backwards=True)
 
+    @cuda.jit(device=True)
     def sums_of(slopes: Slopes, mine: _Channel, items: Items, share: Share) -> tuple[Vector, Vector]:
         state = gather_sums(items, share, (slopes.dy, slopes.x, slopes.y), (zeros(V), zeros(V), slopes, mine))
         return parts.total(state[0], items), parts.total(state[1], items) * mine.rstd
 
+    @cuda.jit
     def reduce(slopes: Slopes, sums: Pointer, items: Items) -> None:
         share, channels = parts.share(items), items.sweep.vectors * Channels.lanes
         plain, weighted = sums_of(slopes, channel_of(slopes, share.channel), items, share)
         if share.leads:
-            target = sums + long(share.part) * channels * 2 + share.channel
+            target = sums + int64(share.part) * channels * 2 + share.channel
             store(target, plain)
             store(target + channels, weighted)
 
+    @cuda.jit
     def apply(slopes: Slopes, sums: Pointer, items: Items, gradients: Gradients) -> None:
         share = parts.share(items)
         mine = channel_of(slopes, share.channel)

@@ -9,29 +9,13 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+from numba import cuda, int32, int64
+
 from ..geometry.contraction import MAX_COORDINATE, RESULT_PADDING, Grid, Matrix, Tile, Walk
 from ..geometry.definition import Definition
 from ..geometry.epilogue import Epilogue
 from ..geometry.quantized import Requantization, Scaling, sum_dtype
-from ..language import (
-    INT32,
-    INT64,
-    Pointer,
-    Registers,
-    Vector,
-    barrier,
-    block_index,
-    load,
-    registers,
-    scalar,
-    shared,
-    store,
-    thread_index,
-    unroll,
-    vector,
-    within,
-    zeros,
-)
+from ..language import Pointer, Registers, Vector, load, registers, scalar, store, unroll, vector, within, zeros
 from ..language.memory import advanced
 from .definition import Output, mender, output_at
 from .epilogue import activation, finisher, per_channel
@@ -70,6 +54,7 @@ class RowKeeper(NamedTuple):
     element: Callable[..., tuple[Pointer, bool]]
 
 
+@cuda.jit(device=True)
 def place_of(walk: Walk, index: int, end: int) -> Place:
     """An index from `end` on is given a position far outside the image."""
     rest, channel = divmod(index, walk.radices[0])
@@ -83,14 +68,16 @@ def place_of(walk: Walk, index: int, end: int) -> Place:
     return Place(offset, walk.origin[0] + w * walk.moves[0], walk.origin[1] + h * walk.moves[1], depth)
 
 
+@cuda.jit(device=True)
 def straight_place_of(walk: Walk, index: int, end: int) -> Place:
     """For a straightened walk, in a tenth of the instructions."""
     depth = walk.origin[2] if index < end else -MAX_COORDINATE
     return Place(advanced(walk.start, index, walk.strides[0]), walk.origin[0], walk.origin[1], depth)
 
 
+@cuda.jit(device=True)
 def job_of(grid: Grid, rows: int, columns: int, depth: int) -> Job:
-    rest, across = divmod(block_index(), grid.across)
+    rest, across = divmod(cuda.blockIdx.x, grid.across)
     rest, down = divmod(rest, grid.down)
     split, group = divmod(rest, grid.groups)
     start = split * grid.span
@@ -100,6 +87,7 @@ def job_of(grid: Grid, rows: int, columns: int, depth: int) -> Job:
 def row_keeper(count: int, windowed: bool) -> RowKeeper:
     """Makes functions for a thread's `count` rows of an operand. Only a `windowed` one has padding."""
 
+    @cuda.jit(device=True)
     def remember(rows: Rows, matrix: Matrix, group: int, first: int, step: int) -> None:
         offsets, positions = rows
         for k in unroll(count):
@@ -107,6 +95,7 @@ def row_keeper(count: int, windowed: bool) -> RowKeeper:
             offsets[k] = place.offset + group * matrix.group_step
             positions[k, 0], positions[k, 1], positions[k, 2] = place.w, place.h, place.d
 
+    @cuda.jit(device=True)
     def element(rows: Rows, matrix: Matrix, k: int, depth: Place) -> tuple[Pointer, bool]:
         """The address of row k at a depth, and whether there is an element there."""
         offsets, positions = rows
@@ -116,7 +105,7 @@ def row_keeper(count: int, windowed: bool) -> RowKeeper:
             inside &= within(positions[k, 1] + depth.h, matrix.extent[1])
         return matrix.data + offsets[k] + depth.offset, inside
 
-    return RowKeeper(registers(INT64, count), registers(INT32, count, 3), remember, element)
+    return RowKeeper(registers(int64, count), registers(int32, count, 3), remember, element)
 
 
 class _Ending(NamedTuple):
@@ -131,18 +120,21 @@ def _float_ending(dtype: str, lanes: int, formula: str) -> _Ending:
     V, read_columns, read_row = vector(sum_dtype(dtype), lanes), per_channel(dtype, lanes)[0], per_channel(dtype, 1)[0]
     activate, add_and_finish = activation(formula, dtype).value, finisher(dtype, lanes, formula)
 
+    @cuda.jit(device=True)
     def begin(epilogue: Epilogue, grid: Grid, column: int) -> Vector:
         bias = zeros(V)
         if not grid.bias_by_row:
             bias = read_columns(epilogue.bias, column, 0.0)
         return bias
 
+    @cuda.jit(device=True)
     def adjust(sums: Vector, bias: Vector, epilogue: Epilogue, grid: Grid, row: int) -> Vector:
         value = sums + bias
         if grid.bias_by_row:
             value += read_row(epilogue.bias, row, 0.0)
         return value
 
+    @cuda.jit(device=True)
     def finish(y: Pointer, offset: int, value: Vector, epilogue: Epilogue) -> None:
         if bool(epilogue.residual) | epilogue.accumulate:
             add_and_finish(y, offset, value, epilogue, True)
@@ -156,15 +148,18 @@ def _integer_ending(lanes: int, kind: Requantization) -> _Ending:
     """The columns are always the channels."""
     read, requantize = terms_reader(lanes), requantizer(kind)
 
+    @cuda.jit(device=True)
     def adjust(sums: Vector, terms: Terms, scaling: Scaling, grid: Grid, row: int) -> Vector:
         return requantize(sums, terms, scaling)
 
+    @cuda.jit(device=True)
     def finish(y: Pointer, offset: int, value: Vector, scaling: Scaling) -> None:
         store(y + offset, value)
 
-    return _Ending(lambda scaling, grid, column: read(scaling, column), adjust, finish)
+    return _Ending(cuda.jit(lambda scaling, grid, column: read(scaling, column), device=True), adjust, finish)
 
 
+@cuda.jit(device=True)
 def _output(g: Definition, state: tuple[Grid, int, int, int], lane: int) -> Output:
     grid, group, row, column = state
     pixel, filter = (column + lane, row) if grid.bias_by_row else (row, column + lane)
@@ -187,20 +182,21 @@ def tile_writer(
     table = tile.rows * pitch // 2
     mended = mender(lanes, _output if bundled else None)
 
+    @cuda.jit(device=True)
     def write(result: Matrix, job: Job, grid: Grid, epilogue: Epilogue) -> None:
-        offsets, rows, columns = shared("int64") + table, result.rows.length, result.columns.length
-        if thread_index() < tile.rows:
-            place = place_of(result.rows, job.row + thread_index(), rows)
-            store(offsets + thread_index(), zeros(Offset) + place.offset)
-        barrier()
-        column = thread_index() % across * lanes
+        offsets, rows, columns = cuda.shared.array(0, "int64") + table, result.rows.length, result.columns.length
+        if cuda.threadIdx.x < tile.rows:
+            place = place_of(result.rows, job.row + cuda.threadIdx.x, rows)
+            store(offsets + cuda.threadIdx.x, zeros(Offset) + place.offset)
+        cuda.syncthreads()
+        column = cuda.threadIdx.x % across * lanes
         if job.column + column >= columns:
             return
         start = place_of(result.columns, job.column + column, columns).offset
         start += job.group * result.group_step + job.split * grid.split_step
         terms = begin(epilogue, grid, job.group * columns + job.column + column)
-        for row in range(thread_index() // across, min(tile.rows, rows - job.row), tile.threads // across):
-            sums = load(V, shared(wide) + row * pitch + column)
+        for row in range(cuda.threadIdx.x // across, min(tile.rows, rows - job.row), tile.threads // across):
+            sums = load(V, cuda.shared.array(0, wide) + row * pitch + column)
             sums = mended(sums, grid.definition, (grid, job.group, job.row + row, job.column + column), True)
             value = adjust(sums, terms, epilogue, grid, job.group * rows + job.row + row)
             finish(result.data, start + scalar(load(Offset, offsets + row)), value, epilogue)

@@ -10,6 +10,8 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+from numba import cuda
+
 from ..geometry.definition import Definition, Reach
 from ..language import Vector, gather, lane_sum, load, registers, scalar, unroll, vector, within, zeros
 
@@ -24,6 +26,7 @@ class Output(NamedTuple):
     w: int
 
 
+@cuda.jit(device=True)
 def output_at(g: Definition, pixel: int, filter: int) -> Output:
     """For a pixel that is counted through the whole batch."""
     rest, w = divmod(pixel, g.axes[2].outputs)
@@ -32,16 +35,19 @@ def output_at(g: Definition, pixel: int, filter: int) -> Output:
     return Output(image, filter, d, h, w)
 
 
+@cuda.jit(device=True)
 def is_nan(value: Vector) -> bool:
     return scalar(value != value)
 
 
+@cuda.jit(device=True)
 def _input_of(axis: Reach, output: int, tap: int) -> tuple[int, int, bool]:
     """The offsets of an input and of its tap, and whether that input exists."""
     index = output * axis.stride - axis.before + tap * axis.dilation
     return index * axis.input_step, tap * axis.tap_step, within(index, axis.inputs) & (index & axis.gaps == 0)
 
 
+@cuda.jit(device=True)
 def defined_sum(g: Definition, at: Output) -> Vector:
     """It stops at a NaN, so an input that is full of them costs little."""
     deep, high, broad = g.axes
@@ -68,9 +74,10 @@ def mender(lanes: int, locate: Callable[..., Output] | None) -> Callable[..., Ve
     `locate(definition, state, lane)` says which. With no `locate` the weight has no padding, and nothing is done.
     """
     if locate is None:
-        return lambda sums, g, state, inside: sums
+        return cuda.jit(lambda sums, g, state, inside: sums, device=True)
     Lanes = registers(Float, lanes)
 
+    @cuda.jit(device=True)
     def mended(sums: Vector, g: Definition, state: Any, inside: bool) -> Vector:
         if not (is_nan(lane_sum(sums)) & inside):
             return sums

@@ -9,37 +9,23 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
+from numba import cuda, int64
+
 from numdnn.backend import accumulator_dtype
 
 from ..geometry.epilogue import Epilogue
 from ..geometry.sweep import Sweep, ceil_div
 from ..geometry.window import Patch, Patches
-from ..language import (
-    WARP,
-    Pointer,
-    Registers,
-    Vector,
-    barrier,
-    block_index,
-    load,
-    long,
-    registers,
-    shared,
-    store,
-    thread_index,
-    unroll,
-    vector,
-    where,
-    zeros,
-)
+from ..language import WARP, Pointer, Registers, Vector, load, registers, store, unroll, vector, where, zeros
 from .epilogue import activation, finisher, per_channel
 from .patch import Spot, fetcher, locator, mover, putter, walker, writer
 from .sweep import across_warp, add, share_of
 
 
+@cuda.jit(device=True)
 def filters_of_block(sweep: Sweep, lanes: int) -> tuple[int, int]:
     """The block's first channel, and how many it has."""
-    first = (divmod(block_index(), sweep.columns)[1] << sweep.shift) * lanes
+    first = (divmod(cuda.blockIdx.x, sweep.columns)[1] << sweep.shift) * lanes
     return first, min(lanes << sweep.shift, sweep.vectors * lanes - first)
 
 
@@ -57,6 +43,7 @@ def convolve(dtype: str, patch: Patch, threads: int, formula: str, reads_output:
     read, activate = per_channel(dtype, lanes)[0], activation(formula, dtype).value
     put_plainly, finish = putter(patch), finisher(dtype, lanes * (2 if patch.paired else 1), formula)
 
+    @cuda.jit(device=True)
     def load_taps(taps: Registers, weight: Pointer, steps: tuple[int, int, int], g: Patches) -> None:
         """A filter's taps are adjacent and a vector's channels are not, so the block transposes them together."""
         channel_step, row_step, column_step = steps
@@ -64,24 +51,27 @@ def convolve(dtype: str, patch: Patch, threads: int, formula: str, reads_output:
         count = channels * (size * size)
         held = zeros(Held)
         for k in unroll(rounds):
-            element = k * threads + thread_index()
+            element = k * threads + cuda.threadIdx.x
             channel, tap = element // (size * size), element % (size * size)
             source = weight + ((first + channel) * channel_step + tap // size * row_step + tap % size * column_step)
             held[k] = load(One, source, element < count)
+        shared = cuda.shared.array(0, wide)
         for k in unroll(rounds):
-            element = k * threads + thread_index()
+            element = k * threads + cuda.threadIdx.x
             if element < count:
-                store(shared(wide) + element % (size * size) * pitch + element // (size * size), held[k])
-        barrier()
-        mine = shared(wide) + (thread_index() & ((1 << g.sweep.shift) - 1)) * lanes
+                store(shared + element % (size * size) * pitch + element // (size * size), held[k])
+        cuda.syncthreads()
+        mine = shared + (cuda.threadIdx.x & ((1 << g.sweep.shift) - 1)) * lanes
         for r in unroll(size):
             for s in unroll(size):
                 taps[r, s] = load(V, mine + (r * size + s) * pitch)
 
+    @cuda.jit(device=True)
     def meet(state: tuple[Registers, Registers], pixel: Vector, p: int, q: int, r: int, s: int) -> None:
         outputs, taps = state
         outputs[p, q] += pixel * taps[r, s]
 
+    @cuda.jit(device=True)
     def put(target: tuple[Pointer, Epilogue], spot: Spot, value: Vector) -> None:
         y, epilogue = target
         if reads_output:
@@ -91,6 +81,7 @@ def convolve(dtype: str, patch: Patch, threads: int, formula: str, reads_output:
 
     locate, walk, write = locator(patch), walker(patch, fetcher(patch, V), meet), writer(patch, put)
 
+    @cuda.jit
     def kernel(x: Pointer, weight: Pointer, steps: Any, y: Pointer, g: Patches, epilogue: Epilogue) -> None:
         share, taps, outputs = share_of(g.sweep, threads, lanes), zeros(Taps), zeros(Outputs)
         bias = read(epilogue.bias, share.channel, 0.0)
@@ -117,29 +108,32 @@ def correlate(dtype: str, patch: Patch, threads: int, ragged: bool) -> Callable[
     Taps, Outputs = registers(V, size, size), registers(V, patch.rows, patch.columns)
     One, taps, fetch, moved = vector(wide), size * size, fetcher(patch, V), mover(patch)
 
+    @cuda.jit(device=True)
     def meet(state: Any, pixel: Vector, p: int, q: int, r: int, s: int) -> None:
         slopes, sums, rows, columns = state
         if not ragged or (p < rows) & (q < columns):
             sums[r, s] += pixel * slopes[p, q]
 
+    @cuda.jit(device=True)
     def write_sums(part: Pointer, sums: Registers, sweep: Sweep) -> None:
         """The warps add theirs in turn in shared memory, which then has the result's own layout."""
-        lane, staged = thread_index() % WARP, shared(wide)
+        lane, staged = cuda.threadIdx.x % WARP, cuda.shared.array(0, wide)
         for tap in unroll(taps):
             sums[tap // size, tap % size] = across_warp(sums[tap // size, tap % size], sweep.shift, add)
         for warp in range(threads // WARP):
-            if thread_index() // WARP == warp and lane >> sweep.shift == 0:
+            if cuda.threadIdx.x // WARP == warp and lane >> sweep.shift == 0:
                 for index in unroll(lanes * taps):
                     place = staged + lane * (lanes * taps) + index
                     mine = sums[index % taps // size, index % size][index // taps]
                     store(place, where(warp > 0, load(One, place), 0.0) + mine)
-            barrier()
+            cuda.syncthreads()
         first, count = filters_of_block(sweep, lanes)
-        for element in range(thread_index(), count * taps, threads):
-            store(part + long(first) * taps + element, load(One, staged + element))
+        for element in range(cuda.threadIdx.x, count * taps, threads):
+            store(part + int64(first) * taps + element, load(One, staged + element))
 
     locate, walk = locator(patch), walker(patch, fetch, meet)
 
+    @cuda.jit
     def kernel(x: Pointer, dy: Pointer, parts: Pointer, g: Patches) -> None:
         share, sums, slopes = share_of(g.sweep, threads, lanes), zeros(Taps), zeros(Outputs)
         for item in range(share.first, share.end, share.step):
@@ -149,6 +143,6 @@ def correlate(dtype: str, patch: Patch, threads: int, ragged: bool) -> Callable[
                 for q in unroll(patch.columns):
                     slopes[p, q] = fetch(dy, moved(target, g.target, p, q))
             walk(x, g.source, source, (slopes, sums, rows, columns))
-        write_sums(parts + long(share.part) * (g.sweep.vectors * lanes * taps), sums, g.sweep)
+        write_sums(parts + int64(share.part) * (g.sweep.vectors * lanes * taps), sums, g.sweep)
 
     return kernel

@@ -5,34 +5,23 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
+from numba import cuda, int64
+
 from ..arguments import Long
 from ..geometry.elementwise import THREADS, TILE, UNROLL, Span, Strided
-from ..language import (
-    Pointer,
-    Vector,
-    barrier,
-    block_index,
-    gather,
-    load,
-    long,
-    registers,
-    shared,
-    store,
-    thread_index,
-    unroll,
-    vector,
-    zeros,
-)
+from ..language import Pointer, Vector, gather, load, registers, store, unroll, vector, zeros
 from .epilogue import activation
 from .quantized import rounded, without_nan
 
 
+@cuda.jit(device=True)
 def _linear(array: Strided, span: Span, item: int) -> Pointer:
     return array.data + item * array.steps[0]
 
 
+@cuda.jit(device=True)
 def _strided(array: Strided, span: Span, item: int) -> Pointer:
-    offset = long(0)
+    offset = int64(0)
     item, digit = divmod(item, span.radices[0])
     offset += digit * array.steps[0]
     item, digit = divmod(item, span.radices[1])
@@ -53,8 +42,9 @@ def _mapper(
     Held, locate = registers(V, 2, UNROLL), _linear if linear else _strided
     Second = vector(V.dtype) if stretches else V
 
+    @cuda.jit
     def kernel(y: Strided, u: Strided, v: Strided, span: Span, a: float, b: float) -> None:
-        first, held = block_index() * (THREADS * UNROLL) + thread_index(), zeros(Held)
+        first, held = cuda.blockIdx.x * (THREADS * UNROLL) + cuda.threadIdx.x, zeros(Held)
         for k in unroll(UNROLL):
             item = first + k * THREADS
             if arity > 0:
@@ -69,10 +59,12 @@ def _mapper(
     return kernel
 
 
+@cuda.jit(device=True)
 def _first(u: Vector, v: Vector, a: float, b: float) -> Vector:
     return u
 
 
+@cuda.jit(device=True)
 def _scaled(x: Vector, previous: Vector, scale: float, accumulate: float) -> Vector:
     return x * scale + previous if accumulate > 0.0 else x * scale
 
@@ -91,7 +83,7 @@ def scale(dtype: str, lanes: int, linear: bool) -> Callable[..., None]:
 
 def activate(dtype: str, lanes: int, linear: bool, formula: str) -> Callable[..., None]:
     value = activation(formula, dtype).value
-    return _mapper(vector(dtype, lanes), linear, 1, lambda x, _, a, b: value(x, a, b))
+    return _mapper(vector(dtype, lanes), linear, 1, cuda.jit(lambda x, _, a, b: value(x, a, b), device=True))
 
 
 def activate_backward(dtype: str, lanes: int, linear: bool, formula: str) -> Callable[..., None]:
@@ -99,21 +91,23 @@ def activate_backward(dtype: str, lanes: int, linear: bool, formula: str) -> Cal
 
 
 def add(dtype: str, lanes: int, linear: bool, stretches: bool) -> Callable[..., None]:
-    return _mapper(vector(dtype, lanes), linear, 2, lambda u, v, a, b: u * a + v * b, stretches)
+    return _mapper(vector(dtype, lanes), linear, 2, cuda.jit(lambda u, v, a, b: u * a + v * b, device=True), stretches)
 
 
 def multiply(dtype: str, lanes: int, linear: bool, stretches: bool) -> Callable[..., None]:
-    return _mapper(vector(dtype, lanes), linear, 2, lambda u, v, a, b: u * v, stretches)
+    return _mapper(vector(dtype, lanes), linear, 2, cuda.jit(lambda u, v, a, b: u * v, device=True), stretches)
 
 
 def constant(dtype: str, lanes: int, linear: bool) -> Callable[..., None]:
-    return _mapper(vector(dtype, lanes), linear, 0, lambda zero, _, value, b: zero + value)
+    return _mapper(vector(dtype, lanes), linear, 0, cuda.jit(lambda zero, _, value, b: zero + value, device=True))
 
 
+@cuda.jit(device=True)
 def _quantized(x: Vector, scale: Vector, zero_point: Vector) -> Vector:
     return rounded(without_nan(x / scale), zero_point)
 
 
+@cuda.jit(device=True)
 def _dequantized(x: Vector, scale: Vector, zero_point: Vector) -> Vector:
     return (x - zero_point) * scale
 
@@ -122,13 +116,14 @@ def rescale(dtype: str, lanes: int, linear: bool, to_bytes: bool, arrays: int) -
     """Quantise or dequantise. The scale and the zero point are numbers, and the first `arrays` of them arrays too."""
     V, function = vector(dtype, lanes), _quantized if to_bytes else _dequantized
     if arrays == 0:
-        return _mapper(V, linear, 1, lambda x, _, a, b: function(x, a, b))
+        return _mapper(V, linear, 1, cuda.jit(lambda x, _, a, b: function(x, a, b), device=True))
     if arrays == 1:
-        return _mapper(V, linear, 2, lambda x, scales, a, b: function(x, scales * a, b))
+        return _mapper(V, linear, 2, cuda.jit(lambda x, scales, a, b: function(x, scales * a, b), device=True))
 
+    @cuda.jit
     def kernel(y: Strided, x: Strided, scales: Strided, zero_points: Strided, span: Span, a: float, b: float) -> None:
         for k in unroll(UNROLL):
-            item = (block_index() * UNROLL + k) * THREADS + thread_index()
+            item = (cuda.blockIdx.x * UNROLL + k) * THREADS + cuda.threadIdx.x
             if item < span.items:
                 scale, zero_point = load(V, _strided(scales, span, item)), load(V, _strided(zero_points, span, item))
                 store(_strided(y, span, item), function(load(V, _strided(x, span, item)), scale * a, zero_point + b))
@@ -146,22 +141,23 @@ def transpose(dtype: str, read: int, written: int, scaled: bool) -> Callable[...
     loads, stores = TILE * TILE // (THREADS * read), TILE * TILE // (THREADS * written)
     Held, Run, pitch = registers(In, loads), registers(One, written), TILE + 1
 
+    @cuda.jit
     def kernel(y: Strided, x: Strided, span: Span, sizes: Any, steps: tuple[Long, Long], a: float, b: float) -> None:
-        rest, across = divmod(block_index(), span.radices[0])
+        rest, across = divmod(cuda.blockIdx.x, span.radices[0])
         width, height = sizes[0] - across * TILE, sizes[1] - divmod(rest, span.radices[1])[1] * TILE
-        source, target = _strided(x, span, block_index()), _strided(y, span, block_index())
-        tile, held, run = shared(dtype), zeros(Held), zeros(Run)
+        source, target = _strided(x, span, cuda.blockIdx.x), _strided(y, span, cuda.blockIdx.x)
+        tile, held, run = cuda.shared.array(0, dtype), zeros(Held), zeros(Run)
         for k in unroll(loads):
-            element = (k * THREADS + thread_index()) * read
+            element = (k * THREADS + cuda.threadIdx.x) * read
             row, column = element // TILE, element % TILE
             held[k] = load(In, source + row * steps[0] + column, (row < height) & (column < width))
         for k in unroll(loads):
-            element = (k * THREADS + thread_index()) * read
+            element = (k * THREADS + cuda.threadIdx.x) * read
             for lane in unroll(read):
                 store(tile + element // TILE * pitch + element % TILE + lane, held[k][lane])
-        barrier()
+        cuda.syncthreads()
         for k in unroll(stores):
-            element = (k * THREADS + thread_index()) * written
+            element = (k * THREADS + cuda.threadIdx.x) * written
             column, row = element // TILE, element % TILE
             if (row < height) & (column < width):
                 for lane in unroll(written):

@@ -4,22 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
+from numba import cuda, int64
+
 from ..geometry.contraction import Fold
 from ..geometry.sweep import ceil_div
-from ..language import (
-    Pointer,
-    block_index,
-    gather,
-    load,
-    long,
-    registers,
-    store,
-    thread_index,
-    unroll,
-    vector,
-    within,
-    zeros,
-)
+from ..language import Pointer, gather, load, registers, store, unroll, vector, within, zeros
 
 
 def fold_rows(word: str, lanes: int, rows: int, channels: int, threads: int) -> Callable[..., None]:
@@ -27,8 +16,9 @@ def fold_rows(word: str, lanes: int, rows: int, channels: int, threads: int) -> 
     One, vectors = vector(word), ceil_div(rows * channels, lanes)
     Held, Run = registers(One, vectors * lanes), registers(One, lanes)
 
+    @cuda.jit
     def kernel(x: Pointer, folded: Pointer, g: Fold) -> None:
-        item, held, run = block_index() * threads + thread_index(), zeros(Held), zeros(Run)
+        item, held, run = cuda.blockIdx.x * threads + cuda.threadIdx.x, zeros(Held), zeros(Run)
         if item >= g.items:
             return
         line, w = divmod(item, g.width)
@@ -44,6 +34,6 @@ def fold_rows(word: str, lanes: int, rows: int, channels: int, threads: int) -> 
         for index in unroll(vectors):
             for lane in unroll(lanes):
                 run[lane] = held[index * lanes + lane]
-            store(folded + (long(item) * vectors + index) * lanes, gather(run))
+            store(folded + (int64(item) * vectors + index) * lanes, gather(run))
 
     return kernel

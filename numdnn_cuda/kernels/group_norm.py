@@ -11,6 +11,8 @@ import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+from numba import cuda, int64
+
 from numdnn.backend import accumulator_dtype
 
 from ..geometry.epilogue import PerChannel
@@ -18,21 +20,17 @@ from ..geometry.group_norm import Affine, Images, Parts
 from ..geometry.norm import Runs
 from ..geometry.sweep import DEPTH
 from ..language import (
+    FULL_MASK,
     Pointer,
     Vector,
-    block_count,
-    block_index,
     fill,
     gather,
     join,
     lane_sum,
     load,
-    long,
     maximum,
     registers,
-    shuffle,
     store,
-    thread_index,
     unroll,
     vector,
     where,
@@ -68,31 +66,34 @@ def _walk(dtype: str, lanes: int, channels_last: bool, threads: int) -> _Walk:
     wide, block_shift = accumulator_dtype(dtype), threads.bit_length() - 1
     down_block = reducer(wide, lanes, threads)
 
+    @cuda.jit(device=True)
     def among_pixels(block: int, g: Images) -> _Place:
         image = divmod(divmod(block, g.sweep.columns)[0], g.parts)[0]
         share = share_in(block - image * g.parts.value * g.sweep.columns.value, g.sweep, threads, lanes)
-        start = (long(image) * g.sweep.items + share.first) * g.channels.value + share.channel
+        start = (int64(image) * g.sweep.items + share.first) * g.channels.value + share.channel
         count = (share.end - share.first + share.step - 1) >> (block_shift - g.sweep.shift)
         return _Place(image, share.channel, share.part, start, share.step * g.channels.value, count, share.leads)
 
+    @cuda.jit(device=True)
     def within_plane(block: int, g: Images) -> _Place:
         team, span = 1 << g.sweep.shift, g.sweep.span
-        plane, part = divmod(block * (threads >> g.sweep.shift) + (thread_index() >> g.sweep.shift), g.parts)
-        (image, channel), member = divmod(plane, g.channels), thread_index() & (team - 1)
-        real, start = image < g.batch, (long(plane) * g.sweep.items + (part * span + member)) * lanes
+        plane, part = divmod(block * (threads >> g.sweep.shift) + (cuda.threadIdx.x >> g.sweep.shift), g.parts)
+        (image, channel), member = divmod(plane, g.channels), cuda.threadIdx.x & (team - 1)
+        real, start = image < g.batch, (int64(plane) * g.sweep.items + (part * span + member)) * lanes
         count = (min(span, g.sweep.items - part * span) - member + team - 1) >> g.sweep.shift if real else 0
         return _Place(min(image, g.batch - 1), channel, part, start, team * lanes, count, real & (member == 0))
 
+    @cuda.jit(device=True)
     def along_team(value: Vector, g: Images) -> Vector:
         total = lane_sum(value)
         for bit in unroll(5):
             if bit < g.sweep.shift:
-                total += shuffle(total, 1 << bit)
+                total += cuda.shfl_xor_sync(FULL_MASK, total, 1 << bit)
         return total
 
     V = vector(wide, lanes)
     if channels_last:
-        return _Walk(V, V, among_pixels, lambda value, g: down_block(value, g.sweep.shift))
+        return _Walk(V, V, among_pixels, cuda.jit(lambda value, g: down_block(value, g.sweep.shift), device=True))
     return _Walk(V, vector(wide), within_plane, along_team)
 
 
@@ -103,6 +104,7 @@ def _visitor(V: Any, arity: int, visit: Callable[..., Any]) -> Callable[..., Any
     """
     Held = registers(V, 2, DEPTH)
 
+    @cuda.jit(device=True)
     def each(place: _Place, u: Pointer, v: Pointer, state: Any) -> Any:
         held, start = zeros(Held), place.start
         for first in range(0, place.visits, DEPTH):
@@ -118,16 +120,19 @@ def _visitor(V: Any, arity: int, visit: Callable[..., Any]) -> Callable[..., Any
     return each
 
 
+@cuda.jit(device=True)
 def _slot(g: Images, image: int, part: int, channel: int) -> int:
-    return (long(image) * g.parts.value + part) * g.channels.value + channel
+    return (int64(image) * g.parts.value + part) * g.channels.value + channel
 
 
+@cuda.jit(device=True)
 def _report(parts: Parts, g: Images, place: _Place, first: Vector, second: Vector) -> None:
     slot = _slot(g, place.image, place.part, place.channel)
     store(parts.first + slot, first, place.leads)
     store(parts.second + slot, second, place.leads)
 
 
+@cuda.jit(device=True)
 def _span(parts: Parts, g: Images, part: int) -> float:
     return parts.last_span if part == g.parts.value - 1 else parts.span
 
@@ -144,12 +149,14 @@ def _readers(dtype: str, lanes: int) -> tuple[Callable[..., Vector], Callable[..
     One, read = vector(accumulator_dtype(dtype)), per_channel(dtype, lanes)[0]
     Lanes = registers(One, lanes)
 
+    @cuda.jit(device=True)
     def per_group(table: Pointer, g: Images, place: _Place) -> Vector:
-        values, row = zeros(Lanes), table + long(place.image) * g.groups
+        values, row = zeros(Lanes), table + int64(place.image) * g.groups
         for lane in unroll(lanes):
             values[lane] = load(One, row + divmod(place.channel + lane, g.width)[0])
         return gather(values)
 
+    @cuda.jit(device=True)
     def channel_of(affine: Affine, g: Images, place: _Place) -> _Channel:
         mean, rstd = per_group(affine.mean, g, place), per_group(affine.rstd, g, place)
         weight, bias = read(affine.weight, place.channel, 1.0), read(affine.bias, place.channel, 0.0)
@@ -162,14 +169,16 @@ def moments(dtype: str, lanes: int, channels_last: bool, threads: int) -> Callab
     """Each part's mean and squared deviations. A thread sums about its first vector, so that nothing cancels."""
     V, Channels, locate, total = _walk(dtype, lanes, channels_last, threads)
 
+    @cuda.jit(device=True)
     def anchor_in(x: Pointer, place: _Place, g: Images) -> Vector:
-        image, channels = long(place.image), g.channels.value
+        image, channels = int64(place.image), g.channels.value
         if channels_last:
             first, step = x + (image * g.sweep.items * channels + place.channel), channels
         else:
             first, step = x + (image * channels + place.channel) * g.sweep.items * lanes, lanes
-        return anchor_of(load(Channels, first), load(Channels, first + long(g.sweep.items - 1) * step))
+        return anchor_of(load(Channels, first), load(Channels, first + int64(g.sweep.items - 1) * step))
 
+    @cuda.jit(device=True)
     def include(state: Any, offset: int, real: bool, x: Vector, v: Vector) -> Any:
         pivot, plain, squares = state
         deviation = where(real, x - pivot, 0.0)
@@ -177,8 +186,9 @@ def moments(dtype: str, lanes: int, channels_last: bool, threads: int) -> Callab
 
     each = _visitor(V, 1, include)
 
+    @cuda.jit
     def kernel(x: Pointer, parts: Parts, g: Images) -> None:
-        place = locate(block_index(), g)
+        place = locate(cuda.blockIdx.x, g)
         count, pivot = fill(V, max(place.visits, 0)), load(V, x + place.start, place.visits > 0)
         _, plain, squares = each(place, x, x, (pivot, zeros(V), zeros(V)))
         drift = plain * (1.0 / maximum(count[0], 1.0))
@@ -197,8 +207,9 @@ def _group_summer(wide: str, team: int, threads: int, terms: Callable[..., Vecto
     """
     One, Pair, team_sum = vector(wide), vector(wide, 2), team_reducer(wide, team, lanes=2)
 
+    @cuda.jit(device=True)
     def over_group(parts: Parts, g: Images, state: Any) -> tuple[Vector, int, bool]:
-        group, member = block_index() * (threads // team) + thread_index() // team, thread_index() % team
+        group, member = cuda.blockIdx.x * (threads // team) + cuda.threadIdx.x // team, cuda.threadIdx.x % team
         image, sums = group // g.groups, zeros(Pair)
         for entry in range(member, g.parts.value * g.width.value if image < g.batch else 0, team):
             part, channel = divmod(entry, g.width)
@@ -214,6 +225,7 @@ def _group_summer(wide: str, team: int, threads: int, terms: Callable[..., Vecto
 def merge_moments(dtype: str, team: int, threads: int) -> Callable[..., None]:
     """A team finds one group's `mean`, and then the deviations from it. A null `mean` is taken to be 0."""
 
+    @cuda.jit(device=True)
     def terms(mean: Vector, squares: Vector, span: float, channel: int, centre: Vector) -> Vector:
         distance = mean - centre
         return join(distance * span, squares + distance * distance * span)
@@ -221,6 +233,7 @@ def merge_moments(dtype: str, team: int, threads: int) -> Callable[..., None]:
     wide, rescued = accumulator_dtype(dtype), rescuer(dtype, 1)
     One, over_group = vector(wide), _group_summer(wide, team, threads, terms)
 
+    @cuda.jit
     def kernel(parts: Parts, g: Images, x: Pointer, runs: Runs, mean: Pointer, rstd: Pointer, eps: float) -> None:
         centre = over_group(parts, g, zeros(One))[0][0] if mean else zeros(One)
         averages, group, leads = over_group(parts, g, centre)
@@ -238,6 +251,7 @@ def forward(dtype: str, lanes: int, channels_last: bool, threads: int, formula: 
     V, Channels, locate, _ = _walk(dtype, lanes, channels_last, threads)
     activate, channel_of = activation(formula, dtype).value, _readers(dtype, Channels.lanes)[1]
 
+    @cuda.jit(device=True)
     def put(state: Any, offset: int, real: bool, x: Vector, v: Vector) -> Any:
         y, mine, affine = state
         store(y + offset, activate((x - mine.mean) * mine.scale + mine.bias, affine.a, affine.b), real)
@@ -245,8 +259,9 @@ def forward(dtype: str, lanes: int, channels_last: bool, threads: int, formula: 
 
     each = _visitor(V, 1, put)
 
+    @cuda.jit
     def kernel(x: Pointer, y: Pointer, affine: Affine, g: Images) -> None:
-        place = locate(block_count() - 1 - block_index(), g)
+        place = locate(cuda.gridDim.x - 1 - cuda.blockIdx.x, g)
         each(place, x, x, (y, channel_of(affine, g, place), affine))
 
     return kernel
@@ -257,6 +272,7 @@ def gradient_sums(dtype: str, lanes: int, channels_last: bool, threads: int, for
     V, Channels, locate, total = _walk(dtype, lanes, channels_last, threads)
     gradient, channel_of = activation(formula, dtype).gradient, _readers(dtype, Channels.lanes)[1]
 
+    @cuda.jit(device=True)
     def include(state: Any, offset: int, real: bool, dy: Vector, x: Vector) -> Any:
         plain, weighted, mine, affine = state
         deviation = x - mine.mean
@@ -265,8 +281,9 @@ def gradient_sums(dtype: str, lanes: int, channels_last: bool, threads: int, for
 
     each = _visitor(V, 2, include)
 
+    @cuda.jit
     def kernel(dy: Pointer, x: Pointer, affine: Affine, parts: Parts, g: Images) -> None:
-        place = locate(block_index(), g)
+        place = locate(cuda.blockIdx.x, g)
         mine = channel_of(affine, g, place)
         sums = each(place, dy, x, (zeros(V), zeros(V), mine, affine))
         _report(parts, g, place, total(sums[0], g), total(sums[1], g) * mine.rstd)
@@ -278,11 +295,13 @@ def merge_gradients(dtype: str, team: int, threads: int) -> Callable[..., None]:
     """A team finds one group's `shift` and `tilt`: the shares of its mean and its variance in `dx`."""
     wide, read = accumulator_dtype(dtype), per_channel(dtype, 1)[0]
 
+    @cuda.jit(device=True)
     def terms(plain: Vector, weighted: Vector, span: float, channel: int, weight: PerChannel) -> Vector:
         return join(plain, weighted) * read(weight, channel, 1.0)
 
     One, over_group = vector(wide), _group_summer(wide, team, threads, terms)
 
+    @cuda.jit
     def kernel(parts: Parts, g: Images, weight: PerChannel, rstd: Pointer, shift: Pointer, tilt: Pointer) -> None:
         averages, group, leads = over_group(parts, g, weight)
         scale = load(One, rstd + group, leads)
@@ -296,6 +315,7 @@ def backward(dtype: str, lanes: int, channels_last: bool, threads: int, formula:
     V, Channels, locate, _ = _walk(dtype, lanes, channels_last, threads)
     gradient, (per_group, channel_of) = activation(formula, dtype).gradient, _readers(dtype, Channels.lanes)
 
+    @cuda.jit(device=True)
     def put(state: Any, offset: int, real: bool, dy: Vector, x: Vector) -> Any:
         dx, shift, tilt, mine, affine = state
         deviation = x - mine.mean
@@ -305,8 +325,9 @@ def backward(dtype: str, lanes: int, channels_last: bool, threads: int, formula:
 
     each = _visitor(V, 2, put)
 
+    @cuda.jit
     def kernel(dy: Pointer, x: Pointer, dx: Pointer, affine: Affine, shift: Pointer, tilt: Pointer, g: Images) -> None:
-        place = locate(block_count() - 1 - block_index(), g)
+        place = locate(cuda.gridDim.x - 1 - cuda.blockIdx.x, g)
         shares = per_group(shift, g, place), per_group(tilt, g, place)
         each(place, dy, x, (dx, shares[0], shares[1], channel_of(affine, g, place), affine))
 

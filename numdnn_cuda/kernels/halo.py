@@ -14,6 +14,8 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
+from numba import cuda, int64
+
 from ..geometry.definition import Definition
 from ..geometry.epilogue import Epilogue
 from ..geometry.fragments import BLOCK, RUN
@@ -23,16 +25,11 @@ from ..language import (
     Pointer,
     Registers,
     Vector,
-    barrier,
-    block_index,
     fill,
     join,
     load,
-    long,
     registers,
-    shared,
     store,
-    thread_index,
     unroll,
     vector,
     where,
@@ -66,13 +63,15 @@ def _table(dtype: str, tiling: Forward, variant: Variant) -> tuple[Callable[...,
     lanes, group, bundle, pitch = variant.lanes, tiling.group, tiling.bundle, tiling.table_pitch
     V = vector(dtype, lanes)
 
+    @cuda.jit(device=True)
     def move(target: Pointer, source: Pointer, inside: bool) -> None:
         store(target, load(V, source, inside))
 
     copy = copy_async if lanes == RUN else move
 
+    @cuda.jit(device=True)
     def fill_table(table: Pointer, weight: Pointer, w: Filters, first: int, channels: int) -> None:
-        for index in range(thread_index() * lanes, SLAB * bundle, tiling.threads * lanes):
+        for index in range(cuda.threadIdx.x * lanes, SLAB * bundle, tiling.threads * lanes):
             line, k = index // bundle, index % bundle
             source = weight + (first + line) // group * w.group + line % group * w.outer + k % group * w.inner
             inside = (line % bundle // group == k // group) & (first + line < channels)
@@ -81,10 +80,12 @@ def _table(dtype: str, tiling: Forward, variant: Variant) -> tuple[Callable[...,
                 copy(table + (line * pitch + k) + tap * bundle, source + offset, inside)
         commit_copies()
 
+    @cuda.jit(device=True)
     def by_filter(table: Pointer, tap: int, step: int) -> Vector:
-        line, k = warp_corner()[1] + thread_index() % BLOCK, thread_index() % WARP // BLOCK * RUN
+        line, k = warp_corner()[1] + cuda.threadIdx.x % BLOCK, cuda.threadIdx.x % WARP // BLOCK * RUN
         return load_fragment(table + (line * pitch + k) + (tap * bundle + step * BLOCK))
 
+    @cuda.jit(device=True)
     def by_channel(table: Pointer, tap: int, step: int) -> Vector:
         mine, (depth, row) = warp_corner()[1], transposed_corner()
         corner = table + ((mine // bundle * bundle + depth) * pitch + mine % bundle + row)
@@ -97,17 +98,19 @@ def _finisher(dtype: str, variant: Variant) -> Callable[..., None]:
     """Adding what is absent would take a quarter of a row's instructions."""
     activate = activation(variant.formula, dtype).value
 
+    @cuda.jit(device=True)
     def finish(y: Pointer, offset: int, value: Vector, epilogue: Epilogue, inside: bool) -> None:
         store(y + offset, activate(value, epilogue.a, epilogue.b), inside)
 
     return finisher(dtype, RUN, variant.formula) if variant.adds else finish
 
 
+@cuda.jit(device=True)
 def _output(definition: Definition, state: tuple[Mosaic, Job, int], lane: int) -> Output:
     """Of the run that this thread writes in a row of the mosaic."""
     g, job, row = state
-    (cell, i), (image, j) = divmod(row, g.cell_height), divmod(job.column + thread_index() // RUNS, g.cell_width)
-    return Output(cell * g.across + image, job.channel + thread_index() % RUNS * RUN + lane, 0, i, j)
+    (cell, i), (image, j) = divmod(row, g.cell_height), divmod(job.column + cuda.threadIdx.x // RUNS, g.cell_width)
+    return Output(cell * g.across + image, job.channel + cuda.threadIdx.x % RUNS * RUN + lane, 0, i, j)
 
 
 def convolve(dtype: str, tiling: Forward, variant: Variant) -> Callable[..., None]:
@@ -117,9 +120,10 @@ def convolve(dtype: str, tiling: Forward, variant: Variant) -> Callable[..., Non
     read, finish, half = per_channel(dtype, RUN)[0], _finisher(dtype, variant), tiling.sums_half
     mended = mender(RUN, _output if variant.mends else None)
 
+    @cuda.jit(device=True)
     def multiply(totals: Registers, weights: Registers, stage: Pointer) -> None:
         """`totals[r]` is the output row that meets this row of inputs through filter row `r`."""
-        (column, mine), lane = warp_corner(), thread_index() % WARP
+        (column, mine), lane = warp_corner(), cuda.threadIdx.x % WARP
         for step in unroll(tiling.steps):
             channel = mine // tiling.bundle * tiling.bundle + step * BLOCK + lane // BLOCK * RUN
             for s in unroll(SIZE):
@@ -128,31 +132,35 @@ def convolve(dtype: str, tiling: Forward, variant: Variant) -> Callable[..., Non
                     r = HALO - k
                     totals[r] = multiply_add(dtype, totals[r], pixels, weights[r * SIZE + s, step])
 
+    @cuda.jit(device=True)
     def put(sums: Pointer, total: Vector) -> None:
-        (column, mine), lane = warp_corner(), thread_index() % WARP
+        (column, mine), lane = warp_corner(), cuda.threadIdx.x % WARP
         corner = sums + (((column + lane // 4) * 2 + lane // 2 % 2) * half + mine // 2 + lane % 2 * 2)
         for k in unroll(4):
             store(corner + (k % 2 * BLOCK * half + k // 2 * 4), join(total[2 * k], total[2 * k + 1]))
 
+    @cuda.jit(device=True)
     def write(y: Pointer, sums: Pointer, bias: Vector, g: Mosaic, job: Job, row: int, ending: Any) -> None:
         definition, epilogue = ending
-        offset, inside = pixel_of(g, g.target, column_of(g, g.target, job, thread_index()), max(row, 0))
-        run = sums + (thread_index() // RUNS * 2 * half + thread_index() % RUNS * 4)
+        offset, inside = pixel_of(g, g.target, column_of(g, g.target, job, cuda.threadIdx.x), max(row, 0))
+        run = sums + (cuda.threadIdx.x // RUNS * 2 * half + cuda.threadIdx.x % RUNS * 4)
         total, inside = join(load(Quad, run), load(Quad, run + half)), inside & (row >= job.first)
         finish(y, offset, mended(total, definition, (g, job, row), inside) + bias, epilogue, inside)
 
+    @cuda.jit
     def kernel(
         x: Pointer, weight: Pointer, y: Pointer, g: Mosaic, w: Filters, ending: tuple[Definition, Epilogue]
     ) -> None:
         job, weights, totals = job_of(g, tiling.columns), zeros(Weights), zeros(Totals)
-        table, sums = shared(dtype) + STAGES * tiling.stage, shared("float32") + STAGES * tiling.stage // 2
+        shared = cuda.shared.array(0, dtype)
+        table, sums = shared + STAGES * tiling.stage, cuda.shared.array(0, "float32") + STAGES * tiling.stage // 2
         fill_table(table, weight, w, job.channel, g.channels)
         for k in range(AHEAD):
-            fetch_inputs(shared(dtype) + k * tiling.stage, x, g, job, tiling.threads, job.first + k)
+            fetch_inputs(shared + k * tiling.stage, x, g, job, tiling.threads, job.first + k)
             commit_copies()
-        bias = read(ending[1].bias, min(job.channel + thread_index() % RUNS * RUN, g.channels - RUN), 0.0)
+        bias = read(ending[1].bias, min(job.channel + cuda.threadIdx.x % RUNS * RUN, g.channels - RUN), 0.0)
         await_table()
-        barrier()
+        cuda.syncthreads()
         for tap in unroll(TAPS):
             for step in unroll(tiling.steps):
                 weights[tap, step] = fragment(table, tap, step)
@@ -160,23 +168,24 @@ def convolve(dtype: str, tiling: Forward, variant: Variant) -> Callable[..., Non
         full, empty, last = 0, AHEAD * tiling.stage, 0
         for row in range(job.first, job.end + HALO):
             await_row()
-            barrier()  # This row and the last sums are here, and the row and the sums before those have been read.
-            fetch_inputs(shared(dtype) + empty, x, g, job, tiling.threads, row + AHEAD)
+            cuda.syncthreads()  # This row and the last sums are here, and those before them have been read.
+            fetch_inputs(shared + empty, x, g, job, tiling.threads, row + AHEAD)
             commit_copies()
             write(y, sums + last, bias, g, job, row - SIZE, ending)
             totals[2], totals[1], totals[0] = totals[1], totals[0], zeros(ACCUMULATOR)
             if has_row(g, g.source, row) | (not variant.skips):
-                multiply(totals, weights, shared(dtype) + full)
+                multiply(totals, weights, shared + full)
             last = tiling.sums - last
             put(sums + last, totals[2])
             full, empty = following(full, tiling.stage), full
         await_all()
-        barrier()
+        cuda.syncthreads()
         write(y, sums + last, bias, g, job, job.end - 1, ending)
 
     return kernel
 
 
+@cuda.jit(device=True)
 def _mask(g: Mosaic, job: Job, column: int) -> Vector:
     """A word for two neighbouring columns, with ones in the half of each that has outputs."""
     low, high = column_of(g, g.target, job, column * RUNS), column_of(g, g.target, job, (column + 1) * RUNS)
@@ -192,11 +201,13 @@ def correlate(dtype: str, tiling: Gradient) -> Callable[..., None]:
     Totals, Slopes = registers(ACCUMULATOR, TAPS, tiling.steps), registers(FRAGMENT, SIZE)
     Pixels = registers(FRAGMENT, SIZE, tiling.steps)
 
+    @cuda.jit(device=True)
     def fetch_both(stage: Pointer, x: Pointer, dy: Pointer, g: Mosaic, job: Job, row: int) -> None:
         fetch_inputs(stage, x, g, job, tiling.threads, row)
-        fetch(stage + tiling.inputs, dy, g, g.target, job, thread_index(), row, job.end)
+        fetch(stage + tiling.inputs, dy, g, g.target, job, cuda.threadIdx.x, row, job.end)
         commit_copies()
 
+    @cuda.jit(device=True)
     def multiply(totals: Registers, slopes: Registers, stage: Pointer, mask: Vector, present: int) -> None:
         """`slopes[r]` is the row of `dy` that is `r` above this one, and bit `r` of `present` says if it exists."""
         (column, mine), (depth, row), pixels = warp_corner(), transposed_corner(), zeros(Pixels)
@@ -213,39 +224,42 @@ def correlate(dtype: str, tiling: Gradient) -> Callable[..., None]:
                         tap = r * SIZE + s
                         totals[tap, step] = multiply_add(dtype, totals[tap, step], slopes[r], pixels[s, step])
 
+    @cuda.jit(device=True)
     def write(target: Pointer, totals: Registers, tap: int, filters: int) -> None:
         """Add up the teams' sums for one tap, on the diagonal."""
-        sums, lane = shared("float32"), thread_index() % WARP
-        corner = sums + ((thread_index() // WARP * BLOCK + lane // 4) * pitch + lane % 4 * 2)
-        barrier()
+        sums, lane = cuda.shared.array(0, "float32"), cuda.threadIdx.x % WARP
+        corner = sums + ((cuda.threadIdx.x // WARP * BLOCK + lane // 4) * pitch + lane % 4 * 2)
+        cuda.syncthreads()
         for step in unroll(tiling.steps):
             for k in unroll(4):
                 pair = join(totals[tap, step][2 * k], totals[tap, step][2 * k + 1])
                 store(corner + (k % 2 * RUN * pitch + step * BLOCK + k // 2 * RUN), pair)
-        barrier()
-        for index in range(thread_index() * 4, filters * group, tiling.threads * 4):
+        cuda.syncthreads()
+        for index in range(cuda.threadIdx.x * 4, filters * group, tiling.threads * 4):
             line, total = index // group, zeros(Quad)
             diagonal = sums + (line * pitch + line % bundle // group * group + index % group)
             for team in unroll(tiling.columns // BLOCK):
                 total += load(Quad, diagonal + team * SLAB * pitch)
             store(target + ((line * TAPS + tap) * group + index % group), total)
 
+    @cuda.jit
     def kernel(x: Pointer, dy: Pointer, parts: Pointer, g: Mosaic) -> None:
         job, totals, slopes = job_of(g, tiling.columns), zeros(Totals), zeros(Slopes)
+        shared = cuda.shared.array(0, dtype)
         for k in range(AHEAD):
-            fetch_both(shared(dtype) + k * tiling.stage, x, dy, g, job, job.first + k)
-        column = warp_corner()[0] + thread_index() % 4 * 2
+            fetch_both(shared + k * tiling.stage, x, dy, g, job, job.first + k)
+        column = warp_corner()[0] + cuda.threadIdx.x % 4 * 2
         near, far = _mask(g, job, column), _mask(g, job, column + RUN)
         full, empty, present, mask = 0, AHEAD * tiling.stage, 0, join(near, near, far, far)
         for row in range(job.first, job.end + HALO):
             await_row()
-            barrier()  # This row is here, and the last has been read.
-            fetch_both(shared(dtype) + empty, x, dy, g, job, row + AHEAD)
+            cuda.syncthreads()  # This row is here, and the last has been read.
+            fetch_both(shared + empty, x, dy, g, job, row + AHEAD)
             present = present << 1 | where(has_row(g, g.target, row) & (row < job.end), 1, 0)
-            multiply(totals, slopes, shared(dtype) + full, mask, present)
+            multiply(totals, slopes, shared + full, mask, present)
             full, empty = following(full, tiling.stage), full
         await_all()
-        first = long(divmod(block_index(), g.slabs)[0]) * g.channels + job.channel
+        first = int64(divmod(cuda.blockIdx.x, g.slabs)[0]) * g.channels + job.channel
         for tap in unroll(TAPS):
             write(parts + first * (TAPS * group), totals, tap, min(SLAB, g.channels - job.channel))
 

@@ -6,7 +6,10 @@ A longer row is cut into pieces: one kernel sums those ("reduce"), and a later o
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
+
+from numba import cuda, int32, int64
 
 from numdnn.backend import accumulator_dtype
 
@@ -17,30 +20,24 @@ from ..language import (
     Pointer,
     Registers,
     Vector,
-    ahead,
-    block_count,
-    block_index,
     convert,
     join,
     lane_sum,
     load,
-    long,
     registers,
-    short,
-    sqrt,
     store,
-    thread_index,
     unroll,
     vector,
     where,
     zeros,
 )
-from ..language.memory import prefetch
+from ..language.memory import ahead, prefetch
 from .statistics import inverse_deviation, rescuer
 from .sweep import reducer
 from .teams import team_reducer
 
 
+@cuda.jit(device=True)
 def _pinned(pointer: Pointer) -> Pointer:
     """The same address. LLVM would otherwise hold one for each vector of a row, outside the loop."""
     return ahead(pointer, 0)
@@ -49,11 +46,12 @@ def _pinned(pointer: Pointer) -> Pointer:
 def _locator(lanes: int, team: int, chunks: int, threads: int) -> Callable[..., tuple[int, int, int, int]]:
     teams, reach = threads // team, team * chunks * lanes
 
+    @cuda.jit(device=True)
     def locate(block: int, g: Rows) -> tuple[int, int, int, int]:
         """The thread's row, piece and first column, and how many of the piece's columns lie from there on."""
         rank, piece = divmod(block, g.pieces)
-        column = long(piece) * reach + thread_index() % team * lanes
-        return rank * teams + thread_index() // team, piece, column, short(min(g.length - column, reach))
+        column = int64(piece) * reach + cuda.threadIdx.x % team * lanes
+        return rank * teams + cuda.threadIdx.x // team, piece, column, int32(min(g.length - column, reach))
 
     return locate
 
@@ -67,6 +65,7 @@ def forward(dtype: str, lanes: int, team: int, chunks: int, threads: int, phase:
     rescued = rescuer(dtype, 1)
     recentres = dtype == wide  # Thousands of equal halves add up exactly, and their kernels have no register to spare.
 
+    @cuda.jit(device=True)
     def recentre(deviations: Registers, squares: Vector, g: Rows) -> tuple[Vector, Vector]:
         """Take out the mean's rounding error, which a nearly constant row would magnify.
 
@@ -81,8 +80,9 @@ def forward(dtype: str, lanes: int, team: int, chunks: int, threads: int, phase:
             deviations[k] -= drift
         return drift, sums[1] * g.share
 
+    @cuda.jit
     def kernel(x: Pointer, weight: Pointer, bias: Pointer, y: Pointer, g: Rows, eps: float, wave: int) -> None:
-        row, _, column, left = locate(block_index() if is_whole else block_count() - 1 - block_index(), g)
+        row, _, column, left = locate(cuda.blockIdx.x if is_whole else cuda.gridDim.x - 1 - cuda.blockIdx.x, g)
         left, start, values = left if row < g.height else 0, row * g.length + column, zeros(Row)
         for k in unroll(chunks):
             values[k] = load(V, x + start + k * gap, k * gap < left)
@@ -103,8 +103,8 @@ def forward(dtype: str, lanes: int, team: int, chunks: int, threads: int, phase:
                 mean, rstd = mean + drift, inverse_deviation(mean_square, drift, eps)
             else:
                 mean_square = team_sum(lane_sum(squares)) * g.share
-                rstd = 1.0 / sqrt(mean_square + eps)
-            whole_row = Runs(long(1), g.length, short(g.length), convert("float64", g.share))
+                rstd = 1.0 / math.sqrt(mean_square + eps)
+            whole_row = Runs(int64(1), g.length, int32(g.length), convert("float64", g.share))
             rstd = rescued(mean_square, rstd, mean, x + min(row, g.height - 1) * g.length, whole_row, eps)[1]
             leads = (column == 0) & (left > 0)
             store(g.mean + row, mean, leads & bool(g.mean))
@@ -136,18 +136,20 @@ def backward(dtype: str, lanes: int, team: int, chunks: int, threads: int, phase
     down_block, shift, shares_block = reducer(wide, lanes, threads), team.bit_length() - 1, team <= WARP
     is_reduce, is_map = phase == "reduce", phase == "map"
 
+    @cuda.jit(device=True)
     def report(target: Pointer, sums: Registers, column: int, left: int, g: Rows) -> None:
-        start = divmod(block_index(), g.pieces)[0] * g.length + column
+        start = divmod(cuda.blockIdx.x, g.pieces)[0] * g.length + column
         for k in unroll(chunks):
             total = down_block(sums[k], shift) if shares_block else sums[k]
-            store(target + start + k * gap, total, (k * gap < left) & (thread_index() < team))
+            store(target + start + k * gap, total, (k * gap < left) & (cuda.threadIdx.x < team))
 
+    @cuda.jit
     def kernel(dy: Pointer, x: Pointer, weight: Pointer, sums: Pointer, out: Gradients, g: Rows) -> None:
-        _, piece, column, left = locate(block_index(), g)
+        _, piece, column, left = locate(cuda.blockIdx.x, g)
         slopes, units, dweight, dbias = zeros(Row), zeros(Row), zeros(Row), zeros(Row)
         absent = where(bool(weight), zeros(One), 1.0)
-        for top in range(divmod(block_index(), g.pieces)[0] * (threads // team), g.height, out.stride):
-            row = top + thread_index() // team
+        for top in range(divmod(cuda.blockIdx.x, g.pieces)[0] * (threads // team), g.height, out.stride):
+            row = top + cuda.threadIdx.x // team
             start, real, continues = row * g.length + column, row < g.height, out.stride < g.height - row
             mean, rstd = load(One, g.mean + row, real & bool(g.mean)), load(One, g.rstd + row, real)
             dys, xs = _pinned(dy + start), _pinned(x + start)
@@ -167,11 +169,11 @@ def backward(dtype: str, lanes: int, team: int, chunks: int, threads: int, phase
                 slopes[k] *= load(V, gains + k * gap, (k * gap < left) & bool(weight)) + absent
                 plain, weighted = plain + lane_sum(slopes[k]), weighted + lane_sum(slopes[k] * units[k])
             if is_map:
-                averages = load(Pair, sums + long(row) * 2, real)
+                averages = load(Pair, sums + int64(row) * 2, real)
             else:
                 averages = team_sum(join(where(bool(g.mean), plain, 0.0), weighted)) * g.share
             if is_reduce:
-                store(sums + (long(piece) * g.height + row) * 2, averages, real & (thread_index() % team == 0))
+                store(sums + (int64(piece) * g.height + row) * 2, averages, real & (cuda.threadIdx.x % team == 0))
             else:
                 target = _pinned(out.dx + start)
                 for k in unroll(chunks):

@@ -10,27 +10,13 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+from numba import cuda
+
 from ..geometry.contraction import RESULT_PADDING, STAGE_BYTES, Grid, Matrix, Operand, Tile
 from ..geometry.epilogue import Epilogue
 from ..geometry.fragments import BLOCK
 from ..geometry.quantized import Requantization, sum_dtype
-from ..language import (
-    WARP,
-    Pointer,
-    Registers,
-    Vector,
-    barrier,
-    join,
-    load,
-    recast,
-    registers,
-    shared,
-    store,
-    thread_index,
-    unroll,
-    vector,
-    zeros,
-)
+from ..language import WARP, Pointer, Registers, Vector, join, load, recast, registers, store, unroll, vector, zeros
 from ..language.memory import await_copies, commit_copies, copy_async
 from ..language.tensor_cores import (
     FRAGMENT,
@@ -63,19 +49,23 @@ def _loader(operand: Operand, threads: int, is_right: bool) -> _Loader:
     locate = straight_place_of if operand.straight else place_of
     skew = 2 if along_rows and is_tf32 else 1  # A warp reads two runs from each of four lines there.
 
+    @cuda.jit(device=True)
     def at(stage: Pointer, row: int, k: int) -> Pointer:
         """The runs of a line are shuffled, so that those that a warp reads together lie in different banks."""
         line, element = (row // depth * depth + k, row % depth) if along_rows else (row, k)
         return stage + line * depth + (element ^ line * skew % RUNS * run)
 
+    @cuda.jit(device=True)
     def mine() -> tuple[int, int]:
         """A thread's first row and depth."""
-        line, element = thread_index() // sharing, thread_index() % sharing * run
+        line, element = cuda.threadIdx.x // sharing, cuda.threadIdx.x % sharing * run
         return (element, line) if along_rows else (line, element)
 
+    @cuda.jit(device=True)
     def begin(rows: Rows, matrix: Matrix, group: int, first: int) -> None:
         keeper.remember(rows, matrix, group, first + mine()[0], row_step)
 
+    @cuda.jit(device=True)
     def copy(stage: Pointer, rows: Rows, matrix: Matrix, start: int, end: int) -> None:
         row, k = mine()
         for deeper in unroll(depths):
@@ -84,9 +74,10 @@ def _loader(operand: Operand, threads: int, is_right: bool) -> _Loader:
                 source, inside = keeper.element(rows, matrix, index, place)
                 copy_async(at(stage, row, k) + (index * row_step + deeper * apart) * depth, source, inside)
 
+    @cuda.jit(device=True)
     def fragment(stage: Pointer, row: int, step: int) -> Vector:
         """Of four quarters. A right one is read with the middle two swapped, as `mma.sync` pairs its registers."""
-        lane, k = thread_index() % WARP, step * 2 * run
+        lane, k = cuda.threadIdx.x % WARP, step * 2 * run
         if along_rows and is_tf32:  # ldmatrix transposes only 16-bit elements.
             near, far = (
                 recast("int32", at(stage, row + lane // 4, k + lane % 4)),
@@ -120,6 +111,7 @@ def contract(
     await_stage, await_all = await_copies(ahead - 1), await_copies(0)
     write = tile_writer(dtype, tile, lanes, formula, bundled)
 
+    @cuda.jit(device=True)
     def multiply(totals: Registers, stage: Pointer, row: int, column: int, step: int) -> None:
         columns = zeros(Fragments)
         for j in unroll(broad):
@@ -129,18 +121,20 @@ def contract(
             for j in unroll(broad):
                 totals[i, j] = multiply_add(dtype, totals[i, j], rows, columns[j])
 
+    @cuda.jit
     def kernel(left: Matrix, right: Matrix, result: Matrix, grid: Grid, epilogue: Epilogue) -> None:
         job, totals = job_of(grid, tile.rows, tile.columns, left.columns.length), zeros(Totals)
         left_rows = Rows(zeros(lefts.keeper.Offsets), zeros(lefts.keeper.Positions))
         right_rows = Rows(zeros(rights.keeper.Offsets), zeros(rights.keeper.Positions))
-        warp, lane = thread_index() // WARP, thread_index() % WARP
+        warp, lane = cuda.threadIdx.x // WARP, cuda.threadIdx.x % WARP
         row, column = warp // across * tall * BLOCK, warp % across * broad * BLOCK
 
         lefts.begin(left_rows, left, job.group, job.row)
         rights.begin(right_rows, right, job.group, job.column)
+        shared = cuda.shared.array(0, dtype)
         for first in range(ahead):
             if job.start + first * depth < job.end:
-                stage, start = shared(dtype) + first * stage_size, job.start + first * depth
+                stage, start = shared + first * stage_size, job.start + first * depth
                 lefts.copy(stage, left_rows, left, start, job.end)
                 rights.copy(stage + left_size, right_rows, right, start, job.end)
             commit_copies()
@@ -149,19 +143,19 @@ def contract(
         full, empty = 0, ahead * stage_size
         for start in range(job.start + ahead * depth, job.end + ahead * depth, depth):
             await_stage()
-            barrier()
+            cuda.syncthreads()
             for step in unroll(STEPS):
-                multiply(totals, shared(dtype) + full, row, column, step)
+                multiply(totals, shared + full, row, column, step)
                 if step == 0:
-                    lefts.copy(shared(dtype) + empty, left_rows, left, start, job.end)
+                    lefts.copy(shared + empty, left_rows, left, start, job.end)
                 if step == 1:
-                    rights.copy(shared(dtype) + empty + left_size, right_rows, right, start, job.end)
+                    rights.copy(shared + empty + left_size, right_rows, right, start, job.end)
             commit_copies()
             full, empty = full + stage_size if full < ahead * stage_size else 0, full
         await_all()
-        barrier()
+        cuda.syncthreads()
 
-        corner = shared(wide) + (row + lane // 4) * pitch + column + lane % 4 * 2
+        corner = cuda.shared.array(0, wide) + (row + lane // 4) * pitch + column + lane % 4 * 2
         for i in unroll(tall):
             for j in unroll(broad):
                 for pair in unroll(4):

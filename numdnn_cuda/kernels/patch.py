@@ -9,8 +9,11 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+from numba import cuda
+
 from ..geometry.window import Patch, Patches, Plane
-from ..language import Pointer, Registers, ahead, join, load, store, unroll, within
+from ..language import Pointer, Registers, join, load, store, unroll, within
+from ..language.memory import ahead
 
 
 class Spot(NamedTuple):
@@ -25,12 +28,13 @@ class Spot(NamedTuple):
 
 
 def _pixel_stepper(patch: Patch) -> Callable[[Plane], int]:
-    return lambda plane: 1 if patch.unit_pixels else plane.pixel
+    return cuda.jit(lambda plane: 1 if patch.unit_pixels else plane.pixel, device=True)
 
 
 def addresser(patch: Patch) -> Callable[[Pointer, Spot], Pointer]:
     """Makes `address(array, spot)`, which takes one instruction for each pixel, or none if they are adjacent."""
 
+    @cuda.jit(device=True)
     def address(array: Pointer, spot: Spot) -> Pointer:
         line = ahead(array + spot.image, spot.line)
         return line + spot.along if patch.unit_pixels else ahead(line, spot.along)
@@ -42,6 +46,7 @@ def mover(patch: Patch) -> Callable[[Spot, Plane, int, int], Spot]:
     """Makes `moved(corner, plane, i, j)`: the pixel i rows down and j columns across from a patch's corner."""
     pixel_step = _pixel_stepper(patch)
 
+    @cuda.jit(device=True)
     def moved(corner: Spot, plane: Plane, i: int, j: int) -> Spot:
         row, column = corner.row + i, corner.column + j
         inside = within(row, plane.height) & within(column, plane.width)
@@ -54,10 +59,12 @@ def locator(patch: Patch) -> Callable[..., tuple[Spot, Spot]]:
     """Makes `locate(g, item, channel)`, which gives a patch's corners in the source and the target."""
     down, across, pixel_step = patch.step(0), patch.step(1), _pixel_stepper(patch)
 
+    @cuda.jit(device=True)
     def corner(plane: Plane, image: int, channel: int, row: int, column: int) -> Spot:
         line = row * plane.row + column * pixel_step(plane)
         return Spot(image * plane.image + channel * plane.channel, line, 0, row, column, False)
 
+    @cuda.jit(device=True)
     def locate(g: Patches, item: int, channel: int) -> tuple[Spot, Spot]:
         rest, q = divmod(item, g.across)
         image, p = divmod(rest, g.down)
@@ -76,6 +83,7 @@ def walker(patch: Patch, fetch: Callable[..., Any], meet: Callable[..., None]) -
     down, across, moved = patch.reach(0), patch.reach(1), mover(patch)
     (by_source, by_output, top), left = patch.tap_rule(0), patch.tap_rule(1)[2]
 
+    @cuda.jit(device=True)
     def walk(sources: Any, plane: Plane, corner: Spot, state: Any) -> None:
         for i in unroll(down):
             for j in unroll(across):
@@ -95,14 +103,17 @@ def writer(patch: Patch, put: Callable[..., None]) -> Callable[..., None]:
     """Makes `write(target, plane, corner, values)`, which calls `put(target, spot, vector)` for each output or pair."""
     run, moved = 2 if patch.paired else 1, mover(patch)
 
+    @cuda.jit(device=True)
     def single(values: Registers, p: int, q: int) -> Any:
         return values[p, q]
 
+    @cuda.jit(device=True)
     def pair(values: Registers, p: int, q: int) -> Any:
         return join(values[p, q], values[p, q + 1])
 
     take = pair if patch.paired else single
 
+    @cuda.jit(device=True)
     def write(target: Any, plane: Plane, corner: Spot, values: Registers) -> None:
         for p in unroll(patch.rows):
             for index in unroll(patch.columns // run):
@@ -114,10 +125,10 @@ def writer(patch: Patch, put: Callable[..., None]) -> Callable[..., None]:
 def fetcher(patch: Patch, V: Any) -> Callable[[Pointer, Spot], Any]:
     """Makes the plain `fetch(array, spot)`, which gives zeros outside the image."""
     address = addresser(patch)
-    return lambda array, spot: load(V, address(array, spot), spot.inside)
+    return cuda.jit(lambda array, spot: load(V, address(array, spot), spot.inside), device=True)
 
 
 def putter(patch: Patch) -> Callable[[Pointer, Spot, Any], None]:
     """Makes the plain `put(array, spot, vector)`."""
     address = addresser(patch)
-    return lambda array, spot, value: store(address(array, spot), value, spot.inside)
+    return cuda.jit(lambda array, spot, value: store(address(array, spot), value, spot.inside), device=True)

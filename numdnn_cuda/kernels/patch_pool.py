@@ -6,6 +6,8 @@ import math
 from collections.abc import Callable
 from typing import Any
 
+from numba import cuda
+
 from numdnn.backend import accumulator_dtype
 
 from ..geometry.window import Patch, Patches
@@ -21,15 +23,18 @@ def maximum(dtype: str, patch: Patch, threads: int, with_taps: bool) -> Callable
     read, moved = fetcher(patch, V), mover(patch)
     Best, Chosen = (registers(item, patch.rows, patch.columns) for item in (V, vector("int32", patch.lanes)))
 
+    @cuda.jit(device=True)
     def fetch(x: Pointer, spot: Spot) -> Vector:
         return where(spot.inside, read(x, spot), -math.inf)
 
+    @cuda.jit(device=True)
     def meet(state: tuple[Registers, Registers], pixel: Vector, p: int, q: int, r: int, s: int) -> None:
         best, chosen = state
         if with_taps:
             chosen[p, q] = where(pixel > best[p, q], r * patch.size + s, chosen[p, q])
         best[p, q] = larger(best[p, q], pixel)
 
+    @cuda.jit(device=True)
     def find_nan(x: Pointer, g: Patches, corner: Spot, chosen: Registers) -> None:
         """The last NaN wins. That is rare enough for a small, slow second look."""
         for r in range(patch.size):
@@ -41,6 +46,7 @@ def maximum(dtype: str, patch: Patch, threads: int, with_taps: bool) -> Callable
 
     locate, walk, write = locator(patch), walker(patch, fetch, meet), writer(patch, putter(patch))
 
+    @cuda.jit
     def kernel(x: Pointer, y: Pointer, taps: Pointer, g: Patches) -> None:
         share, best, chosen = share_of(g.sweep, threads, patch.lanes), zeros(Best), zeros(Chosen)
         for item in range(share.first, share.end, share.step):
@@ -63,6 +69,7 @@ def maximum(dtype: str, patch: Patch, threads: int, with_taps: bool) -> Callable
 
 
 def _counter(patch: Patch) -> Callable[..., int]:
+    @cuda.jit(device=True)
     def count(bounds: tuple[int, int], output: int) -> int:
         """The taps that count on one axis. `bounds` are the first and the end of them, from the padding's start."""
         start = output * patch.stride
@@ -77,6 +84,7 @@ def _summer(dtype: str, patch: Patch, threads: int, fetch: Any, meet: Any, scale
     Totals = registers(V, patch.rows, patch.columns)
     locate, walk, write = locator(patch), walker(patch, fetch, meet), writer(patch, putter(patch))
 
+    @cuda.jit
     def kernel(x: Pointer, y: Pointer, g: Patches, extra: Any) -> None:
         share = share_of(g.sweep, threads, patch.lanes)
         for item in range(share.first, share.end, share.step):
@@ -91,10 +99,12 @@ def _summer(dtype: str, patch: Patch, threads: int, fetch: Any, meet: Any, scale
     return kernel
 
 
+@cuda.jit(device=True)
 def _add(totals: Registers, pixel: Vector, p: int, q: int, r: int, s: int) -> None:
     totals[p, q] += pixel
 
 
+@cuda.jit(device=True)
 def _unscaled(total: Vector, extra: Any, row: int, column: int) -> Vector:
     return total
 
@@ -102,6 +112,7 @@ def _unscaled(total: Vector, extra: Any, row: int, column: int) -> Vector:
 def _divider(dtype: str, patch: Patch) -> Callable[..., Vector]:
     One, count = vector(accumulator_dtype(dtype)), _counter(patch)
 
+    @cuda.jit(device=True)
     def divide(total: Vector, bounds: Any, row: int, column: int) -> Vector:
         """One division for all the lanes, and a correction that makes each quotient the nearest."""
         divisor = fill(One, max(count(bounds[0], row) * count(bounds[1], column), 1))
@@ -115,12 +126,20 @@ def _divider(dtype: str, patch: Patch) -> Callable[..., Vector]:
 
 def average(dtype: str, patch: Patch, threads: int) -> Callable[..., None]:
     read = fetcher(patch, vector(accumulator_dtype(dtype), patch.lanes))
-    return _summer(dtype, patch, threads, lambda sources, spot: read(sources[0], spot), _add, _divider(dtype, patch))
+    return _summer(
+        dtype,
+        patch,
+        threads,
+        cuda.jit(lambda sources, spot: read(sources[0], spot), device=True),
+        _add,
+        _divider(dtype, patch),
+    )
 
 
 def average_backward(dtype: str, patch: Patch, threads: int) -> Callable[..., None]:
     read, divide = fetcher(patch, vector(accumulator_dtype(dtype), patch.lanes)), _divider(dtype, patch)
 
+    @cuda.jit(device=True)
     def fetch(sources: Any, spot: Spot) -> Vector:
         dy, bounds = sources
         return divide(read(dy, spot), bounds, spot.row, spot.column)
@@ -131,10 +150,12 @@ def average_backward(dtype: str, patch: Patch, threads: int) -> Callable[..., No
 def maximum_backward(dtype: str, patch: Patch, threads: int) -> Callable[..., None]:
     read, read_taps = (fetcher(patch, vector(kind, patch.lanes)) for kind in (accumulator_dtype(dtype), "int32"))
 
+    @cuda.jit(device=True)
     def fetch(sources: Any, spot: Spot) -> tuple[Vector, Vector]:
         dy, taps = sources
         return read(dy, spot), read_taps(taps, spot)
 
+    @cuda.jit(device=True)
     def meet(totals: Registers, pixel: tuple[Vector, Vector], p: int, q: int, r: int, s: int) -> None:
         slope, chosen = pixel
         totals[p, q] = where(chosen == r * patch.size + s, totals[p, q] + slope, totals[p, q])

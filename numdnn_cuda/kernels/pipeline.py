@@ -9,12 +9,14 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import NamedTuple
 
+from numba import cuda
+
 from numdnn.backend import ITEMSIZES
 
 from ..arguments import Divisor
 from ..geometry.contraction import Pixels, Sliding, Tile
 from ..geometry.fragments import BLOCK
-from ..language import WARP, Pointer, Registers, barrier, block_count, block_index, recast, shared, thread_index, unroll
+from ..language import WARP, Pointer, Registers, recast, unroll
 from ..language.hopper import (
     WARPGROUP,
     arrive,
@@ -47,6 +49,7 @@ class Pipeline(NamedTuple):
     drain: Callable[..., Turn]
 
 
+@cuda.jit(device=True)
 def no_errand(errand: None) -> None:
     pass
 
@@ -67,34 +70,40 @@ def pipeline(
     stage_bytes, panel_size = stage_size * ITEMSIZES[dtype], PANEL * depth
     multiply = multiplier(left_transposed, right_transposed, depth * ITEMSIZES[dtype])
 
+    @cuda.jit(device=True)
     def full(stage: int) -> Pointer:
-        return recast("int64", shared(dtype) + tile.stages * stage_size) + stage
+        return recast("int64", cuda.shared.array(0, dtype) + tile.stages * stage_size) + stage
 
+    @cuda.jit(device=True)
     def empty(stage: int) -> Pointer:
         return full(tile.stages + stage)
 
+    @cuda.jit(device=True)
     def open_() -> None:
-        if thread_index() == 0:
+        if cuda.threadIdx.x == 0:
             for stage in unroll(tile.stages):
                 init_barrier(full(stage), 1)
                 init_barrier(empty(stage), groups)
         publish()
-        barrier()
+        cuda.syncthreads()
 
+    @cuda.jit(device=True)
     def advance(turn: Turn) -> Turn:
         return Turn(turn.stage + 1, turn.parity) if turn.stage + 1 < tile.stages else Turn(0, turn.parity ^ 1)
 
+    @cuda.jit(device=True)
     def claim(turn: Turn) -> tuple[Pointer, Pointer]:
         """Wait for a stage to be free. Returns its panels, and the barrier that its copies report to."""
         wait(empty(turn.stage), turn.parity ^ 1)
         expect(full(turn.stage), stage_bytes)
-        return shared(dtype) + turn.stage * stage_size, full(turn.stage)
+        return cuda.shared.array(0, dtype) + turn.stage * stage_size, full(turn.stage)
 
+    @cuda.jit(device=True)
     def drain(totals: Registers, turn: Turn, steps: int, errand: object) -> Turn:
         """Multiply the next `steps` stages into `totals`."""
-        group, leads, previous = thread_index() // WARPGROUP, thread_index() % WARPGROUP == 0, 0
+        group, leads, previous = cuda.threadIdx.x // WARPGROUP, cuda.threadIdx.x % WARPGROUP == 0, 0
         for step in range(steps):
-            panels = shared(dtype) + turn.stage * stage_size
+            panels = cuda.shared.array(0, dtype) + turn.stage * stage_size
             wait(full(turn.stage), turn.parity)
             multiply(totals, panels + group * panel_size, panels + groups * panel_size)
             if leads and step > 0:
@@ -110,14 +119,16 @@ def pipeline(
     return Pipeline(open_, claim, advance, drain)
 
 
+@cuda.jit(device=True)
 def first_row(thread: int) -> int:
     """A thread's totals are of this row of the tile, and of the one 8 on."""
     return thread // WARP * BLOCK + thread % WARP // 4
 
 
+@cuda.jit(device=True)
 def first_column() -> int:
     """In every 8 columns, a thread's totals are of this one and the next."""
-    return thread_index() % 4 * 2
+    return cuda.threadIdx.x % 4 * 2
 
 
 class Corner(NamedTuple):
@@ -129,12 +140,14 @@ class Corner(NamedTuple):
     image: int
 
 
+@cuda.jit(device=True)
 def corner_of(pixels: Pixels, g: Sliding, pixel: int) -> Corner:
     line, w = divmod(pixel, g.width)
     image, h = divmod(line, g.height)
     return Corner(pixel, w * pixels.stride[1] + pixels.origin[1], h * pixels.stride[0] + pixels.origin[0], image)
 
 
+@cuda.jit(device=True)
 def load_pixels(panel: Pointer, full: Pointer, pixels: Pixels, at: Corner, channel: int, tap: tuple[int, int]) -> None:
     """Start copying a panel's channels of a run of windows, `tap` rows and columns in from their corners."""
     if pixels.flat:
@@ -147,9 +160,10 @@ def window_producer(ring: Pipeline, tile: Tile, filters_transposed: bool, depth:
     """Makes the loop of the thread that fills the stages of a convolution, for all its block's tiles."""
     groups, panels = tile.rows // PANEL, tile.columns // PANEL
 
+    @cuda.jit(device=True)
     def produce(x: Pixels, weight: Pointer, taps: Taps, g: Sliding, tiles: int, across: Divisor) -> None:
         turn = Turn(0, 0)
-        for index in range(block_index(), tiles, block_count()):
+        for index in range(cuda.blockIdx.x, tiles, cuda.gridDim.x):
             row, column = divmod(index, across)
             at, (group, first) = corner_of(x, g, row * tile.rows), divmod(column * tile.columns, g.filters)
             skipped = group * g.panels * depth  # The input channels of the groups before.

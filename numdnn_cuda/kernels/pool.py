@@ -10,34 +10,39 @@ import math
 from collections.abc import Callable
 from typing import Any
 
+from numba import cuda, int32, int64
+
 from ..geometry.window import Axis, Volume
-from ..language import Pointer, Vector, convert, fill, load, long, short, store, vector, where, zeros
+from ..language import Pointer, Vector, convert, fill, load, store, vector, where, zeros
 from .strip import Position, output_offset, position_of
 from .sweep import share_of
 
 _RUN = 256  # Terms that are added in the accumulator's type before they join a float64 total.
 
 
+@cuda.jit(device=True)
 def _covered(axis: Axis, output: int) -> tuple[int, int]:
     """The first input that an output covers, and the end of them, without padding."""
     if axis.size == 0:
-        scaled = long(output) * axis.inputs
-        return short(scaled // axis.outputs), short((scaled + axis.inputs + axis.outputs - 1) // axis.outputs)
+        scaled = int64(output) * axis.inputs
+        return int32(scaled // axis.outputs), int32((scaled + axis.inputs + axis.outputs - 1) // axis.outputs)
     start = output * axis.stride - axis.before
     end = min(start + (axis.size - 1) * axis.dilation + 1, axis.inputs)
     return start + (max(-start, 0) + axis.dilation - 1) // axis.dilation * axis.dilation, end
 
 
+@cuda.jit(device=True)
 def _covering(axis: Axis, index: int) -> tuple[int, int]:
     """The first output whose window spans an input, and the end of them."""
     if axis.size == 0:
-        scaled = long(index) * axis.outputs
-        return short(scaled // axis.inputs), short((scaled + axis.outputs + axis.inputs - 1) // axis.inputs)
+        scaled = int64(index) * axis.outputs
+        return int32(scaled // axis.inputs), int32((scaled + axis.outputs + axis.inputs - 1) // axis.inputs)
     padded = index + axis.before
     first = (max(padded - (axis.size - 1) * axis.dilation, 0) + axis.stride - 1) // axis.stride
     return first, min(padded // axis.stride + 1, axis.outputs)
 
 
+@cuda.jit(device=True)
 def _count(axis: Axis, output: int, with_padding: bool) -> int:
     if with_padding:
         return min(axis.size, axis.inputs + axis.after + axis.before - output * axis.stride)
@@ -45,18 +50,21 @@ def _count(axis: Axis, output: int, with_padding: bool) -> int:
     return end - first
 
 
+@cuda.jit(device=True)
 def _divisor(g: Volume, at: Position, with_padding: bool) -> int:
     depth, height, width = g.axes
-    count = long(_count(depth, at.outer, with_padding)) * _count(height, at.middle, with_padding)
+    count = int64(_count(depth, at.outer, with_padding)) * _count(height, at.middle, with_padding)
     return count * _count(width, at.inner, with_padding)
 
 
+@cuda.jit(device=True)
 def _input_offset(g: Volume, at: Position, channel: int) -> int:
     depth, height, width = g.axes
     start = at.image * g.input_image + channel * g.input_channel
     return start + at.outer * depth.input_step + at.middle * height.input_step + at.inner * width.input_step
 
 
+@cuda.jit(device=True)
 def _tap(axis: Axis, output: int, index: int) -> int:
     """The tap of a window that lies on an input which it spans; far out of range if none does."""
     distance = index + axis.before - output * axis.stride
@@ -66,14 +74,16 @@ def _tap(axis: Axis, output: int, index: int) -> int:
 def _namer(compact: bool) -> Callable[..., int]:
     """How `indices` names an input: by its tap in the window, or by its place in the plane."""
 
+    @cuda.jit(device=True)
     def by_tap(g: Volume, at: Position, source: Position) -> int:
         depth, height, width = g.axes
         t, r = _tap(depth, at.outer, source.outer), _tap(height, at.middle, source.middle)
         return (t * height.size + r) * width.size + _tap(width, at.inner, source.inner)
 
+    @cuda.jit(device=True)
     def by_place(g: Volume, at: Position, source: Position) -> int:
         _, height, width = g.axes
-        return (long(source.outer) * height.inputs + source.middle) * width.inputs + source.inner
+        return (int64(source.outer) * height.inputs + source.middle) * width.inputs + source.inner
 
     return by_tap if compact else by_place
 
@@ -82,6 +92,7 @@ def maximum(wide: str, lanes: int, threads: int, compact: bool) -> Callable[...,
     V, name = vector(wide, lanes), _namer(compact)
     Names = vector("int32" if compact else "int64", lanes)
 
+    @cuda.jit
     def kernel(x: Pointer, y: Pointer, indices: Pointer, g: Volume) -> None:
         share = share_of(g.sweep, threads, lanes)
         depth, height, width = g.axes
@@ -108,6 +119,7 @@ def maximum(wide: str, lanes: int, threads: int, compact: bool) -> Callable[...,
 def average(wide: str, lanes: int, threads: int) -> Callable[..., None]:
     V, Total = vector(wide, lanes), vector("float64", lanes)
 
+    @cuda.jit
     def kernel(x: Pointer, y: Pointer, g: Volume, with_padding: bool) -> None:
         share = share_of(g.sweep, threads, lanes)
         depth, height, width = g.axes
@@ -132,6 +144,7 @@ def average(wide: str, lanes: int, threads: int) -> Callable[..., None]:
 def _gatherer(V: Any, threads: int, share_from: Callable[..., Vector]) -> Callable[..., None]:
     """Makes a gradient kernel from `share_from(g, at, source, offset, dy, extra)`: one window's part."""
 
+    @cuda.jit
     def kernel(dy: Pointer, dx: Pointer, g: Volume, extra: Any) -> None:
         share = share_of(g.sweep, threads, V.lanes)
         depth, height, width = g.axes
@@ -153,6 +166,7 @@ def _gatherer(V: Any, threads: int, share_from: Callable[..., Vector]) -> Callab
 def maximum_backward(wide: str, lanes: int, threads: int, compact: bool) -> Callable[..., None]:
     Names, name = vector("int32" if compact else "int64", lanes), _namer(compact)
 
+    @cuda.jit(device=True)
     def if_chosen(g: Volume, at: Position, source: Position, offset: int, slope: Vector, indices: Pointer) -> Vector:
         return where(load(Names, indices + offset) == name(g, at, source), slope, 0.0)
 
@@ -160,6 +174,7 @@ def maximum_backward(wide: str, lanes: int, threads: int, compact: bool) -> Call
 
 
 def average_backward(wide: str, lanes: int, threads: int) -> Callable[..., None]:
+    @cuda.jit(device=True)
     def evenly(g: Volume, at: Position, source: Position, offset: int, slope: Vector, with_padding: bool) -> Vector:
         return slope / _divisor(g, at, with_padding)
 

@@ -10,11 +10,13 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
+from numba import cuda
+
 from ..geometry.contraction import PORTABLE_DEPTH as DEPTH
 from ..geometry.contraction import RESULT_PADDING, SUM_BYTES, Grid, Matrix, Tile
 from ..geometry.epilogue import Epilogue
 from ..geometry.quantized import Requantization, sum_dtype
-from ..language import Pointer, Registers, barrier, load, registers, shared, store, thread_index, unroll, vector, zeros
+from ..language import Pointer, Registers, load, registers, store, unroll, vector, zeros
 from .contraction import Job, Rows, job_of, place_of, row_keeper, tile_writer
 
 SQUARE = 4
@@ -27,20 +29,24 @@ def _stager(wide: str, rows: int, threads: int) -> tuple[Any, ...]:
     count = rows // sharing
     keeper = row_keeper(count, windowed=True)
 
+    @cuda.jit(device=True)
     def mine(matrix: Matrix) -> tuple[int, int]:
         """A thread's first row and its depth. Neighbouring threads take what is adjacent in memory."""
-        thread = thread_index()
+        thread = cuda.threadIdx.x
         return (thread % sharing, thread // sharing) if matrix.along_rows else (thread // DEPTH, thread % DEPTH)
 
+    @cuda.jit(device=True)
     def begin(kept: Rows, matrix: Matrix, group: int, first: int) -> None:
         keeper.remember(kept, matrix, group, first + mine(matrix)[0], sharing)
 
+    @cuda.jit(device=True)
     def fetch(held: Registers, kept: Rows, matrix: Matrix, depth: int, end: int) -> None:
         place = place_of(matrix.columns, depth + mine(matrix)[1], end)
         for k in unroll(count):
             address, inside = keeper.element(kept, matrix, k, place)
             held[k] = load(One, address, inside)
 
+    @cuda.jit(device=True)
     def stage(lines: Pointer, held: Registers, matrix: Matrix) -> None:
         row, depth = mine(matrix)
         for k in unroll(count):
@@ -60,6 +66,7 @@ def contract(dtype: str, tile: Tile, formula: str | Requantization) -> Callable[
     lefts, Left, begin_left, fetch_left, stage_left, left_pitch = _stager(wide, tile.rows, tile.threads)
     rights, Right, begin_right, fetch_right, stage_right, right_pitch = _stager(wide, tile.columns, tile.threads)
 
+    @cuda.jit(device=True)
     def multiply(totals: Registers, left: Pointer, right: Pointer) -> None:
         for k in unroll(DEPTH):
             for i in unroll(tall):
@@ -69,6 +76,7 @@ def contract(dtype: str, tile: Tile, formula: str | Requantization) -> Callable[
                     for lane in unroll(SQUARE):
                         totals[i, lane, j] += rows[lane] * columns
 
+    @cuda.jit(device=True)
     def settle(totals: Registers, corner: Pointer, is_first: bool) -> None:
         for i in unroll(tall):
             for lane in unroll(SQUARE):
@@ -77,14 +85,16 @@ def contract(dtype: str, tile: Tile, formula: str | Requantization) -> Callable[
                     store(place, totals[i, lane, j] if is_first else totals[i, lane, j] + load(Line, place))
                     totals[i, lane, j] = zeros(Line)
 
+    @cuda.jit
     def kernel(left: Matrix, right: Matrix, result: Matrix, grid: Grid, epilogue: Epilogue) -> None:
         job: Job = job_of(grid, tile.rows, tile.columns, left.columns.length)
         left_rows = Rows(zeros(lefts.Offsets), zeros(lefts.Positions))
         right_rows = Rows(zeros(rights.Offsets), zeros(rights.Positions))
         totals, left_held, right_held = zeros(Totals), zeros(Left), zeros(Right)
-        left_lines = shared(wide) + result_size
+        shared = cuda.shared.array(0, wide)
+        left_lines = shared + result_size
         right_lines = left_lines + DEPTH * left_pitch
-        row, column = thread_index() // across * SQUARE, thread_index() % across * SQUARE
+        row, column = cuda.threadIdx.x // across * SQUARE, cuda.threadIdx.x % across * SQUARE
 
         begin_left(left_rows, left, job.group, job.row)
         begin_right(right_rows, right, job.group, job.column)
@@ -94,11 +104,11 @@ def contract(dtype: str, tile: Tile, formula: str | Requantization) -> Callable[
             if depth > job.start:
                 multiply(totals, left_lines + row, right_lines + column)
                 if (depth - job.start) % LONGEST_SUM == 0 or depth >= job.end:
-                    settle(totals, shared(wide) + row * pitch + column, depth - job.start <= LONGEST_SUM)
-            barrier()
+                    settle(totals, shared + row * pitch + column, depth - job.start <= LONGEST_SUM)
+            cuda.syncthreads()
             stage_left(left_lines, left_held, left)
             stage_right(right_lines, right_held, right)
-            barrier()
+            cuda.syncthreads()
         write(result, job, grid, epilogue)
 
     return kernel

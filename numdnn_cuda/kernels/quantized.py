@@ -6,6 +6,8 @@ import functools
 from collections.abc import Callable
 from typing import NamedTuple
 
+from numba import cuda, int64
+
 from numdnn.backend.problems.quantized import ROUNDER
 
 from ..geometry.quantized import Requantization, Scaling
@@ -13,15 +15,12 @@ from ..language import (
     WARP,
     Pointer,
     Vector,
-    block_index,
     convert,
     gather,
     load,
-    long,
     minimum,
     registers,
     store,
-    thread_index,
     unroll,
     vector,
     where,
@@ -42,10 +41,12 @@ class Terms(NamedTuple):
     bias: Vector
 
 
+@cuda.jit(device=True)
 def without_nan(steps: Vector) -> Vector:
     return where(steps != steps, 0.0, steps)
 
 
+@cuda.jit(device=True)
 def rounded(steps: Vector, zero_point: Vector) -> Vector:
     """The zero point is added after rounding, since an odd one would send ties the other way. A store saturates."""
     return (steps + ROUNDER) - (ROUNDER - zero_point)
@@ -56,6 +57,7 @@ def terms_reader(lanes: int) -> Callable[[Scaling, int], Terms]:
     """Makes `read(scaling, channel)`. The arrays need not be aligned."""
     Words, Reals = registers(_WORD, lanes), registers(_REAL, lanes)
 
+    @cuda.jit(device=True)
     def read(s: Scaling, channel: int) -> Terms:
         corrections, gains, biases = zeros(Words), zeros(Reals), zeros(Reals)
         for lane in unroll(lanes):
@@ -67,6 +69,7 @@ def terms_reader(lanes: int) -> Callable[[Scaling, int], Terms]:
     return read
 
 
+@cuda.jit(device=True)
 def _relu(x: Vector, zero: float, high: float) -> Vector:
     """A clamp that turns NaN into zero at no cost."""
     return minimum(at_least(x, zero), high)
@@ -79,6 +82,7 @@ def requantizer(kind: Requantization) -> Callable[[Vector, Terms, Scaling], Vect
     activate = _relu if is_relu else activation(kind.formula, "float32").value
     shifts = kind.dtype != "float32" and kind.formula != "identity"
 
+    @cuda.jit(device=True)
     def requantize(sums: Vector, terms: Terms, s: Scaling) -> Vector:
         value = activate(convert("float32", sums + terms.correction) * terms.gain + terms.bias, s.a, s.b)
         if rescales:
@@ -91,10 +95,11 @@ def requantizer(kind: Requantization) -> Callable[[Vector, Terms, Scaling], Vect
 def corrections() -> Callable[..., None]:
     """A block of one warp adds up one filter, whose weights are adjacent."""
 
+    @cuda.jit
     def kernel(weight: Pointer, totals: Pointer, terms: int, zero_point: int) -> None:
-        mine, total = weight + long(block_index()) * terms, zeros(_WORD)
-        for index in range(thread_index(), terms, WARP):
+        mine, total = weight + int64(cuda.blockIdx.x) * terms, zeros(_WORD)
+        for index in range(cuda.threadIdx.x, terms, WARP):
             total += load(_WORD, mine + index)
-        store(totals + block_index(), across_warp(total, 0, add) * -zero_point, thread_index() == 0)
+        store(totals + cuda.blockIdx.x, across_warp(total, 0, add) * -zero_point, cuda.threadIdx.x == 0)
 
     return kernel

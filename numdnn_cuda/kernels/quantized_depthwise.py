@@ -10,25 +10,12 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
+from numba import cuda
+
 from ..geometry.quantized import Requantization, Scaling
 from ..geometry.sweep import ceil_div
 from ..geometry.window import Patch, Patches
-from ..language import (
-    WARP,
-    Pointer,
-    Registers,
-    barrier,
-    load,
-    recast,
-    registers,
-    shared,
-    store,
-    thread_index,
-    unroll,
-    vector,
-    within,
-    zeros,
-)
+from ..language import WARP, Pointer, Registers, load, recast, registers, store, unroll, vector, within, zeros
 from ..language.integers import QUAD, dot_add, interleave
 from .depthwise import filters_of_block
 from .patch import Spot, addresser, locator, mover, putter, writer
@@ -48,9 +35,10 @@ def convolve(dtype: str, patch: Patch, threads: int, ending: Requantization) -> 
     address, moved, locate, put_plainly = addresser(patch), mover(patch), locator(patch), putter(patch)
     read, requantize = terms_reader(1), requantizer(ending)
 
+    @cuda.jit(device=True)
     def stage_channel(weight: Pointer, steps: Any, channel: int, zero_point: int, scaling: Scaling) -> None:
         """A thread puts one channel's filter in shared memory, as words, and then its three terms."""
-        weights, total, mine = zeros(Weights), zeros(_WORD), shared("int32") + thread_index()
+        weights, total, mine = zeros(Weights), zeros(_WORD), cuda.shared.array(0, "int32") + cuda.threadIdx.x
         for r in unroll(size):
             for s in unroll(size):
                 weights[r, s] = load(_WORD, weight + (channel * steps[0] + r * steps[1] + s * steps[2]))
@@ -67,6 +55,7 @@ def convolve(dtype: str, patch: Patch, threads: int, ending: Requantization) -> 
         store(recast("float32", mine + _PITCH), terms.gain)
         store(recast("float32", mine + 2 * _PITCH), terms.bias)
 
+    @cuda.jit(device=True)
     def meet(sums: Registers, pixels: Registers, taps: Registers, i: int, q: int) -> None:
         """Source row i, for every output of column q. The taps past the filter's end are zero."""
         for k in unroll(quads):
@@ -77,19 +66,21 @@ def convolve(dtype: str, patch: Patch, threads: int, ending: Requantization) -> 
                 if within(i - p * stride, size):
                     sums[p, q] = dot_add(dtype, sums[p, q], run, taps[i - p * stride, k])
 
+    @cuda.jit(device=True)
     def put(target: tuple[Pointer, Terms, Scaling], spot: Spot, sums: Any) -> None:
         y, terms, scaling = target
         put_plainly(y, spot, requantize(sums, terms, scaling))
 
     write = writer(patch, put)
 
+    @cuda.jit
     def kernel(x: Pointer, weight: Pointer, steps: Any, y: Pointer, g: Patches, zero_point: int, s: Scaling) -> None:
         share, taps, pixels, sums = share_of(g.sweep, threads, 4), zeros(Taps), zeros(Pixels), zeros(Sums)
         first, channels = filters_of_block(g.sweep, 4)
-        if thread_index() < channels:
-            stage_channel(weight, steps, first + thread_index(), zero_point, s)
-        barrier()
-        mine = shared("int32") + (share.channel - first)
+        if cuda.threadIdx.x < channels:
+            stage_channel(weight, steps, first + cuda.threadIdx.x, zero_point, s)
+        cuda.syncthreads()
+        mine = cuda.shared.array(0, "int32") + (share.channel - first)
         for r in unroll(size):
             for k in unroll(quads):
                 taps[r, k] = load(QUAD, mine + (3 + r * quads + k) * _PITCH)

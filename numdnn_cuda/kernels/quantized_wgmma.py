@@ -8,29 +8,15 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
+from numba import cuda
+
 from ..arguments import Divisor
 from ..geometry.contraction import Outputs, Pixels, Sliding, Tile
 from ..geometry.fragments import BLOCK
 from ..geometry.pipeline import ByteLayout
 from ..geometry.quantized import Requantization, Scaling
 from ..geometry.sweep import ceil_div
-from ..language import (
-    Pointer,
-    Registers,
-    Vector,
-    block_count,
-    block_index,
-    join,
-    load,
-    recast,
-    registers,
-    shared,
-    store,
-    thread_index,
-    unroll,
-    vector,
-    zeros,
-)
+from ..language import Pointer, Registers, Vector, join, load, recast, registers, store, unroll, vector, zeros
 from ..language.hopper import WARPGROUP, warpgroup_barrier
 from ..tensor_map import PANEL
 from .pipeline import Taps, Turn, first_column, first_row, no_errand, pipeline, window_producer
@@ -55,12 +41,14 @@ def convolve(dtype: str, tile: Tile, depth: int, ending: Requantization) -> Call
     ring = pipeline(dtype, tile, False, False, no_errand, depth)
     produce, read, requantize = window_producer(ring, tile, False, depth), terms_reader(1), requantizer(ending)
 
+    @cuda.jit(device=True)
     def terms_at(table: Pointer, column: int) -> Terms:
         reals = recast("float32", table + column)
         return Terms(load(_WORDS, table + column), load(_REALS, reals + columns), load(_REALS, reals + 2 * columns))
 
+    @cuda.jit(device=True)
     def finish(totals: Registers, table: Pointer, staging: Pointer, y: Outputs, corner: _Corner, s: Scaling) -> None:
-        row = first_row(thread_index() % WARPGROUP)
+        row = first_row(cuda.threadIdx.x % WARPGROUP)
         for eighth in unroll(columns // 8):
             column = eighth * 8 + first_column()
             terms, sums = terms_at(table, column), totals[eighth // 2]
@@ -72,20 +60,22 @@ def convolve(dtype: str, tile: Tile, depth: int, ending: Requantization) -> Call
                 else:
                     store(staging + (line * layout.pitch + column), value)
 
+    @cuda.jit(device=True)
     def send(staging: Pointer, y: Outputs, corner: _Corner) -> None:
         for k in unroll(PANEL * runs // WARPGROUP):
-            line = k * (WARPGROUP // runs) + thread_index() % WARPGROUP // runs
-            column = thread_index() % runs * _RUN
+            line = k * (WARPGROUP // runs) + cuda.threadIdx.x % WARPGROUP // runs
+            column = cuda.threadIdx.x % runs * _RUN
             pixel, channel = corner[0] + line, corner[1] + column
             run = load(_BYTES, recast("int32", staging + (line * layout.pitch + column)))
             target = recast("int32", y.data + (pixel * y.pitch + channel))
             store(target, run, (pixel < y.pixels) & (channel < y.filters))
 
+    @cuda.jit
     def kernel(
         x: Pixels, weight: Pointer, taps: Taps, y: Outputs, g: Sliding, tiles: int, across: Divisor, s: Scaling
     ) -> None:
-        group, thread = thread_index() // WARPGROUP, thread_index() % WARPGROUP
-        mine = shared(dtype) + layout.ring + group * layout.part
+        group, thread = cuda.threadIdx.x // WARPGROUP, cuda.threadIdx.x % WARPGROUP
+        mine = cuda.shared.array(0, dtype) + layout.ring + group * layout.part
         table, staging = recast("int32", mine), mine + layout.table
         ring.open()
         if group == groups:
@@ -94,7 +84,7 @@ def convolve(dtype: str, tile: Tile, depth: int, ending: Requantization) -> Call
             return
 
         turn, corrections, gains, biases = Turn(0, 0), zeros(Words), zeros(Reals), zeros(Reals)
-        for index in range(block_index(), tiles, block_count()):
+        for index in range(cuda.blockIdx.x, tiles, cuda.gridDim.x):
             down, aside = divmod(index, across)
             corner, totals = (down * tile.rows + group * PANEL, aside * columns), zeros(Totals)
             for k in unroll(rounds):
@@ -116,5 +106,6 @@ def convolve(dtype: str, tile: Tile, depth: int, ending: Requantization) -> Call
     return kernel
 
 
+@cuda.jit(device=True)
 def _put(y: Outputs, pixel: int, channel: int, value: Vector) -> None:
     store(y.data + (pixel * y.pitch + channel), value, (pixel < y.pixels) & (channel < y.filters))

@@ -5,44 +5,33 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
+from numba import cuda, int64
+
 from numdnn.backend import Elementary, accumulator_dtype
 from numdnn.backend.problems.recurrent import GATES, REMEMBERED
 
+from ..compiler.elementary import arithmetic
 from ..geometry.recurrent import Backward, Forward, Loop, Product, Series
-from ..language import (
-    Pointer,
-    Registers,
-    Vector,
-    arithmetic,
-    block_index,
-    load,
-    long,
-    maximum,
-    registers,
-    scalar,
-    store,
-    thread_index,
-    unroll,
-    vector,
-    where,
-    zeros,
-)
+from ..language import Pointer, Registers, Vector, load, maximum, registers, scalar, store, unroll, vector, where, zeros
 from ..language.vectors import rounded
 from .time_loop import Cell, time_loop
 
 _H, _C, _MORE = 0, 1, 2  # What a cell fetches: the two values that it carries, and then those of its step.
 
 
+@cuda.jit(device=True)
 def _row(loop: Loop, cell: Cell, t: int, count: int) -> int:
     """The offset of a cell's first value in a dense `(T, N, count * H)` array."""
-    return (long(t) * loop.sequences + cell.sequence) * (count * loop.units) + cell.unit
+    return (int64(t) * loop.sequences + cell.sequence) * (count * loop.units) + cell.unit
 
 
+@cuda.jit(device=True)
 def _at(series: Series, cell: Cell, t: int) -> Pointer:
     return series.data + (t * series.step + cell.sequence * series.sequence + cell.unit)
 
 
 def _carrier(One: Any) -> tuple[Callable[..., None], Callable[..., None]]:
+    @cuda.jit(device=True)
     def recall(fetched: Registers, loop: Loop, cell: Cell, round_: int, h: Pointer, c: Pointer) -> None:
         """The first round starts from the arrays `h` and `c`, which may be absent."""
         if round_ == 0:
@@ -53,6 +42,7 @@ def _carrier(One: Any) -> tuple[Callable[..., None], Callable[..., None]]:
                 load(One, loop.carried + 2 * cell.offset + 1),
             )
 
+    @cuda.jit(device=True)
     def carry(loop: Loop, cell: Cell, round_: int, values: tuple[Vector, Vector], h: Pointer, c: Pointer) -> None:
         """The last round leaves its values in the arrays `h` and `c`."""
         store(loop.carried + 2 * cell.offset, values[0])
@@ -69,27 +59,32 @@ def forward(kind: str, product: Product) -> Callable[..., None]:
     One, math = vector(wide), Elementary.derive(arithmetic(wide))
     Kept, (recall, carry), is_relu = registers(One, remembered), _carrier(One), kind == "relu"
 
+    @cuda.jit(device=True)
     def lstm(kept: Registers, u: Registers, v: Registers, h: Vector, c: Vector) -> tuple[Vector, Vector]:
         i, f = math.sigmoid(u[_MORE] + v[0]), math.sigmoid(u[_MORE + 1] + v[1])
         g, o = math.tanh(u[_MORE + 2] + v[2]), math.sigmoid(u[_MORE + 3] + v[3])
         kept[0], kept[1], kept[2], kept[3], kept[4] = i, f, g, o, f * c + i * g
         return o * math.tanh(kept[4]), kept[4]
 
+    @cuda.jit(device=True)
     def gru(kept: Registers, u: Registers, v: Registers, h: Vector, c: Vector) -> tuple[Vector, Vector]:
         r, z = math.sigmoid(u[_MORE] + v[0]), math.sigmoid(u[_MORE + 1] + v[1])
         n = math.tanh(u[_MORE + 2] + r * v[2])
         kept[0], kept[1], kept[2], kept[3] = r, z, n, v[2]
         return (1.0 - z) * n + z * h, c
 
+    @cuda.jit(device=True)
     def plain(kept: Registers, u: Registers, v: Registers, h: Vector, c: Vector) -> tuple[Vector, Vector]:
         kept[0] = maximum(u[_MORE] + v[0], 0.0) if is_relu else math.tanh(u[_MORE] + v[0])
         return kept[0], c
 
     step = {"lstm": lstm, "gru": gru}.get(kind, plain)
 
+    @cuda.jit(device=True)
     def time(loop: Loop, round_: int) -> int:
         return loop.steps - round_ if loop.reverse else round_ - 1
 
+    @cuda.jit(device=True)
     def fetch(fetched: Registers, a: Forward, loop: Loop, cell: Cell, round_: int) -> None:
         recall(fetched, loop, cell, round_, a.h0, a.c0)
         inputs = a.inputs + _row(loop, cell, time(loop, round_), gates)
@@ -97,6 +92,7 @@ def forward(kind: str, product: Product) -> Callable[..., None]:
             fetched[_MORE + gate] = load(One, inputs + gate * loop.units, round_ > 0)
             fetched[_MORE + gates + gate] = load(One, a.bias + (gate * loop.units + cell.unit), bool(a.bias))
 
+    @cuda.jit(device=True)
     def update(fetched: Registers, v: Registers, a: Forward, loop: Loop, cell: Cell, round_: int, out: Pointer) -> None:
         h, c, t, kept = fetched[_H], fetched[_C], time(loop, round_), zeros(Kept)
         if round_ > 0:
@@ -124,6 +120,7 @@ def backward(kind: str, product: Product) -> Callable[..., None]:
     before, dy = _MORE + remembered, _MORE + remembered + 1  # `before` is an LSTM's c, and a GRU's h.
 
     # Each fills slopes[0] for u and slopes[1] for v, and returns what passes to h and c besides the product.
+    @cuda.jit(device=True)
     def lstm(slopes: Registers, kept: Registers, dh: Vector, dc: Vector) -> tuple[Vector, Vector]:
         i, f, g, o, squashed = (
             kept[_MORE],
@@ -137,6 +134,7 @@ def backward(kind: str, product: Product) -> Callable[..., None]:
         slopes[0, 2], slopes[0, 3] = dc * i * (1.0 - g * g), dh * squashed * o * (1.0 - o)
         return zeros(One), dc * f
 
+    @cuda.jit(device=True)
     def gru(slopes: Registers, kept: Registers, dh: Vector, dc: Vector) -> tuple[Vector, Vector]:
         r, z, n, candidate = kept[_MORE], kept[_MORE + 1], kept[_MORE + 2], kept[_MORE + 3]
         dn = dh * (1.0 - z) * (1.0 - n * n)
@@ -144,6 +142,7 @@ def backward(kind: str, product: Product) -> Callable[..., None]:
         slopes[0, 2], slopes[1, 2] = dn, dn * r
         return dh * z, dc
 
+    @cuda.jit(device=True)
     def plain(slopes: Registers, kept: Registers, dh: Vector, dc: Vector) -> tuple[Vector, Vector]:
         h = kept[_MORE]
         slopes[0, 0] = where(h <= 0.0, 0.0, dh) if is_relu else dh * (1.0 - h * h)
@@ -151,9 +150,11 @@ def backward(kind: str, product: Product) -> Callable[..., None]:
 
     step = {"lstm": lstm, "gru": gru}.get(kind, plain)
 
+    @cuda.jit(device=True)
     def time(loop: Loop, round_: int) -> int:
         return round_ if loop.reverse else loop.steps - 1 - round_
 
+    @cuda.jit(device=True)
     def fetch(fetched: Registers, a: Backward, loop: Loop, cell: Cell, round_: int) -> None:
         recall(fetched, loop, cell, round_, a.dh, a.dc)
         t, stepping = time(loop, round_), round_ < loop.steps
@@ -168,6 +169,7 @@ def backward(kind: str, product: Product) -> Callable[..., None]:
             source = a.memory + _row(loop, cell, earlier, remembered) + 4 * loop.units if exists else a.c0 + cell.offset
             fetched[before] = load(One, source, exists | bool(a.c0))
 
+    @cuda.jit(device=True)
     def update(
         fetched: Registers, v: Registers, a: Backward, loop: Loop, cell: Cell, round_: int, out: Pointer
     ) -> None:
@@ -190,9 +192,10 @@ def clear_padding(dtype: str, threads: int) -> Callable[..., None]:
     """A block takes one step of one sequence."""
     Zero, Length = vector(dtype), vector("int64")
 
+    @cuda.jit
     def kernel(y: Pointer, lengths: Pointer, sequences: int, features: int) -> None:
-        if block_index() // sequences >= scalar(load(Length, lengths + block_index() % sequences)):
-            for feature in range(thread_index(), features, threads):
-                store(y + (long(block_index()) * features + feature), zeros(Zero))
+        if cuda.blockIdx.x // sequences >= scalar(load(Length, lengths + cuda.blockIdx.x % sequences)):
+            for feature in range(cuda.threadIdx.x, features, threads):
+                store(y + (int64(cuda.blockIdx.x) * features + feature), zeros(Zero))
 
     return kernel

@@ -10,25 +10,12 @@ import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+from numba import cuda, int64
+
 from numdnn.backend import accumulator_dtype
 
 from ..geometry.sweep import DEPTH, Items
-from ..language import (
-    Pointer,
-    Vector,
-    block_index,
-    lane_max,
-    lane_sum,
-    load,
-    long,
-    maximum,
-    registers,
-    store,
-    thread_index,
-    unroll,
-    vector,
-    zeros,
-)
+from ..language import Pointer, Vector, lane_max, lane_sum, load, maximum, registers, store, unroll, vector, zeros
 from .sweep import Share, add, reducer, share_of
 
 
@@ -45,20 +32,22 @@ class Skeleton(NamedTuple):
 def skeleton(dtype: str, lanes: int, channels_last: bool, threads: int) -> Skeleton:
     wide, channels = accumulator_dtype(dtype), lanes if channels_last else 1
 
+    @cuda.jit(device=True)
     def share(items: Items) -> Share:
         return share_of(items.sweep, threads, channels)
 
+    @cuda.jit(device=True)
     def offset(items: Items, channel: int, item: int) -> int:
         if channels_last:
             return item * items.outer_step + channel
         outer, inner = divmod(item, items.inner)
-        return outer * items.outer_step + channel * items.channel_step + long(inner) * lanes
+        return outer * items.outer_step + channel * items.channel_step + int64(inner) * lanes
 
     def over_block(combine: Any, across_lanes: Any) -> Callable[[Vector, Items], Vector]:
         reduce = reducer(wide, channels, threads, combine)
         if channels_last:
-            return lambda value, items: reduce(value, items.sweep.shift)
-        return lambda value, items: reduce(across_lanes(value), 0)
+            return cuda.jit(lambda value, items: reduce(value, items.sweep.shift), device=True)
+        return cuda.jit(lambda value, items: reduce(across_lanes(value), 0), device=True)
 
     reductions = over_block(add, lane_sum), over_block(maximum, lane_max)
     return Skeleton(vector(wide, lanes), vector(wide, channels), share, offset, *reductions)
@@ -74,10 +63,12 @@ def visitor(parts: Skeleton, arity: int, visit: Callable[..., Any], backwards: b
     V, offset = parts.V, parts.offset
     Held = registers(V, 3, DEPTH)
 
+    @cuda.jit(device=True)
     def locate(items: Items, share: Share, item: int) -> int:
         mirror = share.part * items.sweep.span + (share.end - 1 - item)
         return offset(items, share.channel, mirror if backwards else item)
 
+    @cuda.jit(device=True)
     def each(items: Items, share: Share, arrays: Any, state: Any) -> Any:
         held = zeros(Held)
         for first in range(share.first, share.end, share.step * DEPTH):
@@ -101,13 +92,14 @@ def visitor(parts: Skeleton, arity: int, visit: Callable[..., Any], backwards: b
 def total(dtype: str, lanes: int, channels_last: bool, threads: int) -> Callable[..., None]:
     """`y[part, channel]` becomes, or grows by, the sum over the part divided by `divisor`."""
     parts = skeleton(dtype, lanes, channels_last, threads)
-    each = visitor(parts, 1, lambda total, offset, x, v, w: total + x)
+    each = visitor(parts, 1, cuda.jit(lambda total, offset, x, v, w: total + x, device=True))
 
+    @cuda.jit
     def kernel(x: Pointer, y: Pointer, items: Items, divisor: float, accumulate: bool) -> None:
         share = parts.share(items)
         value = parts.total(each(items, share, (x, x, x), zeros(parts.V)), items) / divisor
         if share.leads:
-            target = y + long(share.part) * (items.sweep.vectors * parts.Channels.lanes) + share.channel
+            target = y + int64(share.part) * (items.sweep.vectors * parts.Channels.lanes) + share.channel
             store(target, value + load(parts.Channels, target, accumulate))
 
     return kernel
@@ -118,8 +110,9 @@ def stack(dtype: str, lanes: int, threads: int) -> Callable[..., None]:
     V = vector(accumulator_dtype(dtype), lanes)
     Held = registers(V, 2 * DEPTH)
 
+    @cuda.jit
     def kernel(x: Pointer, y: Pointer, rows: int, length: int, accumulate: bool) -> None:
-        column, held = (long(block_index()) * threads + thread_index()) * lanes, zeros(Held)
+        column, held = (int64(cuda.blockIdx.x) * threads + cuda.threadIdx.x) * lanes, zeros(Held)
         if column >= length:
             return
         value = load(V, y + column, accumulate)

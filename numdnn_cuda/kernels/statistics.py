@@ -5,13 +5,16 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 
+from numba import cuda
+
 from ..geometry.norm import Runs
-from ..language import Pointer, Vector, convert, lane_sum, load, scalar, sqrt, vector, where, zeros
+from ..language import Pointer, Vector, convert, lane_sum, load, scalar, vector, where, zeros
 from .definition import is_nan
 
 _SHRINK = 2.0**-64  # Of a deviation. It brings any variance of float32 values into range.
 
 
+@cuda.jit(device=True)
 def anchor_of(first: Vector, last: Vector) -> Vector:
     """What to sum a mean about, from two of its values. Equal values then give exactly their own.
 
@@ -20,9 +23,10 @@ def anchor_of(first: Vector, last: Vector) -> Vector:
     return where(abs(first) < abs(last), first, last)
 
 
+@cuda.jit(device=True)
 def inverse_deviation(mean_square: Vector, drift: Vector, eps: float) -> Vector:
     """From the mean square of the deviations from a centre that misses the mean by `drift`."""
-    return 1.0 / sqrt(where(mean_square <= drift * drift, 0.0, mean_square - drift * drift) + eps)
+    return 1.0 / math.sqrt(where(mean_square <= drift * drift, 0.0, mean_square - drift * drift) + eps)
 
 
 def rescuer(dtype: str, lanes: int) -> Callable[..., tuple[Vector, Vector]]:
@@ -31,9 +35,10 @@ def rescuer(dtype: str, lanes: int) -> Callable[..., tuple[Vector, Vector]]:
     Where the variance has overflowed, each thread reads all the values again, and sums them in float64.
     """
     if dtype not in ("float32", "bfloat16"):  # Squares of float16 always fit, and float64 has no wider type.
-        return lambda variance, rstd, mean, x, runs, eps: (variance, rstd)
+        return cuda.jit(lambda variance, rstd, mean, x, runs, eps: (variance, rstd), device=True)
     V, Wide = vector("float32", lanes), vector("float64", lanes)
 
+    @cuda.jit(device=True)
     def mean_square(mean: Vector, x: Pointer, runs: Runs) -> Vector:
         total = zeros(Wide)
         for run in range(runs.number):
@@ -44,6 +49,7 @@ def rescuer(dtype: str, lanes: int) -> Callable[..., tuple[Vector, Vector]]:
                     return total
         return total * runs.share
 
+    @cuda.jit(device=True)
     def rescued(
         variance: Vector, rstd: Vector, mean: Vector, x: Pointer, runs: Runs, eps: float
     ) -> tuple[Vector, Vector]:
@@ -52,7 +58,7 @@ def rescuer(dtype: str, lanes: int) -> Callable[..., tuple[Vector, Vector]]:
             return variance, rstd
         exact = mean_square(mean, x, runs)
         narrow, shrunk = convert("float32", exact), convert("float32", exact * (_SHRINK * _SHRINK))
-        inverse = where(narrow < math.inf, zeros(V) + 1.0, _SHRINK) / sqrt(
+        inverse = where(narrow < math.inf, zeros(V) + 1.0, _SHRINK) / math.sqrt(
             where(narrow < math.inf, narrow + eps, shrunk)
         )
         return where(overflowed, narrow, variance), where(overflowed, inverse, rstd)

@@ -10,12 +10,14 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+from numba import cuda, int64
+
 from numdnn.backend import accumulator_dtype
 
 from ..geometry.epilogue import Epilogue
 from ..geometry.quantized import Requantization, Scaling, sum_dtype
 from ..geometry.window import Axis, Filters, Volume
-from ..language import Pointer, Registers, block_index, load, long, registers, store, unroll, vector, within, zeros
+from ..language import Pointer, Registers, load, registers, store, unroll, vector, within, zeros
 from .epilogue import finisher, per_channel
 from .quantized import Terms, requantizer, terms_reader
 from .sweep import reducer, share_in, share_of
@@ -28,6 +30,7 @@ class Position(NamedTuple):
     inner: int
 
 
+@cuda.jit(device=True)
 def position_of(g: Volume, item: int, length: int) -> Position:
     """An item's place, where items are `length` apart on the middle axis."""
     by_inner, by_middle, by_outer = g.radices
@@ -37,17 +40,20 @@ def position_of(g: Volume, item: int, length: int) -> Position:
     return Position(image, outer, middle * length, inner)
 
 
+@cuda.jit(device=True)
 def output_offset(g: Volume, at: Position, channel: int) -> int:
     outer, middle, inner = g.axes
     start = at.image * g.output_image + channel * g.output_channel
     return start + at.outer * outer.output_step + at.middle * middle.output_step + at.inner * inner.output_step
 
 
+@cuda.jit(device=True)
 def source_index(axis: Axis, output: int, tap: int) -> int:
     return output * axis.stride - axis.before + tap * axis.dilation
 
 
 def _line_loader(V: Any, count: int) -> Callable[..., None]:
+    @cuda.jit(device=True)
     def load_line(pixels: Registers, line: Pointer, axis: Axis, first: int, inside: bool) -> None:
         source = line + first * axis.input_step
         for j in unroll(count):
@@ -61,13 +67,15 @@ def _ending(dtype: str, lanes: int, formula: str | Requantization) -> tuple[Call
     """`begin` gives what a sum starts from, and what `finish` then needs."""
     if isinstance(formula, str):
         read = per_channel(dtype, lanes)[0]
-        return lambda epilogue, channel: (read(epilogue.bias, channel, 0.0), epilogue), finisher(dtype, lanes, formula)
+        begin = cuda.jit(lambda epilogue, channel: (read(epilogue.bias, channel, 0.0), epilogue), device=True)
+        return begin, finisher(dtype, lanes, formula)
     V, read_terms, requantize = vector("int32", lanes), terms_reader(lanes), requantizer(formula)
 
+    @cuda.jit(device=True)
     def finish(y: Pointer, offset: int, sums: Any, state: tuple[Terms, Scaling], inside: bool) -> None:
         store(y + offset, requantize(sums, state[0], state[1]), inside)
 
-    return lambda scaling, channel: (zeros(V), (read_terms(scaling, channel), scaling)), finish
+    return cuda.jit(lambda scaling, channel: (zeros(V), (read_terms(scaling, channel), scaling)), device=True), finish
 
 
 def convolve(dtype: str, lanes: int, length: int, chunk: int, threads: int, formula: Any) -> Callable[..., None]:
@@ -76,6 +84,7 @@ def convolve(dtype: str, lanes: int, length: int, chunk: int, threads: int, form
     Strip, Line, load_line = registers(V, length), registers(V, count), _line_loader(V, count)
     begin, finish = _ending(dtype, lanes, formula)
 
+    @cuda.jit(device=True)
     def add_line(totals: Registers, line: Pointer, taps: Pointer, axis: Axis, output: int, inside: bool) -> None:
         pixels = zeros(Line)
         for first in range(0, axis.size, chunk):
@@ -86,6 +95,7 @@ def convolve(dtype: str, lanes: int, length: int, chunk: int, threads: int, form
                     for q in unroll(length):
                         totals[q] += pixels[q + s] * tap
 
+    @cuda.jit
     def kernel(x: Pointer, weight: Pointer, y: Pointer, g: Volume, filters: Filters, epilogue: Epilogue) -> None:
         share, totals = share_of(g.sweep, threads, lanes), zeros(Strip)
         outer, middle, inner = g.axes
@@ -123,10 +133,11 @@ def correlate(dtype: str, lanes: int, length: int, chunk: int, threads: int) -> 
     Sums, Line, load_line = registers(V, chunk), registers(V, count), _line_loader(V, count)
     reduce = reducer(wide, lanes, threads)
 
+    @cuda.jit
     def kernel(
         x: Pointer, dy: Pointer, parts: Pointer, g: Volume, filters: Filters, chunks: Any, part_step: int
     ) -> None:
-        block, job = divmod(block_index(), chunks)
+        block, job = divmod(cuda.blockIdx.x, chunks)
         share, sums, pixels = share_in(block, g.sweep, threads, lanes), zeros(Sums), zeros(Line)
         outer, middle, inner = g.axes
         group, member = divmod(share.channel, filters.outputs)
@@ -146,7 +157,7 @@ def correlate(dtype: str, lanes: int, length: int, chunk: int, threads: int) -> 
                 if real:
                     for s in unroll(chunk):
                         sums[s] += pixels[q + s] * slope
-        taps = parts + long(share.part) * part_step + group * filters.group_step + member * filters.output_step
+        taps = parts + int64(share.part) * part_step + group * filters.group_step + member * filters.output_step
         taps += k * filters.input_step + t * outer.tap_step + r * inner.tap_step
         for s in unroll(chunk):
             total = reduce(sums[s], g.sweep.shift)

@@ -6,20 +6,10 @@ import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+from numba import cuda
+
 from ..geometry.sweep import Sweep
-from ..language import (
-    WARP,
-    Vector,
-    barrier,
-    block_index,
-    load,
-    shared,
-    shuffle,
-    store,
-    thread_index,
-    unroll,
-    vector,
-)
+from ..language import FULL_MASK, WARP, Vector, load, store, unroll, vector
 
 
 class Share(NamedTuple):
@@ -33,14 +23,16 @@ class Share(NamedTuple):
     leads: bool  # It is the one thread of its block that reports for these channels.
 
 
+@cuda.jit(device=True)
 def share_of(sweep: Sweep, threads: int, lanes: int) -> Share:
-    return share_in(block_index(), sweep, threads, lanes)
+    return share_in(cuda.blockIdx.x, sweep, threads, lanes)
 
 
+@cuda.jit(device=True)
 def share_in(block: int, sweep: Sweep, threads: int, lanes: int) -> Share:
     part, column = divmod(block, sweep.columns)
-    row = thread_index() >> sweep.shift
-    mine = (column << sweep.shift) + thread_index() - (row << sweep.shift)
+    row = cuda.threadIdx.x >> sweep.shift
+    mine = (column << sweep.shift) + cuda.threadIdx.x - (row << sweep.shift)
     start, real = part * sweep.span, mine < sweep.vectors
     end = start + min(sweep.span, sweep.items - start) if real else 0
     return Share(
@@ -48,15 +40,17 @@ def share_in(block: int, sweep: Sweep, threads: int, lanes: int) -> Share:
     )
 
 
+@cuda.jit(device=True)
 def add(a: Vector, b: Vector) -> Vector:
     return a + b
 
 
+@cuda.jit(device=True)
 def across_warp(value: Vector, shift: int, combine: Any) -> Vector:
     """Over the threads of a warp that share this one's channels."""
     for bit in unroll(5):
         if bit >= shift:
-            value = combine(value, shuffle(value, 1 << bit))
+            value = combine(value, cuda.shfl_xor_sync(FULL_MASK, value, 1 << bit))
     return value
 
 
@@ -69,19 +63,21 @@ def reducer(dtype: str, lanes: int, threads: int, combine: Any = add) -> Callabl
     """
     V, One, line = vector(dtype, lanes), vector(dtype), WARP * lanes
 
+    @cuda.jit(device=True)
     def reduce(value: Vector, shift: int) -> Vector:
-        value, thread = across_warp(value, shift, combine), thread_index()
-        column = shared(dtype) + (thread & ((1 << shift) - 1)) * lanes
-        barrier()
+        value, thread = across_warp(value, shift, combine), cuda.threadIdx.x
+        shared = cuda.shared.array(0, dtype)
+        column = shared + (thread & ((1 << shift) - 1)) * lanes
+        cuda.syncthreads()
         if thread % WARP >> shift == 0:
             store(column + thread // WARP * line, value)
-        barrier()
+        cuda.syncthreads()
         for element in range(thread, lanes << shift, threads):  # One thread for each channel goes down the warps.
-            result = load(One, shared(dtype) + element)
+            result = load(One, shared + element)
             for warp in unroll(threads // WARP - 1):
-                result = combine(result, load(One, shared(dtype) + element + (warp + 1) * line))
-            store(shared(dtype) + element, result)
-        barrier()
+                result = combine(result, load(One, shared + element + (warp + 1) * line))
+            store(shared + element, result)
+        cuda.syncthreads()
         return load(V, column)
 
     return reduce

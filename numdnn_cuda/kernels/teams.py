@@ -6,7 +6,9 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
-from ..language import WARP, Vector, barrier, load, shared, shuffle, store, thread_index, unroll, vector
+from numba import cuda
+
+from ..language import FULL_MASK, WARP, Vector, load, store, unroll, vector
 from .sweep import add
 
 
@@ -20,20 +22,23 @@ def team_reducer(dtype: str, team: int, combine: Any = add, lanes: int = 1) -> C
     if team <= WARP:
         rounds = team.bit_length() - 1
 
+        @cuda.jit(device=True)
         def within_warp(value: Vector) -> Vector:
             for bit in unroll(rounds):
-                value = combine(value, shuffle(value, 1 << bit))
+                value = combine(value, cuda.shfl_xor_sync(FULL_MASK, value, 1 << bit))
             return value
 
         return within_warp
     over_lanes, over_warps = (team_reducer(dtype, size, combine, lanes) for size in (WARP, warps))
 
+    @cuda.jit(device=True)
     def within_block(value: Vector) -> Vector:
         value = over_lanes(value)
-        barrier()
-        if thread_index() % WARP == 0:
-            store(shared(dtype) + thread_index() // WARP * lanes, value)
-        barrier()
-        return over_warps(load(V, shared(dtype) + thread_index() % warps * lanes))
+        cuda.syncthreads()
+        shared = cuda.shared.array(0, dtype)
+        if cuda.threadIdx.x % WARP == 0:
+            store(shared + cuda.threadIdx.x // WARP * lanes, value)
+        cuda.syncthreads()
+        return over_warps(load(V, shared + cuda.threadIdx.x % warps * lanes))
 
     return within_block

@@ -9,26 +9,13 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
+from numba import cuda, int64
+
 from ..arguments import Divisor
 from ..geometry.contraction import TF32_DEPTH, Matrix, Pixels, Sliding, Tile
 from ..geometry.epilogue import Epilogue
 from ..geometry.fragments import BLOCK
-from ..language import (
-    Pointer,
-    Registers,
-    Vector,
-    block_count,
-    block_index,
-    join,
-    load,
-    long,
-    registers,
-    store,
-    thread_index,
-    unroll,
-    vector,
-    zeros,
-)
+from ..language import Pointer, Registers, Vector, join, load, registers, store, unroll, vector, zeros
 from ..language.hopper import WARPGROUP
 from ..language.tensor_cores import ACCUMULATOR
 from ..tensor_map import PANEL
@@ -39,9 +26,10 @@ from .pipeline import Taps, Turn, first_column, first_row, no_errand, pipeline, 
 _ONE = vector("float32")
 
 
+@cuda.jit(device=True)
 def _read(row: Pointer, step: int, column: int, room: int) -> tuple[Vector, Vector]:
     """A thread's two pairs of one accumulator's row."""
-    near, far = row + long(column) * step, row + long(column + 8) * step
+    near, far = row + int64(column) * step, row + int64(column + 8) * step
     return (
         join(load(_ONE, near, column < room), load(_ONE, near + step, column < room)),
         join(load(_ONE, far, column + 8 < room), load(_ONE, far + step, column + 8 < room)),
@@ -54,18 +42,20 @@ def convolve(tile: Tile, paired: bool, formula: str) -> Callable[..., None]:
     Totals, ring = registers(ACCUMULATOR, blocks), pipeline("float32", tile, False, False, no_errand, TF32_DEPTH)
     produce = window_producer(ring, tile, False, TF32_DEPTH)
 
+    @cuda.jit(device=True)
     def write(row: Pointer, step: int, column: int, room: int, first: Vector, second: Vector) -> None:
         if paired:
             store(row + column, join(first, second), column < room)
         else:
-            store(row + long(column) * step, first, column < room)
-            store(row + long(column + 1) * step, second, column < room)
+            store(row + int64(column) * step, first, column < room)
+            store(row + int64(column + 1) * step, second, column < room)
 
+    @cuda.jit(device=True)
     def finish(totals: Registers, y: Matrix, pixel: int, channel: int, epilogue: Epilogue) -> None:
         """For a thread's rows `pixel` and 8 on. The loads all come first, so that they can be under way together."""
         pixels, step, room = y.rows.length, 1 if paired else y.columns.strides[0], y.columns.length - channel
-        upper = place_of(y.rows, pixel, pixels).offset + long(channel) * step
-        lower = place_of(y.rows, pixel + 8, pixels).offset + long(channel) * step
+        upper = place_of(y.rows, pixel, pixels).offset + int64(channel) * step
+        lower = place_of(y.rows, pixel + 8, pixels).offset + int64(channel) * step
         upper_room, lower_room = room if pixel < pixels else 0, room if pixel + 8 < pixels else 0
 
         if epilogue.bias.wide:
@@ -84,17 +74,18 @@ def convolve(tile: Tile, paired: bool, formula: str) -> Callable[..., None]:
                 write(y.data + upper, step, column, upper_room, values[lane], values[lane + 1])
                 write(y.data + lower, step, column, lower_room, values[lane + 2], values[lane + 3])
 
+    @cuda.jit
     def kernel(
         x: Pixels, weight: Pointer, taps: Taps, y: Matrix, g: Sliding, tiles: int, across: Divisor, epilogue: Epilogue
     ) -> None:
         ring.open()
-        if thread_index() >= groups * WARPGROUP:
-            if thread_index() == groups * WARPGROUP:
+        if cuda.threadIdx.x >= groups * WARPGROUP:
+            if cuda.threadIdx.x == groups * WARPGROUP:
                 produce(x, weight, taps, g, tiles, across)
             return
 
-        turn, row = Turn(0, 0), first_row(thread_index())
-        for index in range(block_index(), tiles, block_count()):
+        turn, row = Turn(0, 0), first_row(cuda.threadIdx.x)
+        for index in range(cuda.blockIdx.x, tiles, cuda.gridDim.x):
             (down, aside), totals = divmod(index, across), zeros(Totals)
             turn = ring.drain(totals, turn, g.size[0] * g.size[1] * g.panels, None)
             finish(totals, y, down * tile.rows + row, aside * tile.columns + first_column(), epilogue)

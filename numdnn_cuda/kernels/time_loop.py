@@ -10,32 +10,14 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+from numba import cuda, int32, int64
+
 from numdnn.backend import accumulator_dtype
 
 from ..geometry.recurrent import SEQUENCES, TEAM, UNITS, WARPS, Loop, Product
-from ..language import (
-    WARP,
-    Pointer,
-    barrier,
-    block_count,
-    block_index,
-    join,
-    load,
-    long,
-    recast,
-    registers,
-    scalar,
-    shared,
-    short,
-    shuffle,
-    store,
-    thread_index,
-    unroll,
-    vector,
-    zeros,
-)
+from ..language import FULL_MASK, WARP, Pointer, join, load, recast, registers, scalar, store, unroll, vector, zeros
+from ..language.grids import announce, await_count
 from ..language.tensor_cores import FRAGMENT, multiply_add
-from ..language.threads import announce, await_count
 
 _LENGTH = vector("int64")
 _SQUARE = 4  # Without them, a thread keeps this many sequences by this many units.
@@ -60,9 +42,10 @@ class Operands(NamedTuple):
     gate_step: int
 
 
+@cuda.jit(device=True)
 def length_of(loop: Loop, sequence: int) -> int:
     given = scalar(load(_LENGTH, loop.lengths + sequence, bool(loop.lengths)))
-    return short(min(max(given, 0), loop.steps)) if loop.lengths else loop.steps
+    return int32(min(max(given, 0), loop.steps)) if loop.lengths else loop.steps
 
 
 def _on_tensor_cores(product: Product) -> Callable[..., None]:
@@ -71,14 +54,15 @@ def _on_tensor_cores(product: Product) -> Callable[..., None]:
     Totals, Held = registers(vector("float32", 4), product.gates), registers(FRAGMENT, ahead, 2)
     stride = WARPS * 4 * product.lanes
 
+    @cuda.jit(device=True)
     def multiply(sums: Pointer, tile: Operands, depth: int) -> None:
-        row, quarter, totals, held = thread_index() % WARP // 4, thread_index() % 4, zeros(Totals), zeros(Held)
-        weights, start = tile.weight + long(min(row, tile.units - 1)) * tile.pitch, quarter * product.lanes
-        for base in range(thread_index() % TEAM // WARP * 4 * product.lanes, depth, stride * ahead):
+        row, quarter, totals, held = cuda.threadIdx.x % WARP // 4, cuda.threadIdx.x % 4, zeros(Totals), zeros(Held)
+        weights, start = tile.weight + int64(min(row, tile.units - 1)) * tile.pitch, quarter * product.lanes
+        for base in range(cuda.threadIdx.x % TEAM // WARP * 4 * product.lanes, depth, stride * ahead):
             for i in unroll(ahead):
                 for half in unroll(2):
                     k, sequence = base + start + i * stride, row + 8 * half
-                    source = recast("int32", tile.state + (long(sequence) * depth + k))
+                    source = recast("int32", tile.state + (int64(sequence) * depth + k))
                     held[i, half] = load(FRAGMENT, source, (k < depth) & (sequence < tile.rows))
             for i in unroll(ahead):
                 if base + i * stride < depth:
@@ -104,16 +88,17 @@ def _portably(product: Product) -> Callable[..., None]:
     Totals, Held = registers(vector(wide), product.gates, _SQUARE, _SQUARE), registers(V, ahead, _SQUARE)
     stride = TEAM // 8 * lanes
 
+    @cuda.jit(device=True)
     def multiply(sums: Pointer, tile: Operands, depth: int) -> None:
-        top, side, totals, held = thread_index() % 8 // 2 * _SQUARE, thread_index() % 2, zeros(Totals), zeros(Held)
-        for base in range(thread_index() % TEAM // 8 * lanes, depth, stride * ahead):
+        top, side, totals, held = cuda.threadIdx.x % 8 // 2 * _SQUARE, cuda.threadIdx.x % 2, zeros(Totals), zeros(Held)
+        for base in range(cuda.threadIdx.x % TEAM // 8 * lanes, depth, stride * ahead):
             for i in unroll(ahead):
                 for p in unroll(_SQUARE):
                     k = base + i * stride
-                    held[i, p] = load(V, tile.state + (long(top + p) * depth + k), (k < depth) & (top + p < tile.rows))
+                    held[i, p] = load(V, tile.state + (int64(top + p) * depth + k), (k < depth) & (top + p < tile.rows))
             for i in unroll(ahead):
                 for q in unroll(_SQUARE):
-                    line = tile.weight + long(min(2 * q + side, tile.units - 1)) * tile.pitch
+                    line = tile.weight + int64(min(2 * q + side, tile.units - 1)) * tile.pitch
                     for gate in unroll(product.gates):
                         w = load(V, line + (gate * tile.gate_step + min(base + i * stride, depth - lanes)))
                         for lane in unroll(lanes):
@@ -122,9 +107,9 @@ def _portably(product: Product) -> Callable[..., None]:
         for gate in unroll(product.gates):
             for index in unroll(_SQUARE * _SQUARE):
                 total = totals[gate, index // _SQUARE, index % _SQUARE]
-                total += shuffle(total, 8)
-                total += shuffle(total, 16)
-                if thread_index() % WARP < 8:
+                total += cuda.shfl_xor_sync(FULL_MASK, total, 8)
+                total += cuda.shfl_xor_sync(FULL_MASK, total, 16)
+                if cuda.threadIdx.x % WARP < 8:
                     store(sums + gate * TEAM + (top + index // _SQUARE) * UNITS + index % _SQUARE * 2 + side, total)
 
     return multiply
@@ -141,62 +126,68 @@ def time_loop(product: Product, Fetched: Any, fetch: Callable[..., None], update
     One, Run = vector(wide), vector(product.dtype, product.lanes)
     Products, multiply = registers(One, gates), (_on_tensor_cores if product.tensor_cores else _portably)(product)
 
+    @cuda.jit(device=True)
     def kept() -> Pointer:
-        return recast(product.dtype, shared(wide) + product.sums)
+        return recast(product.dtype, cuda.shared.array(0, wide) + product.sums)
 
+    @cuda.jit(device=True)
     def keep_weights(loop: Loop, first: int) -> None:
-        for row in range(thread_index() // WARP, gates * UNITS, threads // WARP):
+        for row in range(cuda.threadIdx.x // WARP, gates * UNITS, threads // WARP):
             source = (
-                loop.weight + long(row // UNITS * loop.units + min(first + row % UNITS, loop.units - 1)) * loop.depth
+                loop.weight + int64(row // UNITS * loop.units + min(first + row % UNITS, loop.units - 1)) * loop.depth
             )
-            for k in range(thread_index() % WARP * product.lanes, loop.depth, WARP * product.lanes):
+            for k in range(cuda.threadIdx.x % WARP * product.lanes, loop.depth, WARP * product.lanes):
                 store(kept() + row * loop.pitch + k, load(Run, source + k))
 
+    @cuda.jit(device=True)
     def from_shared(loop: Loop, state: Pointer, rows: int, first: int) -> Operands:
         return Operands(state, rows, kept(), UNITS, loop.pitch, UNITS * loop.pitch)
 
+    @cuda.jit(device=True)
     def from_global(loop: Loop, state: Pointer, rows: int, first: int) -> Operands:
-        weight = loop.weight + long(first) * loop.depth
-        return Operands(state, rows, weight, loop.units - first, loop.depth, long(loop.units) * loop.depth)
+        weight = loop.weight + int64(first) * loop.depth
+        return Operands(state, rows, weight, loop.units - first, loop.depth, int64(loop.units) * loop.depth)
 
     operands = from_shared if product.resident else from_global
 
+    @cuda.jit(device=True)
     def take_tile(arrays: Any, loop: Loop, round_: int, top: int, first: int) -> None:
-        member, half = thread_index() % TEAM, long(loop.sequences) * loop.depth
+        member, half = cuda.threadIdx.x % TEAM, int64(loop.sequences) * loop.depth
         sequence, unit = min(top + member // UNITS, loop.sequences - 1), min(first + member % UNITS, loop.units - 1)
         real = (top + member // UNITS < loop.sequences) & (first + member % UNITS < loop.units)
-        cell = Cell(sequence, unit, long(sequence) * loop.units + unit, length_of(loop, sequence), real)
+        cell = Cell(sequence, unit, int64(sequence) * loop.units + unit, length_of(loop, sequence), real)
         fetched, products, sums = (
             zeros(Fetched),
             zeros(Products),
-            shared(wide) + thread_index() // TEAM * WARPS * gates * TEAM,
+            cuda.shared.array(0, wide) + cuda.threadIdx.x // TEAM * WARPS * gates * TEAM,
         )
         fetch(fetched, arrays, loop, cell, round_)
         if round_ > 0:
-            state = loop.exchange + ((round_ & 1 ^ 1) * half + long(top) * loop.depth)
+            state = loop.exchange + ((round_ & 1 ^ 1) * half + int64(top) * loop.depth)
             multiply(
                 sums + member // WARP * gates * TEAM, operands(loop, state, loop.sequences - top, first), loop.depth
             )
-            barrier()
+            cuda.syncthreads()
             for index in unroll(WARPS * gates):
                 products[index % gates] += load(One, sums + index * TEAM + member)
         if real:
-            outgoing = loop.exchange + ((round_ & 1) * half + long(sequence) * loop.depth)
+            outgoing = loop.exchange + ((round_ & 1) * half + int64(sequence) * loop.depth)
             update(fetched, products, arrays, loop, cell, round_, outgoing)
-        barrier()
+        cuda.syncthreads()
 
+    @cuda.jit
     def kernel(arrays: Any, loop: Loop) -> None:
-        band, place, tall = block_index() // loop.band, block_index() % loop.band, product.teams * SEQUENCES
+        band, place, tall = cuda.blockIdx.x // loop.band, cuda.blockIdx.x % loop.band, product.teams * SEQUENCES
         if product.resident:
             keep_weights(loop, place * UNITS)
         for round_ in range(loop.steps + 1):
-            for top in range(band * tall, loop.sequences, block_count() // loop.band * tall):
+            for top in range(band * tall, loop.sequences, cuda.gridDim.x // loop.band * tall):
                 for first in range(place * UNITS, loop.units, loop.band * UNITS):
-                    take_tile(arrays, loop, round_, top + thread_index() // TEAM * SEQUENCES, first)
+                    take_tile(arrays, loop, round_, top + cuda.threadIdx.x // TEAM * SEQUENCES, first)
             if round_ < loop.steps:
-                if thread_index() == 0:
+                if cuda.threadIdx.x == 0:
                     announce(loop.arrivals + band * WARP)
                     await_count(loop.arrivals + band * WARP, (round_ + 1) * loop.band)
-                barrier()
+                cuda.syncthreads()
 
     return kernel

@@ -13,6 +13,8 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+from numba import cuda
+
 from ..geometry.definition import Definition
 from ..geometry.epilogue import Epilogue
 from ..geometry.fragments import BLOCK, RUN
@@ -24,15 +26,11 @@ from ..language import (
     Pointer,
     Registers,
     Vector,
-    barrier,
-    block_index,
     join,
     load,
     recast,
     registers,
-    shared,
     store,
-    thread_index,
     unroll,
     vector,
     within,
@@ -56,12 +54,14 @@ class Corner(NamedTuple):
     column: int
 
 
+@cuda.jit(device=True)
 def corner_of(g: Tiles, channel: int, tile: int, tall: int, columns: int) -> Corner:
     rest, across = divmod(tile, g.across)
     image, down = divmod(rest, g.down)
     return Corner(image, channel, down * STRIPES * tall, across * columns)
 
 
+@cuda.jit(device=True)
 def pixel_of(plane: Plane, at: Corner, row: int, column: int) -> tuple[int, bool]:
     """The offset of a pixel that is counted from a corner, and whether it exists."""
     i, j = at.row + row, at.column + column
@@ -69,6 +69,7 @@ def pixel_of(plane: Plane, at: Corner, row: int, column: int) -> tuple[int, bool
     return offset, within(i, plane.height) & within(j, plane.width)
 
 
+@cuda.jit(device=True)
 def row_of(pair: Vector, row: int) -> Vector:
     """One of the two rows that were loaded together."""
     return join(pair[row % 2 * 2], pair[row % 2 * 2 + 1])
@@ -79,9 +80,10 @@ def _copier(V: Any, count: int, threads: int, find: Any, put: Any) -> Callable[[
     batch = min(_IN_FLIGHT, ceil_div(count, threads))
     Values = registers(V, batch)
 
+    @cuda.jit(device=True)
     def copy(target: Pointer, source: Any) -> None:
         values = zeros(Values)
-        for first in range(thread_index(), count, batch * threads):
+        for first in range(cuda.threadIdx.x, count, batch * threads):
             for k in unroll(batch):
                 address, inside = find(source, first + k * threads)
                 values[k] = load(V, address, inside & (first + k * threads < count))
@@ -101,30 +103,37 @@ class _Stage(NamedTuple):
 def _stage(dtype: str, layout: Layout, lanes: int, threads: int) -> _Stage:
     runs, count = layout.columns // lanes, layout.rows * layout.columns // lanes
 
+    @cuda.jit(device=True)
     def start_of(row: int) -> int:
         return row * layout.pitch + row // layout.tall * layout.skew
 
+    @cuda.jit(device=True)
     def place(tile: Pointer, index: int) -> Pointer:
         return tile + (start_of(index // runs) + index % runs * lanes)
 
+    @cuda.jit(device=True)
     def find(source: tuple[Pointer, Plane, Corner], index: int) -> tuple[Pointer, bool]:
         offset, inside = pixel_of(source[1], source[2], index // runs, index % runs * lanes)
         return source[0] + offset, inside
 
+    @cuda.jit(device=True)
     def put(tile: Pointer, index: int, value: Vector) -> None:
         store(place(tile, index), value)
 
+    @cuda.jit(device=True)
     def fetch(tile: Pointer, source: tuple[Pointer, Plane, Corner]) -> None:
-        for index in range(thread_index(), count, threads):
+        for index in range(cuda.threadIdx.x, count, threads):
             address, inside = find(source, index)
             copy_async(place(tile, index), address, inside)
         commit_copies()
 
+    @cuda.jit(device=True)
     def row(tile: Pointer, index: int) -> Pointer:
-        return tile + thread_index() % STRIPES * start_of(layout.tall) + start_of(index)
+        return tile + cuda.threadIdx.x % STRIPES * start_of(layout.tall) + start_of(index)
 
+    @cuda.jit(device=True)
     def pair(tile: Pointer, index: int) -> Pointer:
-        return row(tile + ((thread_index() & RUN) + thread_index() % WARP // BLOCK * layout.pitch), index)
+        return row(tile + ((cuda.threadIdx.x & RUN) + cuda.threadIdx.x % WARP // BLOCK * layout.pitch), index)
 
     return _Stage(fetch if lanes == RUN else _copier(vector(dtype, lanes), count, threads, find, put), row, pair)
 
@@ -133,24 +142,28 @@ def _bands(dtype: str, tiling: Forward) -> tuple[Callable[..., None], Callable[.
     """A fragment's word is two neighbouring taps. The table has each filter row's every such pair, last first."""
     diagonals, last = tiling.diagonals, tiling.steps * BLOCK
 
+    @cuda.jit(device=True)
     def find(source: tuple[Pointer, Tiles], index: int) -> tuple[Pointer, bool]:
         weight, g = source
         tap = last - index % diagonals - g.shift
         return weight + index // diagonals * g.taps.row + tap * g.taps.column, within(tap, g.taps.width)
 
+    @cuda.jit(device=True)
     def put(table: Pointer, index: int, tap: Vector) -> None:
         store(table + 2 * index, tap)
         store(table + 2 * index + 3, tap)
 
+    @cuda.jit(device=True)
     def band(table: Pointer, row: int, step: int) -> Vector:
         """Outputs by inputs, with the even outputs first. A thread's two are then neighbours, as are their words."""
-        lane = thread_index() % WARP
+        lane = cuda.threadIdx.x % WARP
         words = recast("int32", table) + (last - step * BLOCK + 2 * (lane // 4 - lane % 4)) + row * diagonals
         return join(load(Words, words), load(Words, words - RUN))
 
     return _copier(vector(dtype), tiling.height * diagonals, tiling.threads, find, put), band
 
 
+@cuda.jit(device=True)
 def _output(definition: Definition, first: Corner, lane: int) -> Output:
     return Output(first.image, first.channel, 0, first.row, first.column + lane)
 
@@ -163,6 +176,7 @@ def convolve(dtype: str, tiling: Forward, formula: str) -> Callable[..., None]:
     read, finish = per_channel(dtype, 1)[0], finisher(dtype, lanes, formula)
     mended = mender(lanes, _output)
 
+    @cuda.jit(device=True)
     def multiply(sums: Pointer, tile: Pointer, table: Pointer) -> None:
         totals, bands, pair = zeros(Totals), zeros(Bands), zeros(FRAGMENT)
         for step in range(steps):
@@ -174,32 +188,37 @@ def convolve(dtype: str, tiling: Forward, formula: str) -> Callable[..., None]:
                 for i in unroll(tall):
                     if within(j - i, height):
                         totals[i] = multiply_add(dtype, totals[i], bands[j - i], row_of(pair, j))
-        lane = thread_index() % WARP
+        lane = cuda.threadIdx.x % WARP
         corner = sums + (lane % 4 * 2 * tiling.sums_step + lane // 4 * 2)
         for i in unroll(tall):
             for k in unroll(2):
                 store(corner + k * tiling.sums_step + i * columns, join(totals[i][k], totals[i][k + 2]))
 
+    @cuda.jit(device=True)
     def fetch(x: Pointer, g: Tiles, channel: int, tile: int) -> None:
         at = corner_of(g, channel, tile, tall, columns)
-        inputs.fetch(shared(dtype), (x, g.source, Corner(at.image, channel, at.row - g.top, at.column - g.left)))
+        inputs.fetch(
+            cuda.shared.array(0, dtype), (x, g.source, Corner(at.image, channel, at.row - g.top, at.column - g.left))
+        )
 
+    @cuda.jit
     def kernel(x: Pointer, weight: Pointer, y: Pointer, g: Tiles, definition: Definition, epilogue: Epilogue) -> None:
-        channel, part = divmod(block_index(), g.parts)
-        table, sums = shared(dtype) + tiling.inputs.size, shared("float32") + tiling.sums_start
+        channel, part = divmod(cuda.blockIdx.x, g.parts)
+        shared = cuda.shared.array(0, dtype)
+        table, sums = shared + tiling.inputs.size, cuda.shared.array(0, "float32") + tiling.sums_start
         fetch(x, g, channel, part)
         bias = read(epilogue.bias, channel, 0.0)
         fill_table(table, (weight + channel * g.taps.channel, g))
         for tile in range(part, g.total, g.parts.value):
             await_all()
-            barrier()  # The inputs are here, and the last sums have been read.
-            for column in range(thread_index() // WARP * BLOCK, columns, tiling.threads // WARP * BLOCK):
-                multiply(sums + column, shared(dtype) + column, table)
-            barrier()  # The sums are here, and the inputs have been read.
+            cuda.syncthreads()  # The inputs are here, and the last sums have been read.
+            for column in range(cuda.threadIdx.x // WARP * BLOCK, columns, tiling.threads // WARP * BLOCK):
+                multiply(sums + column, shared + column, table)
+            cuda.syncthreads()  # The sums are here, and the inputs have been read.
             if tile + g.parts.value < g.total:
                 fetch(x, g, channel, tile + g.parts.value)
             at = corner_of(g, channel, tile, tall, columns)
-            for index in range(thread_index() * lanes, STRIPES * tall * columns, tiling.threads * lanes):
+            for index in range(cuda.threadIdx.x * lanes, STRIPES * tall * columns, tiling.threads * lanes):
                 offset, inside = pixel_of(g.target, at, index // columns, index % columns)
                 total = load(V, sums + (index // (tall * columns) * tiling.sums_step + index % (tall * columns)))
                 first = Corner(at.image, channel, at.row + index // columns, at.column + index % columns)
@@ -220,8 +239,9 @@ def correlate(dtype: str, tiling: Gradient) -> Callable[..., None]:
     inputs, slopes = (_stage(dtype, layout, lanes, tiling.threads) for layout in (tiling.inputs, tiling.slopes))
     Totals, Pairs = registers(Accumulator, height), registers(FRAGMENT, (tall + 1) // 2)
 
+    @cuda.jit(device=True)
     def multiply(totals: Registers, x: Pointer, dy: Pointer) -> None:
-        pairs, quarter = zeros(Pairs), thread_index() % WARP // STRIPES
+        pairs, quarter = zeros(Pairs), cuda.threadIdx.x % WARP // STRIPES
         for j in unroll(tall + height - 1):
             if (j % 2 == 0) & (j < tall):
                 pairs[j // 2] = load_fragment_transposed(slopes.pair(dy, j))
@@ -230,29 +250,31 @@ def correlate(dtype: str, tiling: Gradient) -> Callable[..., None]:
                 if within(j - i, height):
                     totals[j - i] = multiply_add(dtype, totals[j - i], pixels, row_of(pairs[i // 2], i))
 
+    @cuda.jit
     def kernel(x: Pointer, dy: Pointer, parts: Pointer, g: Tiles, chunks: Any, part_step: int) -> None:
-        block, chunk = divmod(block_index(), chunks)
+        block, chunk = divmod(cuda.blockIdx.x, chunks)
         channel, part = divmod(block, g.parts)
-        x_tile, dy_tile, sums = shared(dtype), shared(dtype) + tiling.inputs.size, shared("float32")
-        totals, first, mine = zeros(Totals), chunk * height, thread_index() // WARP * BLOCK
+        shared = cuda.shared.array(0, dtype)
+        x_tile, dy_tile, sums = shared, shared + tiling.inputs.size, cuda.shared.array(0, "float32")
+        totals, first, mine = zeros(Totals), chunk * height, cuda.threadIdx.x // WARP * BLOCK
         for tile in range(part, g.total, g.parts.value):
             at = corner_of(g, channel, tile, tall, columns)
             inputs.fetch(x_tile, (x, g.source, Corner(at.image, channel, at.row + first - g.top, at.column - g.left)))
             slopes.fetch(dy_tile, (dy, g.target, at))
             await_all()
-            barrier()
+            cuda.syncthreads()
             for column in range(0, columns, BLOCK):
                 multiply(totals, x_tile + column + mine, dy_tile + column)
-            barrier()
+            cuda.syncthreads()
 
-        lane = thread_index() % WARP
+        lane = cuda.threadIdx.x % WARP
         corner = sums + (lane % 4 * 2 * tiling.sums_step + lane // 4 + mine)
         for r in unroll(height):
             for k in unroll(4):
                 store(corner + (r * RUN + k % 2) * tiling.sums_step + k // 2 * RUN, totals[r][k])
-        barrier()
+        cuda.syncthreads()
         taps = parts + part * part_step + channel * g.taps.channel
-        for index in range(thread_index(), height * span, tiling.threads):
+        for index in range(cuda.threadIdx.x, height * span, tiling.threads):
             r, s = index // span, index % span
             if (first + r < g.taps.height) & (s < g.taps.width):
                 total = zeros(Float)
@@ -269,6 +291,7 @@ def mend(tall: int, columns: int, threads: int) -> Callable[..., None]:
     A thread takes one tap of one part, and sums it again if it is NaN. `correlate` has no register to spare for that.
     """
 
+    @cuda.jit(device=True)
     def defined_sum(x: Pointer, dy: Pointer, g: Tiles, channel: int, part: int, tap: int) -> Vector:
         total, down, across = zeros(Float), tap // g.taps.width - g.top, tap % g.taps.width + g.shift - g.left
         for tile in range(part, g.total, g.parts.value):
@@ -283,8 +306,9 @@ def mend(tall: int, columns: int, threads: int) -> Callable[..., None]:
             total += own
         return total
 
+    @cuda.jit
     def kernel(x: Pointer, dy: Pointer, parts: Pointer, g: Tiles, taps: Any, channels: Any, count: int) -> None:
-        index = block_index() * threads + thread_index()
+        index = cuda.blockIdx.x * threads + cuda.threadIdx.x
         if is_nan(load(Float, parts + index, index < count)):
             rest, tap = divmod(index, taps)
             part, channel = divmod(rest, channels)

@@ -9,6 +9,8 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import NamedTuple
 
+from numba import cuda, int32, int64
+
 from ..arguments import Divisor
 from ..geometry.contraction import Correlation, Pixels, Sliding, Tile
 from ..geometry.definition import Definition
@@ -16,25 +18,7 @@ from ..geometry.epilogue import Epilogue
 from ..geometry.fragments import BLOCK
 from ..geometry.pipeline import HalfLayout
 from ..geometry.sweep import ceil_div
-from ..language import (
-    INT32,
-    WARP,
-    Pointer,
-    Registers,
-    block_count,
-    block_index,
-    join,
-    load,
-    long,
-    recast,
-    registers,
-    shared,
-    store,
-    thread_index,
-    unroll,
-    vector,
-    zeros,
-)
+from ..language import WARP, Pointer, Registers, join, load, recast, registers, store, unroll, vector, zeros
 from ..language.hopper import (
     WARPGROUP,
     await_stores,
@@ -78,9 +62,10 @@ class _Errand(NamedTuple):
     column: int
 
 
+@cuda.jit(device=True)
 def _output(g: Definition, corner: tuple[int, int], lane: int) -> Output:
     """Of an accumulator whose first column, and whose warpgroup's first pixel, are `corner`."""
-    pixel = corner[1] + first_row(thread_index() % WARPGROUP) + lane // 2 % 2 * 8
+    pixel = corner[1] + first_row(cuda.threadIdx.x % WARPGROUP) + lane // 2 % 2 * 8
     return output_at(g, pixel, corner[0] + first_column() + lane // 4 * 8 + lane % 2)
 
 
@@ -97,6 +82,7 @@ def convolve(dtype: str, tile: Tile, filters_transposed: bool, formula: str, bun
     Biases, read = registers(vector("float32"), rounds), per_channel(dtype, 1)[0]
     mended = mender(ACCUMULATOR.lanes, _output if bundled else None)
 
+    @cuda.jit(device=True)
     def fetch_residual(e: _Errand) -> None:
         if e.present:
             await_stores()
@@ -108,12 +94,14 @@ def convolve(dtype: str, tile: Tile, filters_transposed: bool, formula: str, bun
     ring = pipeline(dtype, tile, False, filters_transposed, fetch_residual)
     produce = window_producer(ring, tile, filters_transposed)
 
+    @cuda.jit(device=True)
     def place(outgoing: Pointer, block: int) -> Pointer:
         """A thread's line of one accumulator in the swizzled panels."""
-        row = thread_index() % WARPGROUP // WARP * BLOCK + thread_index() % BLOCK
-        run = (block % 4 * 2 + thread_index() // BLOCK % 2) ^ (row % 8)
+        row = cuda.threadIdx.x % WARPGROUP // WARP * BLOCK + cuda.threadIdx.x % BLOCK
+        run = (block % 4 * 2 + cuda.threadIdx.x // BLOCK % 2) ^ (row % 8)
         return outgoing + (block // 4 * SQUARE + row * PANEL + run * 8)
 
+    @cuda.jit(device=True)
     def finish(outgoing: Pointer, totals: Registers, biases: Pointer, has_residual: bool, epilogue: Epilogue) -> None:
         for block in unroll(blocks):
             mine = biases + block * BLOCK + first_column()
@@ -123,6 +111,7 @@ def convolve(dtype: str, tile: Tile, filters_transposed: bool, formula: str, bun
                 value += load_accumulator(place(outgoing, block))
             store_accumulator(place(outgoing, block), activate(value, epilogue.a, epilogue.b))
 
+    @cuda.jit(device=True)
     def send(outgoing: Pointer, y: Pixels, g: Sliding, pixel: int, column: int) -> None:
         at = corner_of(y, g, pixel)
         for panel in unroll(panels):
@@ -132,6 +121,7 @@ def convolve(dtype: str, tile: Tile, filters_transposed: bool, formula: str, bun
                 store_windows(outgoing + panel * SQUARE, y.layout, column + panel * PANEL, at.w, at.h, at.image)
         commit_stores()
 
+    @cuda.jit
     def kernel(
         x: Pixels,
         weight: Pointer,
@@ -147,11 +137,12 @@ def convolve(dtype: str, tile: Tile, filters_transposed: bool, formula: str, bun
         plain: bool,
     ) -> None:
         """A `plain` result has no epilogue."""
-        group, thread = thread_index() // WARPGROUP, thread_index() % WARPGROUP
-        outgoing = shared(dtype) + layout.outgoing + group * panels * SQUARE
-        biases = recast("float32", shared(dtype) + layout.biases) + group * tile.columns
-        arrived = recast("int64", shared(dtype) + layout.arrived) + group
-        if thread_index() == WARP:  # In group 0, beside the warp that opens the ring.
+        group, thread = cuda.threadIdx.x // WARPGROUP, cuda.threadIdx.x % WARPGROUP
+        shared = cuda.shared.array(0, dtype)
+        outgoing = shared + layout.outgoing + group * panels * SQUARE
+        biases = recast("float32", shared + layout.biases) + group * tile.columns
+        arrived = recast("int64", shared + layout.arrived) + group
+        if cuda.threadIdx.x == WARP:  # In group 0, beside the warp that opens the ring.
             for other in unroll(groups):
                 init_barrier(arrived + other, 1)
             prefetch_map(y.layout)
@@ -162,7 +153,7 @@ def convolve(dtype: str, tile: Tile, filters_transposed: bool, formula: str, bun
             return
 
         turn, parity, has_residual, bias = Turn(0, 0), 0, bool(epilogue.residual), zeros(Biases)
-        for index in range(block_index(), tiles, block_count()):
+        for index in range(cuda.blockIdx.x, tiles, cuda.gridDim.x):
             down, aside = divmod(index, across)
             pixel, column, totals = down * tile.rows + group * PANEL, aside * tile.columns, zeros(Totals)
             for k in unroll(rounds):
@@ -203,9 +194,10 @@ def correlate(dtype: str, tile: Tile) -> Callable[..., None]:
     `(filters, taps, channels)` part.
     """
     groups, panels, blocks = tile.rows // PANEL, tile.columns // PANEL, tile.columns // BLOCK
-    Totals, Features = registers(ACCUMULATOR, blocks), registers(INT32, panels, 3)
+    Totals, Features = registers(ACCUMULATOR, blocks), registers(int32, panels, 3)
     ring = pipeline(dtype, tile, True, True, no_errand)
 
+    @cuda.jit(device=True)
     def produce(dy: Pixels, x: Pixels, g: Sliding, row: int, first: int, start: int, end: int) -> None:
         turn, features, last = Turn(0, 0), zeros(Features), g.size[0] * g.size[1] * g.panels - 1
         skipped = divmod(row, g.filters)[0] * g.panels  # The panels of the groups before.
@@ -223,27 +215,28 @@ def correlate(dtype: str, tile: Tile) -> Callable[..., None]:
                 load_pixels(stage + (groups + panel) * SQUARE, full, x, window, features[panel, 0], offsets)
             turn = ring.advance(turn)
 
+    @cuda.jit
     def kernel(dy: Pixels, x: Pixels, parts: Pointer, g: Sliding, c: Correlation) -> None:
         taps = g.size[0] * g.size[1]
-        rest, column = divmod(block_index(), c.across)
+        rest, column = divmod(cuda.blockIdx.x, c.across)
         part, row = divmod(rest, c.down)
         start = part * c.span
         end = start + min(c.span, c.pixels - start)
         ring.open()
-        if thread_index() >= groups * WARPGROUP:
-            if thread_index() == groups * WARPGROUP:
+        if cuda.threadIdx.x >= groups * WARPGROUP:
+            if cuda.threadIdx.x == groups * WARPGROUP:
                 produce(dy, x, g, row * tile.rows, column * panels, start, end)
             return
 
         totals = zeros(Totals)
         ring.drain(totals, Turn(0, 0), (end - start + PANEL - 1) // PANEL, None)
-        top = row * tile.rows + first_row(thread_index())
+        top = row * tile.rows + first_row(cuda.threadIdx.x)
         for panel in unroll(panels):
             feature = column * panels + panel
             tap, left = feature // g.panels, feature % g.panels * PANEL + first_column()
             for half in unroll(2):
                 k = top + half * 8
-                line = parts + (((long(part) * c.filters + k) * taps + tap) * c.channels + left)
+                line = parts + (((int64(part) * c.filters + k) * taps + tap) * c.channels + left)
                 room = c.channels - left if (k < c.filters) & (tap < taps) else 0
                 for run in unroll(PANEL // 8):
                     values, lane = totals[panel * 4 + run // 2], run % 2 * 4 + half * 2

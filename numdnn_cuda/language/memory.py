@@ -15,7 +15,6 @@ from ..compiler.types import (
     I16,
     I32,
     I64,
-    SHARED,
     Mistake,
     PointerType,
     Value,
@@ -26,13 +25,6 @@ from ..compiler.types import (
 )
 
 _WIDEST = 128  # Bits in one access.
-
-
-@primitive
-def shared(b: Emitter, dtype: str) -> Value:
-    """The start of the block's shared memory, which the launch sizes."""
-    kind = PointerType(dtype, SHARED)
-    return Value(kind, b.bitcast(b.shared_memory(), kind.llvm))
 
 
 @primitive

@@ -20,7 +20,7 @@ def vector(dtype: str, lanes: int = 1) -> Any:
 
 
 def registers(item: Any, *shape: int) -> Any:
-    """The type of a register array of vectors, INT32 or INT64. Call it outside the kernel."""
+    """The type of a register array of vectors, `numba.int32` or `numba.int64`. Call it outside the kernel."""
     return RegistersType(item, shape)
 
 
@@ -44,18 +44,6 @@ def fill(b: Emitter, kind: VectorType, value: Value) -> Value:
 @primitive
 def convert(b: Emitter, dtype: str, value: Value) -> Value:
     return Value(type_of(dtype, lanes_in(value)), cast(b, value.ir, dtype_of(value), dtype))
-
-
-@primitive
-def long(b: Emitter, value: Value) -> Value:
-    """An integer as 64 bits."""
-    return convert.emit(b, "int64", value)
-
-
-@primitive
-def short(b: Emitter, value: Value) -> Value:
-    """An integer that is known to fit, as 32 bits."""
-    return convert.emit(b, "int32", value)
 
 
 @primitive
