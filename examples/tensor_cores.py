@@ -8,16 +8,17 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from functools import partial
-from typing import Any, ClassVar
+from typing import ClassVar
 
 from numba import cuda
 
 from numdnn import backend
 from numdnn.backend import Candidate, Device, Planner, Problem, Proposals, Refusal
 from numdnn.backend.problems.conv import Conv
-from numdnn_cuda.language import (
+from numdnn.language.cuda import (
     ACCUMULATOR,
     WARP,
+    Array,
     address,
     has_tensor_cores,
     launch,
@@ -32,7 +33,7 @@ SIDE = 16  # Of the square that one instruction multiplies.
 
 
 @cuda.jit(device=True)
-def stage(square: Any, matrix: Any, top: int, left: int) -> None:
+def stage(square: Array, matrix: Array, top: int, left: int) -> None:
     """The warp copies a square of a matrix to shared memory, with zeros beyond its edges."""
     for item in range(cuda.laneid, SIDE * SIDE, WARP):
         i, j = divmod(item, SIDE)
@@ -41,7 +42,7 @@ def stage(square: Any, matrix: Any, top: int, left: int) -> None:
 
 
 @cuda.jit
-def product(a: Any, b: Any, c: Any) -> None:
+def product(a: Array, b: Array, c: Array) -> None:
     """`c = a @ b.T`. A block is one warp, which owns one square of `c`."""
     squares = cuda.shared.array((2, SIDE, SIDE), a.dtype)
     top, left, lane = cuda.blockIdx.x * SIDE, cuda.blockIdx.y * SIDE, cuda.laneid

@@ -44,7 +44,7 @@ def launch(plan: Planner, kernel: Kernel, blocks: int, *arguments: Any) -> None:
     if blocks > INT32_MAX:
         raise UnsupportedError(f"{kernel.factory} would need {blocks} blocks, which is more than a grid has")
     gpu, signature, flat = gpu_of(plan), signature_of(arguments), list(leaves(arguments))
-    if not plan.lacks(*gpu.recipes(kernel, signature)):
+    if kernel.plug_in or not plan.lacks(*gpu.recipes(kernel, signature)):  # No other process has a live function.
         plan.launch(gpu.bind(kernel, signature, blocks, flat), *tensors_among(flat))
 
 

@@ -16,6 +16,7 @@ from .arguments import Signature
 from .target import Target
 
 _PACKAGE = Path(__file__).parent
+_SKELETONS = ("contraction", "epilogue", "reduction")  # Those that have whole kernels.
 
 
 @dataclass(frozen=True)
@@ -27,7 +28,9 @@ class _Offered:
 
 
 class Kernel(NamedTuple):
-    factory: str  # "module.name" under kernels/: a kernel, or a function that makes one from `options`.
+    # A kernel, or a function that makes one from `options`. "softmax.rows" is `rows` in ops/softmax/kernels.py,
+    # and "conv.halo.convolve" is `convolve` in ops/conv/halo_kernels.py.
+    factory: str
     options: tuple[Any, ...]  # All that is compiled in.
     threads: int  # In a block.
     resident: int = 1  # Blocks that must fit one multiprocessor, which caps a thread's registers.
@@ -49,7 +52,9 @@ class Kernel(NamedTuple):
     def module(self) -> str:
         if self.plug_in:
             return f"{__package__}.language"
-        return f"{__package__}.kernels.{self.factory.rpartition('.')[0]}"
+        folder, *algorithm, _ = self.factory.split(".")
+        parent = "skeletons" if folder in _SKELETONS else "ops"
+        return f"{__package__}.{parent}.{folder}.{'_'.join([*algorithm, 'kernels'])}"
 
     def function(self) -> Callable[..., None]:
         if self.plug_in:

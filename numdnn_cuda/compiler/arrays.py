@@ -12,20 +12,7 @@ from numba.core import types
 
 from .conversion import cast, type_of
 from .emitter import Emitter, with_constants
-from .types import (
-    HALVES,
-    I1,
-    I64,
-    INT64,
-    ArrayType,
-    Mistake,
-    Value,
-    bits_of,
-    described,
-    dtype_name,
-    is_a,
-    is_scalar,
-)
+from .types import HALVES, I1, I64, INT64, ArrayType, Mistake, Value, bits_of, described, dtype_name, is_a, is_scalar
 
 
 class Slice(NamedTuple):

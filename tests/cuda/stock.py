@@ -13,10 +13,10 @@ from numba import cuda
 import numdnn
 from numdnn.backend import Window
 from numdnn.backend.problems.interpolate import Ruler
-from numdnn_cuda.geometry.pool import axes_of
-from numdnn_cuda.kernels import plain_conv as conv
-from numdnn_cuda.kernels import plain_interpolate as interpolate
-from numdnn_cuda.kernels import plain_pool as pool
+from numdnn_cuda.ops.conv import plain_kernels as conv
+from numdnn_cuda.ops.interpolate import plain_kernels as interpolate
+from numdnn_cuda.ops.pool import plain_kernels as pool
+from numdnn_cuda.ops.pool.geometry import axes_of
 
 RANDOM = np.random.default_rng(0)
 

@@ -92,7 +92,7 @@ def test_a_layer_assembles_without_local_memory(layer, architecture):
 
 
 def test_each_barrier_of_a_ring_is_declared():
-    rings = {k: ptx for k, (ptx, _) in kernels_of("dense", "sm_90a").items() if k.factory.startswith("wgmma")}
+    rings = {k: ptx for k, (ptx, _) in kernels_of("dense", "sm_90a").items() if k.factory.startswith("conv.wgmma")}
     assert rings
     for kernel, ptx in rings.items():
         (tile,) = (option for option in kernel.options if hasattr(option, "stages"))

@@ -26,5 +26,5 @@ def test_emulated(pattern, as_cuda):
 def test_a_layer_takes_it_and_uses_no_local_memory(layer, monkeypatch):
     monkeypatch.setattr(test_assembly, "LAYERS", LAYERS)
     kernels = test_assembly.kernels_of(layer, "sm_90a")
-    assert {"halo.convolve", "halo.correlate"} <= {kernel.factory for kernel in kernels}
+    assert {"conv.halo.convolve", "conv.halo.correlate"} <= {kernel.factory for kernel in kernels}
     assert_no_local_memory(kernels)

@@ -5,10 +5,10 @@ import pytest
 
 import numdnn
 from numdnn._runtime.choosing import proposals
-from numdnn_cuda.algorithms import toeplitz
-from numdnn_cuda.geometry.fragments import BLOCK, RUN
-from numdnn_cuda.geometry.toeplitz import STRIPES, Forward, Gradient, steps_for
 from numdnn_cuda.offline import OfflineGpu
+from numdnn_cuda.ops.conv import toeplitz
+from numdnn_cuda.ops.conv.toeplitz_geometry import STRIPES, Forward, Gradient, steps_for
+from numdnn_cuda.skeletons.contraction.fragments import BLOCK, RUN
 from numdnn_cuda.target import Target
 
 from . import test_assembly
@@ -43,7 +43,7 @@ def test_emulated(pattern, as_cuda):
 def test_a_layer_takes_it_and_uses_no_local_memory(layer, monkeypatch):
     monkeypatch.setattr(test_assembly, "LAYERS", LAYERS)
     kernels = test_assembly.kernels_of(layer, "sm_90a")
-    assert {"toeplitz.convolve", "toeplitz.correlate"} <= {kernel.factory for kernel in kernels}
+    assert {"conv.toeplitz.convolve", "conv.toeplitz.correlate"} <= {kernel.factory for kernel in kernels}
     assert_no_local_memory(kernels)
 
 

@@ -1,1 +1,0 @@
-"""For each family of problems, which kernels could solve one, and with what launches. No Numba here."""

@@ -1,0 +1,106 @@
+"""Convolution and its gradients: which families of kernels to offer, and in what order."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+from numdnn.backend import CHANNELS_LAST, Candidate, Order, Planner, Problem, Proposals, Refusal
+from numdnn.backend.problems.conv import Conv, ConvBackwardInput, ConvBackwardWeight
+
+from ...gpu import Gpu, gpu_of
+from ...skeletons.contraction.geometry import FEW_CHANNELS, STAGE_BYTES
+from ...skeletons.plain import ending_plainly
+from . import bundle, depthwise, fold, gemm, halo, plain, strip, tf32, toeplitz, wgmma
+from .fold import Proposer
+from .roles import FILTERS_LAST, AnyPass, Roles, build_named
+
+
+def propose(problem: Problem, gpu: Gpu) -> Proposals:
+    assert isinstance(problem, AnyPass)
+    return ending_plainly(problem, _tiled(problem, gpu), plain.build)
+
+
+def _tiled(problem: AnyPass, gpu: Gpu) -> Proposals:
+    if toeplitz.beats_patches(problem, gpu):
+        yield from _unbundled(problem, gpu)
+        yield from depthwise.propose(problem, gpu)
+        return
+    yield from depthwise.propose(problem, gpu)
+    groups, filters, channels = Roles.of(problem).weight.shape[:3]
+    if groups > 1 and min(filters, channels) >= FEW_CHANNELS:
+        yield from halo.propose(problem, gpu, bundle.propose(problem, gpu, _unbundled))
+    else:
+        yield from _unbundled(problem, gpu)
+
+
+def _unbundled(problem: AnyPass, gpu: Gpu, members: int = 1) -> Proposals:
+    """With several `members`, each block of the weight is a bundle of so many groups."""
+    direct = partial(_on_tensor_cores, members=members) if members > 1 else _direct
+    return _by_phase(problem, gpu, direct) if isinstance(problem, ConvBackwardInput) else direct(problem, gpu)
+
+
+def _direct(problem: Conv | ConvBackwardWeight, gpu: Gpu) -> Proposals:
+    roles = Roles.of(problem)
+    groups, filters, channels = roles.weight.shape[:3]
+    if groups > 1 and min(filters, channels) < FEW_CHANNELS:
+        yield from toeplitz.propose(problem, gpu, strip.propose(problem))
+        yield from gemm.propose_portable(problem, gpu)
+        return
+    yield from fold.propose(problem, gpu, _on_tensor_cores)
+    yield from _on_tensor_cores(problem, gpu)
+    yield from gemm.propose_portable(problem, gpu)
+    if roles.weight.size == roles.window.taps:
+        yield from strip.propose(problem)
+
+
+def _on_tensor_cores(problem: Conv | ConvBackwardWeight, gpu: Gpu, members: int = 1) -> Proposals:
+    roles, newest = Roles.of(problem), tf32 if problem.x.dtype == "float32" else wgmma
+    tiers = [newest.propose(problem, gpu, members), gemm.propose_mma(problem, gpu, members)]
+    filters, channels = roles.weight.shape[1:3]
+    # Only the older tier packs several narrow taps into one stage, or reads channels-first data where it lies.
+    is_narrow = roles.window.taps > 1 and channels * problem.x.itemsize < STAGE_BYTES // 2 and filters <= 64
+    for tier in reversed(tiers) if is_narrow or gemm.runs_along_pixels(roles) else tiers:
+        yield from tier
+
+
+def _by_phase(problem: ConvBackwardInput, gpu: Gpu, direct: Proposer) -> Proposals:
+    """The forward algorithms that serve every phase, as ranked for the phase with the most work."""
+    orders = _shared_copies(problem, gpu)
+    copies: dict[str, Any] = {
+        name: Planner.scratch(t.shape, t.dtype, orders[name]) for name, t in problem.tensors.items() if name in orders
+    }
+    phases = [phase for phase in replace(problem, **copies).phases() if isinstance(phase, Conv)]
+    if not phases:
+        yield Candidate("fill", partial(_run_phases, problem, {}, direct, "fill"))
+        return
+    offers = [list(direct(phase, gpu)) for phase in sorted(phases, key=lambda phase: -phase.flops)]
+    common = set.intersection(*({offer.name for offer in each if isinstance(offer, Candidate)} for each in offers))
+    for offer in offers[0]:
+        if isinstance(offer, Refusal):
+            yield offer
+        elif offer.name in common:
+            yield Candidate(offer.name, partial(_run_phases, problem, orders, direct, offer.name))
+
+
+def _shared_copies(problem: ConvBackwardInput, gpu: Gpu) -> dict[str, Order]:
+    """The copies that tensor cores would need for each phase, to be made once for all."""
+    filters, channels = problem.weight.shape[1:3]
+    if max(problem.window.stride) == 1 or gemm.refuse_mma(problem.dy.dtype, problem.precision, filters, gpu):
+        return {}
+    orders = {
+        name: CHANNELS_LAST for name in ("dy", "dx") if not problem.tensors[name].channels_last and channels % 8 == 0
+    }
+    return orders if 1 in problem.weight.strides[1:3] else {**orders, "weight": FILTERS_LAST}
+
+
+def _run_phases(
+    problem: ConvBackwardInput, orders: dict[str, Order], direct: Proposer, name: str, plan: Planner
+) -> None:
+    with plan.staged(problem, **orders) as staged:
+        for phase in staged.phases():
+            if isinstance(phase, Conv):
+                build_named(direct(phase, gpu_of(plan)), name, plan)
+            else:
+                plan.run(phase)

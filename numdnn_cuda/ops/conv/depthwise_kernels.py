@@ -1,0 +1,148 @@
+"""Depthwise convolution with a small square filter, and both its gradients, in either memory order.
+
+A thread keeps one vector of channels, and with it their filters, in registers, and works through
+patches. Up to 3×3 memory bounds the speed; larger filters are bound by multiply-adds.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+from numba import cuda, int64
+
+from numdnn.backend import accumulator_dtype
+
+from ...language import WARP, Pointer, Registers, Vector, load, registers, store, unroll, vector, where, zeros
+from ...skeletons.epilogue.geometry import Epilogue
+from ...skeletons.epilogue.kernels import activation, finisher, per_channel
+from ...skeletons.sweep.geometry import Sweep, ceil_div
+from ...skeletons.sweep.kernels import across_warp, add, share_of
+from ...skeletons.window.geometry import Patch, Patches
+from ...skeletons.window.kernels import Spot, fetcher, locator, mover, putter, walker, writer
+
+
+@cuda.jit(device=True)
+def filters_of_block(sweep: Sweep, lanes: int) -> tuple[int, int]:
+    """The block's first channel, and how many it has."""
+    first = (divmod(cuda.blockIdx.x, sweep.columns)[1] << sweep.shift) * lanes
+    return first, min(lanes << sweep.shift, sweep.vectors * lanes - first)
+
+
+def convolve(dtype: str, patch: Patch, threads: int, formula: str, reads_output: bool) -> Callable[..., None]:
+    """The forward pass, or with a transposed patch the input gradient.
+
+    `reads_output` compiles in the residual and accumulation, whose tests would slow the common case.
+    """
+    wide, size, lanes = accumulator_dtype(dtype), patch.size, patch.lanes
+    V, One = vector(wide, lanes), vector(wide)
+    Taps, Outputs = registers(V, size, size), registers(V, patch.rows, patch.columns)
+    pitch = (WARP + 1) * lanes  # Of a tap in shared memory; the padding spreads taps over the banks.
+    rounds = ceil_div((1 if patch.unit_pixels else WARP * lanes) * size * size, threads)
+    Held = registers(One, rounds)
+    read, activate = per_channel(dtype, lanes)[0], activation(formula, dtype).value
+    put_plainly, finish = putter(patch), finisher(dtype, lanes * (2 if patch.paired else 1), formula)
+
+    @cuda.jit(device=True)
+    def load_taps(taps: Registers, weight: Pointer, steps: tuple[int, int, int], g: Patches) -> None:
+        """A filter's taps are adjacent and a vector's channels are not, so the block transposes them together."""
+        channel_step, row_step, column_step = steps
+        first, channels = filters_of_block(g.sweep, lanes)
+        count = channels * (size * size)
+        held = zeros(Held)
+        for k in unroll(rounds):
+            element = k * threads + cuda.threadIdx.x
+            channel, tap = element // (size * size), element % (size * size)
+            source = weight + ((first + channel) * channel_step + tap // size * row_step + tap % size * column_step)
+            held[k] = load(One, source, element < count)
+        shared = cuda.shared.array(0, wide)
+        for k in unroll(rounds):
+            element = k * threads + cuda.threadIdx.x
+            if element < count:
+                store(shared + element % (size * size) * pitch + element // (size * size), held[k])
+        cuda.syncthreads()
+        mine = shared + (cuda.threadIdx.x & ((1 << g.sweep.shift) - 1)) * lanes
+        for r in unroll(size):
+            for s in unroll(size):
+                taps[r, s] = load(V, mine + (r * size + s) * pitch)
+
+    @cuda.jit(device=True)
+    def meet(state: tuple[Registers, Registers], pixel: Vector, p: int, q: int, r: int, s: int) -> None:
+        outputs, taps = state
+        outputs[p, q] += pixel * taps[r, s]
+
+    @cuda.jit(device=True)
+    def put(target: tuple[Pointer, Epilogue], spot: Spot, value: Vector) -> None:
+        y, epilogue = target
+        if reads_output:
+            finish(y, spot.image + (spot.line + spot.along), value, epilogue, spot.inside)
+        else:
+            put_plainly(y, spot, activate(value, epilogue.a, epilogue.b))
+
+    locate, walk, write = locator(patch), walker(patch, fetcher(patch, V), meet), writer(patch, put)
+
+    @cuda.jit
+    def kernel(x: Pointer, weight: Pointer, steps: Any, y: Pointer, g: Patches, epilogue: Epilogue) -> None:
+        share, taps, outputs = share_of(g.sweep, threads, lanes), zeros(Taps), zeros(Outputs)
+        bias = read(epilogue.bias, share.channel, 0.0)
+        load_taps(taps, weight, steps, g)
+        for item in range(share.first, share.end, share.step):
+            source, target = locate(g, item, share.channel)
+            for p in unroll(patch.rows):
+                for q in unroll(patch.columns):
+                    outputs[p, q] = bias
+            walk(x, g.source, source, (outputs, taps))
+            write((y, epilogue), g.target, target, outputs)
+
+    return kernel
+
+
+def correlate(dtype: str, patch: Patch, threads: int, ragged: bool) -> Callable[..., None]:
+    """The weight gradient. Each block writes its own `(channels, size, size)` sums, to be added later.
+
+    If patches overhang the output they are `ragged`, and must skip what is outside: a slope of zero
+    would not cancel a NaN.
+    """
+    wide, size, lanes = accumulator_dtype(dtype), patch.size, patch.lanes
+    V = vector(wide, lanes)
+    Taps, Outputs = registers(V, size, size), registers(V, patch.rows, patch.columns)
+    One, taps, fetch, moved = vector(wide), size * size, fetcher(patch, V), mover(patch)
+
+    @cuda.jit(device=True)
+    def meet(state: Any, pixel: Vector, p: int, q: int, r: int, s: int) -> None:
+        slopes, sums, rows, columns = state
+        if not ragged or (p < rows) & (q < columns):
+            sums[r, s] += pixel * slopes[p, q]
+
+    @cuda.jit(device=True)
+    def write_sums(part: Pointer, sums: Registers, sweep: Sweep) -> None:
+        """The warps add theirs in turn in shared memory, which then has the result's own layout."""
+        lane, staged = cuda.threadIdx.x % WARP, cuda.shared.array(0, wide)
+        for tap in unroll(taps):
+            sums[tap // size, tap % size] = across_warp(sums[tap // size, tap % size], sweep.shift, add)
+        for warp in range(threads // WARP):
+            if cuda.threadIdx.x // WARP == warp and lane >> sweep.shift == 0:
+                for index in unroll(lanes * taps):
+                    place = staged + lane * (lanes * taps) + index
+                    mine = sums[index % taps // size, index % size][index // taps]
+                    store(place, where(warp > 0, load(One, place), 0.0) + mine)
+            cuda.syncthreads()
+        first, count = filters_of_block(sweep, lanes)
+        for element in range(cuda.threadIdx.x, count * taps, threads):
+            store(part + int64(first) * taps + element, load(One, staged + element))
+
+    locate, walk = locator(patch), walker(patch, fetch, meet)
+
+    @cuda.jit
+    def kernel(x: Pointer, dy: Pointer, parts: Pointer, g: Patches) -> None:
+        share, sums, slopes = share_of(g.sweep, threads, lanes), zeros(Taps), zeros(Outputs)
+        for item in range(share.first, share.end, share.step):
+            source, target = locate(g, item, share.channel)
+            rows, columns = g.target.height - target.row, g.target.width - target.column
+            for p in unroll(patch.rows):
+                for q in unroll(patch.columns):
+                    slopes[p, q] = fetch(dy, moved(target, g.target, p, q))
+            walk(x, g.source, source, (slopes, sums, rows, columns))
+        write_sums(parts + int64(share.part) * (g.sweep.vectors * lanes * taps), sums, g.sweep)
+
+    return kernel

@@ -1,0 +1,59 @@
+"""A convolution's tensors as the matrices of a product."""
+
+from __future__ import annotations
+
+from numdnn.backend import Tensor
+
+from ...arguments import Long, check_counts
+from ...skeletons.contraction.geometry import Matrix, Walk
+from ...skeletons.window import check_positions
+from .roles import Roles
+
+
+def _line(length: int, stride: int) -> Walk:
+    return Walk.over((length, 1, 1, 1, 1), (stride, 0, 0, 0, 0))
+
+
+def transposed(matrix: Matrix) -> Matrix:
+    return matrix._replace(rows=matrix.columns, columns=matrix.rows, along_rows=not matrix.along_rows)
+
+
+def windows(roles: Roles) -> Matrix:
+    """The input: a row for each output pixel, and a column for each tap and channel under it."""
+    x, weight, y, window = roles
+    check_positions(x, window)
+    steps, channels = x.strides[:1:-1], weight.shape[2]
+    stride, dilation, before = window.stride[::-1], window.dilation[::-1], window.before[::-1]
+    pixels = Walk.over(
+        (1, *y.shape[:1:-1], y.shape[0]),
+        (0, *(a * b for a, b in zip(steps, stride, strict=True)), x.strides[0]),
+        stride,
+        tuple(-padding for padding in before),
+        Long(-sum(a * b for a, b in zip(steps, before, strict=True))),
+    )
+    features = Walk.over(
+        (channels, *window.size[::-1], 1),
+        (x.strides[1], *(a * b for a, b in zip(steps, dilation, strict=True)), 0),
+        dilation,
+    )
+    if max(*window.before, *window.after) <= 0:  # There is no padding to look out for.
+        pixels, features = pixels._replace(moves=(0, 0, 0)), features._replace(moves=(0, 0, 0))
+    return Matrix(x, pixels, features, Long(channels * x.strides[1]), x.shape[:1:-1], not x.channels_last)
+
+
+def filters(weight: Tensor) -> Matrix:
+    """A row for each output channel, and the columns of `windows`."""
+    _, outputs, channels, *size = weight.shape
+    features = Walk.over((channels, *size[::-1], 1), (weight.strides[2], *weight.strides[:2:-1], 0))
+    rows = _line(outputs, weight.strides[1])
+    return Matrix(weight, rows, features, Long(weight.strides[0]), along_rows=weight.strides[1] == 1)
+
+
+def outputs(y: Tensor, groups: int) -> Matrix:
+    """A row for each pixel, and a column for each channel."""
+    pixels = Walk.over((1, *y.shape[:1:-1], y.shape[0]), (0, *y.strides[:1:-1], y.strides[0]))
+    check_counts(y.shape[1])
+    channels = y.shape[1] // groups
+    return Matrix(
+        y, pixels, _line(channels, y.strides[1]), Long(channels * y.strides[1]), along_rows=not y.channels_last
+    )

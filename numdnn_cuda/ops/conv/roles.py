@@ -1,0 +1,70 @@
+"""What a convolution and its gradients have in common."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from typing import NamedTuple
+
+from numdnn.backend import Candidate, Order, Planner, Proposals, Tensor, Window, accumulator_dtype
+from numdnn.backend.problems.conv import Conv, ConvBackwardInput, ConvBackwardWeight
+
+from ...skeletons.orders import order_of
+from ...skeletons.reduction import add_parts
+
+AnyPass = Conv | ConvBackwardInput | ConvBackwardWeight
+
+FILTERS_LAST: Order = (0, 1, 3, 4, 5, 2)  # A weight's memory order with the input channel innermost.
+
+
+class Roles(NamedTuple):
+    """The tensors shaped as the forward pass's input, weight and output."""
+
+    x: Tensor
+    weight: Tensor
+    y: Tensor
+    window: Window
+
+    @classmethod
+    def of(cls, problem: AnyPass) -> Roles:
+        tensors = problem.tensors
+        x, weight, y = (tensors.get(name) or tensors[f"d{name}"] for name in ("x", "weight", "y"))
+        return cls(x, weight, y, problem.window)
+
+    @property
+    def is_pointwise(self) -> bool:
+        """Whether each output pixel reads the same input pixel, and no other."""
+        steps = (step for step, size in zip(self.window.stride, self.y.shape[2:], strict=True) if size > 1)
+        aligned = self.x.shape[2:] == self.y.shape[2:] and not any(self.window.before)
+        return self.window.taps == 1 and aligned and max(steps, default=1) == 1
+
+
+def build_named(offers: Proposals, name: str, plan: Planner) -> None:
+    """For a candidate that restates its problem, and stands for one of the candidates of that."""
+    next(offer for offer in offers if isinstance(offer, Candidate) and offer.name == name).build(plan)
+
+
+def with_plain_epilogue(plan: Planner, problem: Conv) -> AbstractContextManager[Conv]:
+    """The problem with a contiguous bias, and a residual that lies as the output does."""
+    residual, y = problem.residual, problem.y
+    if residual is None or residual.strides == y.strides:
+        return plan.dense(problem, bias=None)
+    order = order_of(y)
+    return plan.dense(problem, bias=None, residual=order, y=order)
+
+
+def sum_over_parts(
+    plan: Planner, problem: ConvBackwardWeight, order: Order | None, count: int, write: Callable[[Tensor], None]
+) -> None:
+    """Plan `write(parts)`, which fills `count` dense weight gradients in a row, and then their sum.
+
+    A single part is written straight to the result, and has its dtype.
+    """
+    with plan.dense(problem, 16, dweight=order) as dense:
+        total = dense.dweight
+        if count == 1 and not dense.accumulate:
+            write(total)
+            return
+        parts = plan.scratch((count, total.size), accumulator_dtype(total.dtype))
+        write(parts.view(total.shape, total.strides))
+        add_parts(plan, parts, total, dense.accumulate)

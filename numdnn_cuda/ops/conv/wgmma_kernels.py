@@ -1,0 +1,245 @@
+"""Convolution and its weight gradient on Hopper: the copy engine gathers windows, and `wgmma` multiplies them.
+
+Only the tile is compiled in. The tensor cores bound a deep product, L2 a narrow one, and memory a
+shallow one.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+from numba import cuda, int32, int64
+
+from ...arguments import Divisor
+from ...language import WARP, Pointer, Registers, join, load, recast, registers, store, unroll, vector, zeros
+from ...language.hopper import (
+    WARPGROUP,
+    await_stores,
+    commit_stores,
+    expect,
+    init_barrier,
+    prefetch_map,
+    publish,
+    store_rows,
+    store_windows,
+    wait,
+    warpgroup_barrier,
+)
+from ...language.tensor_cores import ACCUMULATOR, load_accumulator, store_accumulator
+from ...skeletons.contraction.definition_geometry import Definition
+from ...skeletons.contraction.definition_kernels import Output, mender, output_at
+from ...skeletons.contraction.fragments import BLOCK
+from ...skeletons.contraction.geometry import Correlation, Pixels, Sliding, Tile
+from ...skeletons.contraction.pipeline_geometry import HalfLayout
+from ...skeletons.contraction.pipeline_kernels import (
+    SQUARE,
+    Taps,
+    Turn,
+    corner_of,
+    first_column,
+    first_row,
+    load_pixels,
+    no_errand,
+    pipeline,
+    window_producer,
+)
+from ...skeletons.epilogue.geometry import Epilogue
+from ...skeletons.epilogue.kernels import activation, per_channel
+from ...skeletons.sweep.geometry import ceil_div
+from ...tensor_map import PANEL
+
+
+class _Errand(NamedTuple):
+    """To copy a warpgroup's share of the residual, if it is `present`, into its `outgoing` panels."""
+
+    residual: Pixels
+    present: bool
+    g: Sliding
+    outgoing: Pointer
+    arrived: Pointer
+    pixel: int
+    column: int
+
+
+@cuda.jit(device=True)
+def _output(g: Definition, corner: tuple[int, int], lane: int) -> Output:
+    """Of an accumulator whose first column, and whose warpgroup's first pixel, are `corner`."""
+    pixel = corner[1] + first_row(cuda.threadIdx.x % WARPGROUP) + lane // 2 % 2 * 8
+    return output_at(g, pixel, corner[0] + first_column() + lane // 4 * 8 + lane % 2)
+
+
+def convolve(dtype: str, tile: Tile, filters_transposed: bool, formula: str, bundled: bool) -> Callable[..., None]:
+    """Rows are output pixels and columns are filters. A block stays resident, and takes tile after tile.
+
+    Each warpgroup's results leave through panels of its own, into which the residual is copied first.
+    With `filters_transposed` the weights are read with the output channel innermost, as an input
+    gradient finds them. A `bundled` weight is padded with zeros, so its sums are mended.
+    """
+    groups, panels, blocks = tile.rows // PANEL, tile.columns // PANEL, tile.columns // BLOCK
+    Totals, Pair, activate = registers(ACCUMULATOR, blocks), vector("float32", 2), activation(formula, dtype).value
+    layout, rounds = HalfLayout.of(tile), ceil_div(tile.columns, WARPGROUP)
+    Biases, read = registers(vector("float32"), rounds), per_channel(dtype, 1)[0]
+    mended = mender(ACCUMULATOR.lanes, _output if bundled else None)
+
+    @cuda.jit(device=True)
+    def fetch_residual(e: _Errand) -> None:
+        if e.present:
+            await_stores()
+            expect(e.arrived, 2 * panels * SQUARE)
+            at = corner_of(e.residual, e.g, e.pixel)
+            for panel in unroll(panels):
+                load_pixels(e.outgoing + panel * SQUARE, e.arrived, e.residual, at, e.column + panel * PANEL, (0, 0))
+
+    ring = pipeline(dtype, tile, False, filters_transposed, fetch_residual)
+    produce = window_producer(ring, tile, filters_transposed)
+
+    @cuda.jit(device=True)
+    def place(outgoing: Pointer, block: int) -> Pointer:
+        """A thread's line of one accumulator in the swizzled panels."""
+        row = cuda.threadIdx.x % WARPGROUP // WARP * BLOCK + cuda.threadIdx.x % BLOCK
+        run = (block % 4 * 2 + cuda.threadIdx.x // BLOCK % 2) ^ (row % 8)
+        return outgoing + (block // 4 * SQUARE + row * PANEL + run * 8)
+
+    @cuda.jit(device=True)
+    def finish(outgoing: Pointer, totals: Registers, biases: Pointer, has_residual: bool, epilogue: Epilogue) -> None:
+        for block in unroll(blocks):
+            mine = biases + block * BLOCK + first_column()
+            near, far = load(Pair, mine), load(Pair, mine + 8)
+            value = totals[block] + join(near, near, far, far)
+            if has_residual:
+                value += load_accumulator(place(outgoing, block))
+            store_accumulator(place(outgoing, block), activate(value, epilogue.a, epilogue.b))
+
+    @cuda.jit(device=True)
+    def send(outgoing: Pointer, y: Pixels, g: Sliding, pixel: int, column: int) -> None:
+        at = corner_of(y, g, pixel)
+        for panel in unroll(panels):
+            if y.flat:
+                store_rows(outgoing + panel * SQUARE, y.layout, column + panel * PANEL, pixel)
+            else:
+                store_windows(outgoing + panel * SQUARE, y.layout, column + panel * PANEL, at.w, at.h, at.image)
+        commit_stores()
+
+    @cuda.jit
+    def kernel(
+        x: Pixels,
+        weight: Pointer,
+        taps: Taps,
+        y: Pixels,
+        residual: Pixels,
+        g: Sliding,
+        tiles: int,
+        across: Divisor,
+        filters: int,
+        definition: Definition,
+        epilogue: Epilogue,
+        plain: bool,
+    ) -> None:
+        """A `plain` result has no epilogue."""
+        group, thread = cuda.threadIdx.x // WARPGROUP, cuda.threadIdx.x % WARPGROUP
+        shared = cuda.shared.array(0, dtype)
+        outgoing = shared + layout.outgoing + group * panels * SQUARE
+        biases = recast("float32", shared + layout.biases) + group * tile.columns
+        arrived = recast("int64", shared + layout.arrived) + group
+        if cuda.threadIdx.x == WARP:  # In group 0, beside the warp that opens the ring.
+            for other in unroll(groups):
+                init_barrier(arrived + other, 1)
+            prefetch_map(y.layout)
+        ring.open()
+        if group == groups:
+            if thread == 0:
+                produce(x, weight, taps, g, tiles, across)
+            return
+
+        turn, parity, has_residual, bias = Turn(0, 0), 0, bool(epilogue.residual), zeros(Biases)
+        for index in range(cuda.blockIdx.x, tiles, cuda.gridDim.x):
+            down, aside = divmod(index, across)
+            pixel, column, totals = down * tile.rows + group * PANEL, aside * tile.columns, zeros(Totals)
+            for k in unroll(rounds):
+                bias[k] = read(epilogue.bias, min(column + k * WARPGROUP + thread, filters - 1), 0.0)
+            errand = _Errand(residual, has_residual, g, outgoing, arrived, pixel, column)
+            turn = ring.drain(totals, turn, g.size[0] * g.size[1] * g.panels, errand)
+            for block in unroll(blocks):
+                totals[block] = mended(totals[block], definition, (column + block * BLOCK, pixel), True)
+
+            for k in unroll(rounds):
+                if k * WARPGROUP + thread < tile.columns:
+                    store(biases + k * WARPGROUP + thread, bias[k])
+            if thread == 0:
+                await_stores()
+            warpgroup_barrier(group + 1)
+            if has_residual:
+                wait(arrived, parity)
+                parity ^= 1
+            if plain:
+                for block in unroll(blocks):
+                    store_accumulator(place(outgoing, block), totals[block])
+            else:
+                finish(outgoing, totals, biases, has_residual, epilogue)
+            publish()
+            warpgroup_barrier(group + 1)
+            if thread == 0:
+                send(outgoing, y, g, pixel, column)
+        if thread == 0:
+            await_stores()
+
+    return kernel
+
+
+def correlate(dtype: str, tile: Tile) -> Callable[..., None]:
+    """The weight gradient. Rows are filters, and each panel of columns is 64 channels under one tap.
+
+    The depth is the output pixels. A block takes `span` of them for one tile, and writes its own
+    `(filters, taps, channels)` part.
+    """
+    groups, panels, blocks = tile.rows // PANEL, tile.columns // PANEL, tile.columns // BLOCK
+    Totals, Features = registers(ACCUMULATOR, blocks), registers(int32, panels, 3)
+    ring = pipeline(dtype, tile, True, True, no_errand)
+
+    @cuda.jit(device=True)
+    def produce(dy: Pixels, x: Pixels, g: Sliding, row: int, first: int, start: int, end: int) -> None:
+        turn, features, last = Turn(0, 0), zeros(Features), g.size[0] * g.size[1] * g.panels - 1
+        skipped = divmod(row, g.filters)[0] * g.panels  # The panels of the groups before.
+        for panel in unroll(panels):  # One thread issues every copy, so nothing slow may be left in its loop.
+            feature = min(first + panel, last)
+            tap, features[panel, 0] = feature // g.panels, (skipped + feature % g.panels) * PANEL
+            features[panel, 1], features[panel, 2] = tap // g.size[1] * g.dilation[0], tap % g.size[1] * g.dilation[1]
+        for pixel in range(start, end, PANEL):
+            output, window = corner_of(dy, g, pixel), corner_of(x, g, pixel)
+            stage, full = ring.claim(turn)
+            for group in unroll(groups):
+                load_pixels(stage + group * SQUARE, full, dy, output, row + group * PANEL, (0, 0))
+            for panel in unroll(panels):
+                offsets = features[panel, 1], features[panel, 2]
+                load_pixels(stage + (groups + panel) * SQUARE, full, x, window, features[panel, 0], offsets)
+            turn = ring.advance(turn)
+
+    @cuda.jit
+    def kernel(dy: Pixels, x: Pixels, parts: Pointer, g: Sliding, c: Correlation) -> None:
+        taps = g.size[0] * g.size[1]
+        rest, column = divmod(cuda.blockIdx.x, c.across)
+        part, row = divmod(rest, c.down)
+        start = part * c.span
+        end = start + min(c.span, c.pixels - start)
+        ring.open()
+        if cuda.threadIdx.x >= groups * WARPGROUP:
+            if cuda.threadIdx.x == groups * WARPGROUP:
+                produce(dy, x, g, row * tile.rows, column * panels, start, end)
+            return
+
+        totals = zeros(Totals)
+        ring.drain(totals, Turn(0, 0), (end - start + PANEL - 1) // PANEL, None)
+        top = row * tile.rows + first_row(cuda.threadIdx.x)
+        for panel in unroll(panels):
+            feature = column * panels + panel
+            tap, left = feature // g.panels, feature % g.panels * PANEL + first_column()
+            for half in unroll(2):
+                k = top + half * 8
+                line = parts + (((int64(part) * c.filters + k) * taps + tap) * c.channels + left)
+                room = c.channels - left if (k < c.filters) & (tap < taps) else 0
+                for run in unroll(PANEL // 8):
+                    values, lane = totals[panel * 4 + run // 2], run % 2 * 4 + half * 2
+                    store(line + run * 8, join(values[lane], values[lane + 1]), run * 8 < room)
+
+    return kernel

@@ -1,0 +1,109 @@
+"""The time loop of a recurrent layer, as one launch of a resident grid."""
+
+from __future__ import annotations
+
+from functools import partial
+from typing import Any
+
+from numdnn.backend import Candidate, Planner, Problem, Proposals, Tensor, accumulator_dtype
+from numdnn.backend.problems.elementwise import Zero
+from numdnn.backend.problems.recurrent import GATES, ClearPadding, Recur, RecurBackward
+
+from ...arguments import Long, optional
+from ...gpu import Gpu, gpu_of, launch, launch_resident
+from ...kernel import Kernel
+from ...skeletons.sweep.geometry import ceil_div
+from ...skeletons.vectors import WIDEST, wide_bytes
+from ...target import WARP
+from .geometry import SEQUENCES, TEAM, UNITS, Backward, Forward, Loop, Product, Series
+
+
+def propose(problem: Problem, gpu: Gpu) -> Proposals:
+    if isinstance(problem, ClearPadding):
+        yield Candidate("clear_padding", partial(_clear_padding, problem))
+        return
+    assert isinstance(problem, Recur | RecurBackward)
+    weight, (_, sequences, units) = problem.weight, _extent(problem)
+    run, across = WIDEST // weight.itemsize, ceil_div(units, UNITS)
+    tensor_cores = gpu.target.has_mma and weight.itemsize == 2 and units % run == 0
+    lanes = run if tensor_cores else min(run, 4) if units % min(run, 4) == 0 else 1
+    # More bands spread the sequences over more multiprocessors. More teams take those that are left over.
+    tiles = ceil_div(ceil_div(sequences, SEQUENCES), max(gpu.multiprocessors // across, 1))
+    teams = 1 if tiles == 1 or weight.itemsize == 8 else 4 if tensor_cores and tiles > 2 else 2
+    gates = GATES[problem.cell] if isinstance(problem, Recur) else 1
+    product = Product(weight.dtype, gates, lanes, tensor_cores, True, teams)
+    fits = across <= gpu.multiprocessors and _shared_bytes(product, _depth(problem)) <= gpu.target.shared_bytes
+    for resident in (True, False) if fits else (False,):
+        name = f"recur/{'mma' if tensor_cores else 'portable'}/{'resident' if resident else 'streamed'}"
+        yield Candidate(name, partial(_build, problem, product._replace(resident=resident)))
+
+
+def _extent(problem: Recur | RecurBackward) -> tuple[int, ...]:
+    """Steps, sequences and units."""
+    return (problem.y if isinstance(problem, Recur) else problem.previous).shape
+
+
+def _depth(problem: Recur | RecurBackward) -> int:
+    return problem.weight.shape[1 if isinstance(problem, Recur) else 0]
+
+
+def _pitch(product: Product, depth: int) -> int:
+    """Neighbouring rows of the weight start half the banks apart."""
+    line = 8 * WIDEST // product.itemsize
+    return depth + (line // 2 - depth) % line
+
+
+def _shared_bytes(product: Product, depth: int) -> int:
+    weights = product.gates * UNITS * _pitch(product, depth) * product.itemsize if product.resident else 0
+    return product.sums * wide_bytes(product.dtype) + weights
+
+
+def _series(tensor: Tensor | None, dtype: str) -> Series:
+    return Series(optional(tensor, dtype), *map(Long, tensor.strides[:2] if tensor else (0, 0)))
+
+
+def _build(problem: Recur | RecurBackward, product: Product, plan: Planner) -> None:
+    (steps, sequences, units), depth, dtype, gpu = _extent(problem), _depth(problem), product.dtype, gpu_of(plan)
+    across = ceil_div(units, UNITS)
+    bands = min(ceil_div(sequences, product.teams * SEQUENCES), max(gpu.multiprocessors // across, 1))
+    is_forward = isinstance(problem, Recur)
+    weight = problem.weight if is_forward else problem.weight.permute(1, 0)
+    if not (weight.is_dense() and weight.has_vectors(1, product.lanes)):
+        weight = plan.copy(weight)
+    arrivals = plan.scratch((bands * WARP,), "int32")  # A cache line for each counter.
+    plan.run(Zero(y=arrivals))
+    loop = Loop(
+        steps,
+        sequences,
+        units,
+        depth,
+        problem.reverse,
+        across,
+        optional(problem.lengths, "int32"),
+        weight,
+        _pitch(product, depth),
+        plan.scratch((2, sequences, depth), dtype),
+        plan.scratch((sequences, units, 2), accumulator_dtype(dtype)),
+        arrivals,
+    )
+    kind: Any = Forward if is_forward else Backward
+    given = {name: getattr(problem, name) for name in kind._fields}
+    arrays = kind(*((_series if name in ("y", "dy") else optional)(tensor, dtype) for name, tensor in given.items()))
+    factory = "recurrent.forward" if is_forward else "recurrent.backward"
+
+    def grid(room: int) -> tuple[Kernel, int, tuple[Any, ...]]:
+        """Any width of band gives the same bits. A block keeps its weights only if it has one tile of units."""
+        band = min(across, room) or 1
+        fitted = product._replace(resident=product.resident and band == across)
+        # Every size of resident weight asks for all the shared memory, and so is the same kernel.
+        shared = gpu.target.shared_bytes if fitted.resident else _shared_bytes(fitted, depth)
+        kernel = Kernel(factory, (problem.cell, fitted), product.teams * TEAM, 1, shared, cooperative=room > 0)
+        return kernel, band * min(bands, room // band or bands), (arrays, loop._replace(band=band))
+
+    launch_resident(plan, grid)
+
+
+def _clear_padding(problem: ClearPadding, plan: Planner) -> None:
+    steps, sequences, features = problem.y.shape
+    kernel = Kernel("recurrent.clear_padding", (accumulator_dtype(problem.y.dtype), TEAM), TEAM)
+    launch(plan, kernel, steps * sequences, problem.y, problem.lengths, sequences, features)

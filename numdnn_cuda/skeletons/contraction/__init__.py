@@ -1,0 +1,1 @@
+"""The implicit matrix product, on each tier."""

@@ -1,0 +1,184 @@
+"""The ring of stages between Hopper's copy engine and its tensor cores.
+
+One thread, in the last warp, fills stages; a warpgroup for each 64 rows of the tile drains them.
+Each stage has a barrier that says it is full, and one that says it is empty again.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+from numba import cuda
+
+from numdnn.backend import ITEMSIZES
+
+from ...arguments import Divisor
+from ...language import WARP, Pointer, Registers, recast, unroll
+from ...language.hopper import (
+    WARPGROUP,
+    arrive,
+    expect,
+    finish_multiplying,
+    init_barrier,
+    load_rows,
+    load_tap,
+    load_windows,
+    multiplier,
+    publish,
+    wait,
+)
+from ...tensor_map import PANEL
+from .fragments import BLOCK
+from .geometry import Pixels, Sliding, Tile
+
+SQUARE = PANEL * PANEL  # Elements in a panel of 64 rows.
+
+Taps = tuple[int, int, int]  # Tap (r, s) is number `taps[0] + r * taps[1] + s * taps[2]` in the weight's map.
+
+
+class Turn(NamedTuple):
+    stage: int
+    parity: int
+
+
+class Pipeline(NamedTuple):
+    open: Callable[[], None]
+    claim: Callable[[Turn], tuple[Pointer, Pointer]]
+    advance: Callable[[Turn], Turn]
+    drain: Callable[..., Turn]
+
+
+@cuda.jit(device=True)
+def no_errand(errand: None) -> None:
+    pass
+
+
+def pipeline(
+    dtype: str,
+    tile: Tile,
+    left_transposed: bool,
+    right_transposed: bool,
+    meanwhile: Callable[..., None],
+    depth: int = PANEL,
+) -> Pipeline:
+    """A stage is `depth` elements deep.
+
+    `meanwhile(errand)` runs in each warpgroup's first thread, once a tile's first product has started.
+    """
+    stage_size, groups = depth * (tile.rows + tile.columns), tile.rows // PANEL
+    stage_bytes, panel_size = stage_size * ITEMSIZES[dtype], PANEL * depth
+    multiply = multiplier(left_transposed, right_transposed, depth * ITEMSIZES[dtype])
+
+    @cuda.jit(device=True)
+    def full(stage: int) -> Pointer:
+        return recast("int64", cuda.shared.array(0, dtype) + tile.stages * stage_size) + stage
+
+    @cuda.jit(device=True)
+    def empty(stage: int) -> Pointer:
+        return full(tile.stages + stage)
+
+    @cuda.jit(device=True)
+    def open_() -> None:
+        if cuda.threadIdx.x == 0:
+            for stage in unroll(tile.stages):
+                init_barrier(full(stage), 1)
+                init_barrier(empty(stage), groups)
+        publish()
+        cuda.syncthreads()
+
+    @cuda.jit(device=True)
+    def advance(turn: Turn) -> Turn:
+        return Turn(turn.stage + 1, turn.parity) if turn.stage + 1 < tile.stages else Turn(0, turn.parity ^ 1)
+
+    @cuda.jit(device=True)
+    def claim(turn: Turn) -> tuple[Pointer, Pointer]:
+        """Wait for a stage to be free. Returns its panels, and the barrier that its copies report to."""
+        wait(empty(turn.stage), turn.parity ^ 1)
+        expect(full(turn.stage), stage_bytes)
+        return cuda.shared.array(0, dtype) + turn.stage * stage_size, full(turn.stage)
+
+    @cuda.jit(device=True)
+    def drain(totals: Registers, turn: Turn, steps: int, errand: object) -> Turn:
+        """Multiply the next `steps` stages into `totals`."""
+        group, leads, previous = cuda.threadIdx.x // WARPGROUP, cuda.threadIdx.x % WARPGROUP == 0, 0
+        for step in range(steps):
+            panels = cuda.shared.array(0, dtype) + turn.stage * stage_size
+            wait(full(turn.stage), turn.parity)
+            multiply(totals, panels + group * panel_size, panels + groups * panel_size)
+            if leads and step > 0:
+                arrive(empty(previous))
+            if leads and step == 0:
+                meanwhile(errand)
+            previous, turn = turn.stage, advance(turn)
+        finish_multiplying(totals)
+        if leads:
+            arrive(empty(previous))
+        return turn
+
+    return Pipeline(open_, claim, advance, drain)
+
+
+@cuda.jit(device=True)
+def first_row(thread: int) -> int:
+    """A thread's totals are of this row of the tile, and of the one 8 on."""
+    return thread // WARP * BLOCK + thread % WARP // 4
+
+
+@cuda.jit(device=True)
+def first_column() -> int:
+    """In every 8 columns, a thread's totals are of this one and the next."""
+    return cuda.threadIdx.x % 4 * 2
+
+
+class Corner(NamedTuple):
+    """The copy engine's coordinates for the window of an output pixel."""
+
+    pixel: int
+    w: int
+    h: int
+    image: int
+
+
+@cuda.jit(device=True)
+def corner_of(pixels: Pixels, g: Sliding, pixel: int) -> Corner:
+    line, w = divmod(pixel, g.width)
+    image, h = divmod(line, g.height)
+    return Corner(pixel, w * pixels.stride[1] + pixels.origin[1], h * pixels.stride[0] + pixels.origin[0], image)
+
+
+@cuda.jit(device=True)
+def load_pixels(panel: Pointer, full: Pointer, pixels: Pixels, at: Corner, channel: int, tap: tuple[int, int]) -> None:
+    """Start copying a panel's channels of a run of windows, `tap` rows and columns in from their corners."""
+    if pixels.flat:
+        load_rows(panel, pixels.layout, full, channel, at.pixel)
+    else:
+        load_windows(panel, pixels.layout, full, (channel, at.w, at.h, at.image), tap)
+
+
+def window_producer(ring: Pipeline, tile: Tile, filters_transposed: bool, depth: int = PANEL) -> Callable[..., None]:
+    """Makes the loop of the thread that fills the stages of a convolution, for all its block's tiles."""
+    groups, panels = tile.rows // PANEL, tile.columns // PANEL
+
+    @cuda.jit(device=True)
+    def produce(x: Pixels, weight: Pointer, taps: Taps, g: Sliding, tiles: int, across: Divisor) -> None:
+        turn = Turn(0, 0)
+        for index in range(cuda.blockIdx.x, tiles, cuda.gridDim.x):
+            row, column = divmod(index, across)
+            at, (group, first) = corner_of(x, g, row * tile.rows), divmod(column * tile.columns, g.filters)
+            skipped = group * g.panels * depth  # The input channels of the groups before.
+            for r in range(g.size[0]):
+                for s in range(g.size[1]):
+                    tap = taps[0] + r * taps[1] + s * taps[2]
+                    for channel in range(0, g.panels * depth, depth):
+                        stage, full = ring.claim(turn)
+                        load_pixels(stage, full, x, at, skipped + channel, (r * g.dilation[0], s * g.dilation[1]))
+                        if filters_transposed:
+                            for panel in unroll(panels):
+                                target = stage + (groups + panel) * SQUARE
+                                load_tap(target, weight, full, first + panel * PANEL, tap, skipped + channel)
+                        else:
+                            load_tap(stage + tile.rows * depth, weight, full, channel, tap, column * tile.columns)
+                        turn = ring.advance(turn)
+
+    return produce

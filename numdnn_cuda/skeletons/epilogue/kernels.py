@@ -1,0 +1,82 @@
+"""Per-channel parameters, activations, and the epilogue that applies them."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+from numba import cuda
+
+from numdnn.backend import Formula, accumulator_dtype, formula
+
+from ...compiler.elementary import arithmetic
+from ...language import Pointer, Vector, gather, load, maximum, minimum, registers, store, unroll, vector, zeros
+from ...language.elementary import logistic
+from .geometry import Epilogue, PerChannel
+
+
+@cuda.jit(device=True)
+def _clamp(x: Vector, low: float, high: float) -> Vector:
+    return minimum(maximum(x, low), high)
+
+
+@cuda.jit(device=True)
+def _silu_gradient(dy: Vector, x: Vector, a: float, b: float) -> Vector:
+    gate = logistic(x)
+    return dy * gate * (1.0 + x * (1.0 - gate))
+
+
+@functools.cache
+def activation(name: str, dtype: str) -> Formula:
+    """The contract's formula, but with the hardware's two-instruction clamp, or "identity" to leave even that out."""
+    if name == "identity":
+        return Formula(cuda.jit(lambda x, a, b: x, device=True), cuda.jit(lambda dy, x, a, b: dy, device=True))
+    if name == "silu" and dtype != "float64":  # With exact divisions, arithmetic would bound a fused norm.
+        return Formula(cuda.jit(lambda x, a, b: x * logistic(x), device=True), _silu_gradient)
+    shared = formula(name, arithmetic(accumulator_dtype(dtype)))
+    return shared._replace(value=_clamp) if name == "clamp" else shared
+
+
+@functools.cache
+def per_channel(dtype: str, lanes: int) -> tuple[Callable[..., Any], Callable[..., None]]:
+    """Functions that read and write `lanes` channels of a parameter, which need not be aligned."""
+    One = vector(accumulator_dtype(dtype))
+    Lanes = registers(One, lanes)
+
+    @cuda.jit(device=True)
+    def read(parameter: PerChannel, channel: int, absent: float) -> Vector:
+        values = zeros(Lanes)
+        for lane in unroll(lanes):
+            values[lane] = absent
+        if parameter.narrow:
+            for lane in unroll(lanes):
+                values[lane] = load(One, parameter.narrow + channel + lane)
+        if parameter.wide:
+            for lane in unroll(lanes):
+                values[lane] = load(One, parameter.wide + channel + lane)
+        return gather(values)
+
+    @cuda.jit(device=True)
+    def write(parameter: PerChannel, channel: int, values: Vector) -> None:
+        for lane in unroll(lanes):
+            if parameter.narrow:
+                store(parameter.narrow + channel + lane, values[lane])
+            if parameter.wide:
+                store(parameter.wide + channel + lane, values[lane])
+
+    return read, write
+
+
+@functools.cache
+def finisher(dtype: str, lanes: int, name: str) -> Callable[..., None]:
+    """Makes `finish(y, offset, value, epilogue, inside)`, for a value that already has its bias."""
+    V, activate = vector(accumulator_dtype(dtype), lanes), activation(name, dtype).value
+
+    @cuda.jit(device=True)
+    def finish(y: Pointer, offset: int, value: Vector, epilogue: Epilogue, inside: bool) -> None:
+        residual = load(V, epilogue.residual + offset, inside & bool(epilogue.residual))
+        previous = load(V, y + offset, inside & epilogue.accumulate)
+        store(y + offset, activate(value + residual, epilogue.a, epilogue.b) + previous, inside)
+
+    return finish

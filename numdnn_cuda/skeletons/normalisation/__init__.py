@@ -1,0 +1,1 @@
+"""What batch, group and layer norm share."""
