@@ -64,6 +64,9 @@ def unroll(count: int) -> range:
 def rewrite(function: Any, kinds: Sequence[Any], dialect: Dialect) -> dict[int, bool]:
     """Rewrite Numba IR in place. Returns the labels of loops' latches, and whether to unroll each of those loops."""
     _fold_attributes(function, dialect)
+    for block in function.blocks.values():  # Before branches on constants are pruned.
+        block.body = [new for statement in block.body for new in _with_property_read(statement, dialect)]
+    function._definitions = ir_utils.build_definitions(function.blocks)
     analysis.dead_branch_prune(function, tuple(kinds) if dialect.is_stock else (types.pyobject,) * len(kinds))
     function._definitions = ir_utils.build_definitions(function.blocks)
     loops = {latch: full for latch, full in _loops(function).items() if full or not dialect.is_stock}
@@ -112,11 +115,26 @@ def _attribute(owner: Any, name: str, loc: Any) -> Any:
         raise Mistake(str(error), loc) from None
 
 
+def _with_property_read(statement: Any, dialect: Dialect) -> list[Any]:
+    """`cuda.threadIdx.x` is no constant, but a call."""
+    value = statement.value if isinstance(statement, ir.Assign) else None
+    name = value.value if isinstance(value, ir.Global) else None
+    if not isinstance(name, _CudaName):
+        return [statement]
+    if name not in dialect.cuda_names:
+        raise Mistake(f"numdnn's compiler has no {name}", statement.loc)
+    if name not in dialect.properties:
+        return [statement]
+    callee, loc = statement.target.scope.redefine("$property", statement.loc), statement.loc
+    statement.value = ir.Expr.call(callee, [], (), loc)
+    return [ir.Assign(ir.Global(name, dialect.properties[name], loc), callee, loc), statement]
+
+
 def _value_of(function: Any, variable: Any) -> Any:
     """Of a constant, or of arithmetic or a tuple of constants. Otherwise _VARIABLE."""
     made = _definition(function, variable)
     if isinstance(made, _CONSTANTS):
-        return _VARIABLE if isinstance(made.value, _CudaName) else made.value
+        return made.value
     if isinstance(made, ir.Expr) and made.op in ("binop", "build_tuple"):
         parts = [_value_of(function, part) for part in ((made.lhs, made.rhs) if made.op == "binop" else made.items)]
         if all(type(part) is int for part in parts):
@@ -232,10 +250,6 @@ def _rewritten(statement: Any, scope: Any, dialect: Dialect) -> list[Any]:
         return call(stored, operator.setitem, statement.target, statement.index, statement.value)
     value = statement.value if isinstance(statement, ir.Assign) else None
     if isinstance(value, _CONSTANTS):
-        if isinstance(value.value, _CudaName) and value.value in dialect.properties:
-            return call(statement.target, dialect.properties[value.value])
-        if isinstance(value.value, _CudaName) and value.value not in dialect.cuda_names:
-            raise Mistake(f"numdnn's compiler has no {value.value}", loc)
         statement.value = ir.Global("constant", _constant(value.value, dialect, loc), loc)
     elif isinstance(value, ir.Expr) and value.op in ("binop", "inplace_binop"):
         return call(statement.target, value.fn if value.op == "binop" else value.immutable_fn, value.lhs, value.rhs)

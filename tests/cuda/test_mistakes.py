@@ -13,7 +13,7 @@ SOURCE = """\
 import math
 import numpy as np
 from numba import cuda
-from numdnn_cuda.language import ACCUMULATOR, address, load, load_fragment
+from numdnn.language.cuda import ACCUMULATOR, address, load, load_fragment
 
 TABLE = np.ones(3)
 
@@ -44,7 +44,7 @@ MISTAKES = {
     "y = TABLE[i]": "cannot capture",
     "y = [i, i]": "cannot make a list",
     "y = cuda.threadIdx.w": "cuda.threadIdx.w",
-    "cuda.atomic.add(x, (0, 0), 1)": "has no cuda.atomic.add",
+    "cuda.atomic.add(x, (0, 0), 1)": "has no cuda.atomic",
     "y = cuda.grid(4)": "1, 2 or 3 axes",
     "y = cuda.shared.array(i, np.float32)": "must be constant integers",
     "y = cuda.syncthreads(i)": "too many",

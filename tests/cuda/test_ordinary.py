@@ -124,6 +124,21 @@ def test_shared_and_local_memory(run):
     np.testing.assert_array_equal(y, x.transpose(0, 2, 1) - 100 * np.arange(TILE)[:, None] + 3008)
 
 
+def test_a_threads_place_is_no_constant_in_a_branch(run):
+    @cuda.jit
+    def kernel(y):
+        i = cuda.threadIdx.x
+        if cuda.threadIdx.x == 0:
+            y[i] += 1
+        if cuda.laneid:
+            y[i] += 10
+        if i != 2 and cuda.blockDim.x > TILE - 2:
+            y[i] += 100
+
+    run(kernel, 1, 3, y := np.zeros(3))
+    assert y.tolist() == [101, 110, 10]
+
+
 def test_shuffles_and_votes(run):
     @cuda.jit
     def kernel(x, mask, y):
