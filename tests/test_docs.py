@@ -49,20 +49,22 @@ def _cpu(monkeypatch):
 
 
 def _cuda(monkeypatch):
-    from numdnn.backend import Tensor
     from numdnn_cuda.arguments import signature_of
     from numdnn_cuda.kernel import Kernel
-    from numdnn_cuda.kernels import elementwise
+    from numdnn_cuda.ops.elementwise import kernels
 
     from .cuda.emulator import EmulatedGpu
+    from .cuda.running import emulate
 
-    monkeypatch.setattr(elementwise, "doubled", run("cuda.md", vars(elementwise))["doubled"], raising=False)
-    x, y, tensor = np.arange(12, dtype=np.float32), np.zeros(12, np.float32), Tensor((12,), (1,), "float32")
-    arguments = [tensor, tensor, 3]
-    launch = EmulatedGpu(75).bind(
-        Kernel("elementwise.doubled", (4, 32), 32), signature_of(tuple(arguments)), 1, arguments
-    )
-    launch(0, x.ctypes.data, y.ctypes.data)
+    names, x = run("cuda.md", vars(kernels)), np.arange(12, dtype=np.float32)
+    emulate(names["smooth"], 1, 32, x, y := np.zeros_like(x))
+    assert (y == (np.roll(x, 1) + np.roll(x, -1)) / 2).all()
+    emulate(names["rectify"], 1, 32, x - 5, y)
+    assert (y == np.maximum(x - 5, 0)).all()
+    monkeypatch.setattr(kernels, "doubled", names["doubled"], raising=False)
+    arguments = [*[numdnn.backend.Tensor((12,), (1,), "float32")] * 2, 3]
+    kernel = Kernel("elementwise.doubled", (4, 32), 32)
+    EmulatedGpu(75).bind(kernel, signature_of(tuple(arguments)), 1, arguments)(0, x.ctypes.data, y.ctypes.data)
     assert (y == 2 * x).all()
 
 

@@ -43,12 +43,14 @@ LAYERS = {
     ],
     "numdnn_cuda": [
         "target driver context pool nvjitlink assembler tensor_map arguments kernel",
-        "geometry",
+        "skeletons.*.*geometry skeletons.*.fragments ops.*.*geometry",
         "compiler",
-        "launch gpu device offline",
+        "launch replay gpu device offline",
         "language",
-        "kernels",
-        "algorithms",
+        "skeletons.*.*kernels",
+        "ops.*.*kernels",
+        "skeletons",
+        "ops",
         "__init__",
     ],
 }

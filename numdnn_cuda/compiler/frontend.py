@@ -127,7 +127,7 @@ class Frontend:
 
     def enter(self, builder: ir.IRBuilder, kernel: Any, arguments: Sequence[Value]) -> None:
         """Emit the call of a kernel. A mistake in it is an ArgumentError."""
-        function = getattr(kernel, "py_func", kernel)
+        function = kernel.py_func
         if self._dialect.is_stock:  # A plug-in's globals may have changed since.
             self._functions.clear()
         with reported(function):

@@ -3,7 +3,7 @@
 import numpy as np
 
 from numdnn.backend import Planner, Tensor
-from numdnn_cuda.language import launch
+from numdnn.language.cuda import launch
 
 from .emulator import EmulatedGpu
 

@@ -45,6 +45,15 @@ def test_it_is_last_for_float32_and_alone_for_float64(op):
     assert "plain" not in names("float16")
 
 
+def test_planning_imports_no_numba(python):
+    program = """
+        import sys, numdnn_cuda
+        print("conv" in list(numdnn_cuda.Backend.understands), "numdnn_cuda.ops.conv.plain" in sys.modules)
+        print("numba" in sys.modules)
+    """
+    assert python(program).split() == ["True", "True", "False"]
+
+
 def test_under_numbas_simulator_and_then_our_compiler(python):
     """The simulator gives `numba.cuda` other contents, and its kernels another class."""
     program = f"""
