@@ -1,6 +1,6 @@
 """Build the three release wheels, with the common kernels of inference and training compiled into them.
 
-Run it in a clone, with the `test` extra installed, which brings setuptools and an assembler for CUDA.
+Run it in a clone, with the `test` extra installed, which brings setuptools and, for GPU targets, an assembler.
 The kernels are compiled in a copy of the sources, so none lands in the clone.
 """
 
@@ -55,8 +55,9 @@ def build(work: Path, targets: list[str] | None, options: list[str]) -> list[Pat
     known = {row["target"]: row["backend"] for row in json.loads(compile_("--list", "--json"))}
     if unknown := set(targets or ()) - set(known):
         sys.exit(f"release.py: there is no target {min(unknown)}; the targets are {', '.join(known)}")
+    targets = targets or [target for target, backend in known.items() if backend == "cpu"]
     for backend, dtypes in BACKENDS.items():
-        if chosen := [f"--target={target}" for target in targets or known if known[target] == backend]:
+        if chosen := [f"--target={target}" for target in targets if known[target] == backend]:
             types = [f"--dtype={dtype}" for dtype in dtypes]
             print(compile_(*chosen, *types, *options, "--output", sources / f"numdnn_{backend}"), end="")
     return [_wheel(sources / project, work / "wheels") for project in (".", "numdnn_cpu", "numdnn_cuda")]
@@ -65,7 +66,12 @@ def build(work: Path, targets: list[str] | None, options: list[str]) -> list[Pat
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     add = parser.add_argument
-    add("--target", action="append", metavar="NAME", help="may be repeated (default: all of `numdnn compile --list`)")
+    add(
+        "--target",
+        action="append",
+        metavar="NAME",
+        help="such as haswell or sm_80; may be repeated (default: every CPU variant)",
+    )
     add("--output", default="dist", metavar="DIR", help="default: dist")
     add("--jobs", type=int, metavar="N", help="processes to use (default: as `numdnn compile`)")
     arguments = parser.parse_args()

@@ -39,16 +39,21 @@ _CONVOLUTIONS = (
 _MAPS = ((64, 2), (24, 4), (512, 32))
 
 
-def common_problems(dtype: str, training: bool = True) -> list[Problem]:
-    """In both memory orders, with weights that are constants and weights that are not."""
+def common_problems(dtype: str, minimal: bool = False) -> list[Problem]:
+    """In both memory orders, with weights that are constants and weights that are not.
+
+    `minimal` keeps only inference of the networks that `numdnn bench` has.
+    """
     problems = []
     for network, batch, order, constant in itertools.product(
         networks.NETWORKS.values(), _BATCHES, _ORDERS, (True, False)
     ):
         problems += inference_problems(network(), batch, dtype, order, constant)
-    for (batch, side), order in itertools.product(_SIZES, _ORDERS.values()):
-        for op, arrays, attributes in _layers(batch, side, order, dtype, training):
-            problems += _problems_of(op, arrays, attributes, training)
+    for order, other in itertools.product(_ORDERS.values(), _ORDERS):
+        problems += _problems_of("transform", (_stand_in((1, 3, 224, 224), dtype, order),), {"order": other})
+    for (batch, side), order in itertools.product(() if minimal else _SIZES, _ORDERS.values()):
+        for layer in _layers(batch, side, order, dtype):
+            problems += _problems_of(*layer)
     return list(dict.fromkeys(problems))
 
 
@@ -76,7 +81,7 @@ def inference_problems(
     return numdnn.capture(classify, images, tuple(parameters.values()))._problems
 
 
-def _layers(batch: int, side: int, order: Order, dtype: str, training: bool) -> Iterator[Layer]:
+def _layers(batch: int, side: int, order: Order, dtype: str) -> Iterator[Layer]:
     def image(channels: int, shrunk: int) -> Array:
         return _stand_in((batch, channels, side // shrunk, side // shrunk), dtype, order)
 
@@ -95,8 +100,8 @@ def _layers(batch: int, side: int, order: Order, dtype: str, training: bool) -> 
     for channels, shrunk in _MAPS:
         x, vector = image(channels, shrunk), _stand_in((channels,), accumulator_dtype(dtype), None)
         norm = (x, vector, vector, vector, vector)
-        yield from (("batch_norm", norm, {"activation": kind, "training": training}) for kind in (None, "relu", "silu"))
-        yield "batch_norm", norm, {"activation": "relu", "training": training, "residual": x}
+        yield from (("batch_norm", norm, {"activation": kind, "training": True}) for kind in (None, "relu", "silu"))
+        yield "batch_norm", norm, {"activation": "relu", "training": True, "residual": x}
         yield "batch_norm", norm, {"activation": "relu"}
         yield "activation", (x,), {"kind": "relu"}
         yield "add", (x, x), {}
@@ -112,8 +117,8 @@ def _layers(batch: int, side: int, order: Order, dtype: str, training: bool) -> 
     yield "linear", (tokens, plain(3072, 768), plain(3072)), {}
 
 
-def _problems_of(op: str, arrays: tuple[Array, ...], attributes: dict[str, Any], training: bool) -> list[Problem]:
-    backward = getattr(numdnn, f"{op}_backward", None) if training and not arrays[-1]._tensor.constant else None
+def _problems_of(op: str, arrays: tuple[Array, ...], attributes: dict[str, Any]) -> list[Problem]:
+    backward = None if arrays[-1]._tensor.constant else getattr(numdnn, f"{op}_backward", None)
 
     def calls(*inputs: Array) -> None:
         given = {name: inputs[0] if value is arrays[0] else value for name, value in attributes.items()}

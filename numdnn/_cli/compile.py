@@ -37,7 +37,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--target", action="append", metavar="NAME", help="such as haswell or sm_80; may be repeated")
     add("--output", metavar="DIR", help="default: the cache")
     add("--dtype", action="append", choices=FLOATS, help="of the common kernels; may be repeated (default: float32)")
-    add("--inference", action="store_true", help="of the common kernels, leave out those that only training needs")
+    add("--minimal", action="store_true", help="of the common kernels, only those that `numdnn bench` runs")
     add("--every", action="store_true", help="compile every algorithm that fits, and not only the one chosen")
     add("--jobs", type=int, metavar="N", help="processes to use (default: one for each core, up to 8)")
     add("--list", action="store_true", help="print the targets, and compile nothing")
@@ -56,7 +56,7 @@ def run(arguments: argparse.Namespace) -> int:
         raise ArgumentError(f"--target is required; the targets are {', '.join(row[0] for row in _targets())}")
     targets = list(dict.fromkeys(arguments.target))
     on_gpu = [_device(target).name != "cpu" for target in targets]
-    wanted = _wanted(arguments.file, arguments.dtype, arguments.inference, any(on_gpu))
+    wanted = _wanted(arguments.file, arguments.dtype, arguments.minimal, any(on_gpu))
     output = cache.cache_directory() if arguments.output is None else typed_path(arguments.output)
     if arguments.output is None:
         cache.make_private(output)
@@ -94,16 +94,16 @@ def _device(target: str) -> Device:
     raise ArgumentError(f"--target {target}: no installed backend has it; their targets are {known}")
 
 
-def _wanted(file: str | None, dtypes: list[str] | None, inference: bool, on_gpu: bool) -> list[Wanted]:
+def _wanted(file: str | None, dtypes: list[str] | None, minimal: bool, on_gpu: bool) -> list[Wanted]:
     if file is None:
         from .._bench.common import common_problems, with_tf32
 
-        problems = [problem for dtype in dtypes or ["float32"] for problem in common_problems(dtype, not inference)]
+        problems = [problem for dtype in dtypes or ["float32"] for problem in common_problems(dtype, minimal)]
         if on_gpu:  # PyTorch's convolutions allow TF32 there by default.
             problems += with_tf32(problems)
         return [(problem, None) for problem in problems]
-    if dtypes or inference:
-        flag = "--dtype" if dtypes else "--inference"
+    if dtypes or minimal:
+        flag = "--dtype" if dtypes else "--minimal"
         raise ArgumentError(f"{flag} is for the common kernels; a file says itself what its problems are")
     # An included problem is compiled as a part of the one above it.
     return list(dict.fromkeys((line.problem, line.algorithm) for line in read_file(file) if not line.included))

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import gc
 import signal
 import sys
 import threading
@@ -15,6 +16,7 @@ from typing import Any
 from .._log import log
 
 _NOTICE_AFTER_SECONDS = 1.0
+_OBJECTS_BETWEEN_COLLECTIONS = 100_003  # An odd number, which no program has set itself.
 
 _seconds_compiling = 0.0
 
@@ -56,10 +58,25 @@ def interrupt_deferred() -> Iterator[None]:
             handler(*details)
 
 
+@contextlib.contextmanager
+def _collecting_seldom() -> Iterator[None]:
+    """A compiler makes many objects that stay alive, and each collection would go through them again."""
+    usual = gc.get_threshold()
+    raised = 0 < usual[0] < _OBJECTS_BETWEEN_COLLECTIONS  # If not, another thread will put it back.
+    if raised:
+        gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS, *usual[1:])
+    try:
+        yield
+    finally:
+        if raised and gc.get_threshold()[0] == _OBJECTS_BETWEEN_COLLECTIONS:
+            gc.set_threshold(*usual)
+
+
 def timed(name: str, build: Callable[[], bytes]) -> bytes:
     global _seconds_compiling
     start = time.perf_counter()
-    code = build()
+    with _collecting_seldom():
+        code = build()
     seconds = time.perf_counter() - start
     _seconds_compiling += seconds
     log(f"compiled {name} in {seconds:.2f} s")

@@ -1,5 +1,6 @@
 """The machine-code cache."""
 
+import gc
 import os
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -78,6 +79,12 @@ def test_a_shipped_layer_is_read_first_and_never_written(folder, tmp_path):
     shipped = folder.rename(tmp_path / "shipped")
     assert [load(b"new", shipped=[shipped]), load(b"new", "other", shipped=[shipped])] == [b"shipped", b"new"]
     assert len(list(shipped.iterdir())) == 1
+
+
+def test_the_collectors_settings_are_put_back_after_a_build():
+    before = gc.get_threshold()
+    assert machine_code("kernel", "key", lambda: b"%d" % gc.get_threshold()[0]) == b"100003"
+    assert gc.get_threshold() == before
 
 
 def test_nowhere_is_writable(monkeypatch):

@@ -81,7 +81,7 @@ def test_which_algorithms_are_compiled(text, words, expected, command, plugin, t
 
 
 def test_the_common_problems_are_of_the_dtype_asked_for():
-    problems = common_problems("bfloat16", training=False)
+    problems = common_problems("bfloat16", minimal=True)
     assert {problem.op for problem in problems} >= {"conv", "max_pool", "avg_pool", "softmax", "transform"}
     assert {tensor.dtype for problem in problems for tensor in [getattr(problem, problem.outputs[0])]} == {"bfloat16"}
 

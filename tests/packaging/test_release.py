@@ -11,7 +11,7 @@ import numdnn
 ROOT = Path(__file__).parents[2]
 ONE_PROBLEM = """
 
-def common_problems(dtype, training):
+def common_problems(dtype, minimal):
     return [Problem.parse("activate x=float32[2]:[1] y=float32[2]:[1] activation=relu")]
 """
 WITHOUT_A_COMPILER = """
