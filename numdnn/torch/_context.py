@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.autograd import forward_ad
-from torch.compiler import is_dynamo_compiling, is_exporting
+from torch.compiler import is_dynamo_compiling
 from torch.utils._device import DeviceContext
 
 from .._runtime.options import Options
@@ -23,7 +23,7 @@ _C = torch._C
 
 def watcher() -> str | None:
     """Whatever is at work on this thread that needs to see PyTorch's own ops."""
-    if is_exporting():
+    if torch.compiler._is_exporting_flag:  # To PyTorch 2.11's compiler, `is_exporting()` is always true.
         return "it is being exported"
     if _C._are_functorch_transforms_active() or forward_ad._current_level >= 0:
         return "torch.func or forward-mode autograd is active"
@@ -51,11 +51,17 @@ def oddity(x: Any) -> str | None:
     return "a tensor is empty" if x.numel() == 0 else None
 
 
-def oddity_among(tensors: Iterable[Any]) -> str | None:
-    for x in tensors:
-        if x is not None and (reason := oddity(x)):
-            return reason
+def stranger_among(parameters: Iterable[Any]) -> str | None:
+    """A quicker test, for the tensors beside `x`. The core compares their dtypes, devices and shapes with its."""
+    for parameter in parameters:
+        if parameter is not None and type(parameter) not in PLAIN:
+            return f"it was given a {type(parameter).__name__}"
     return None
+
+
+def is_eager() -> bool:
+    """False also between compiled graphs, where Dynamo may yet compile any function that is called."""
+    return not is_dynamo_compiling() and _C._dynamo.eval_frame.get_eval_frame_callback() is None
 
 
 def needs_gradient(tensors: Iterable[Any]) -> bool:

@@ -12,7 +12,7 @@ from torch import nn
 from torch.nn import functional as F
 from torch.nn.modules import module as _hooks
 
-from ._context import PLAIN, oddity, watcher
+from ._context import oddity, stranger_among, watcher
 from ._rnn import RECURRENT, recurrent
 from ._serving import attempt, in_pytorch, note, translated
 from ._stock import CLASSES, STOCK, Stock, counter_of, genuine
@@ -128,11 +128,7 @@ def _untouched(module: Any) -> Stock | None:
     stock = STOCK.get(type(module).forward) if type(module) in CLASSES else None
     if stock is None or not _is_only_forward(module, stock.translate is not None) or stock.patch(module):
         return None
-    for tensors in (module._parameters, module._buffers):
-        for tensor in tensors.values():
-            if tensor is not None and type(tensor) not in PLAIN:
-                return None
-    return stock
+    return None if stranger_among(module._parameters.values()) or stranger_among(module._buffers.values()) else stock
 
 
 def _is_only_forward(module: nn.Module, converted: bool) -> bool:

@@ -9,13 +9,13 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
+from ._arguments import batched, dense, flag, integer, is_channels_last, per_axis, unbatch
 from ._autocast import cast, cast_bias, narrow_dtype, widened, widened_for
-from ._context import oddity, oddity_among
+from ._context import stranger_among
 from ._steps import Step, step_of
 
 Sizes = int | Sequence[int]
@@ -25,53 +25,6 @@ _CHANNELS_LAST = {2: torch.channels_last, 3: torch.channels_last_3d}
 _LINEAR_MODES = ("linear", "bilinear", "trilinear")
 _SOFTPLUS_THRESHOLD = 20.0  # The core's.
 _MIXED = "its tensors differ in dtype"
-
-
-def is_channels_last(x: Tensor) -> bool:
-    """PyTorch's reading of the strides, in which those of axes of size 1 count."""
-    strides = x.stride()
-    if not 4 <= len(strides) <= 5 or not 0 < strides[1] < strides[2]:
-        return False
-    shape, least = x.shape, 0
-    for axis in (1, 3, 2, 0) if len(strides) == 4 else (1, 4, 3, 2, 0):
-        if strides[axis] < least:
-            return False
-        least = strides[axis] * shape[axis]
-    return True
-
-
-def _dense(x: Tensor) -> Tensor:
-    return x if is_channels_last(x) else x.contiguous()
-
-
-def _integer(n: Any) -> int:
-    if type(n) is int:
-        return n
-    if not isinstance(n, np.integer):
-        raise TypeError(f"{n!r} is not an integer")
-    return int(n)
-
-
-def _per_axis(value: Any, spatial: int) -> tuple[int, ...]:
-    if not isinstance(value, (tuple, list)):
-        return (_integer(value),) * spatial
-    return tuple([n if type(n) is int else _integer(n) for n in value]) * (spatial if len(value) == 1 else 1)
-
-
-def _flag(value: Any) -> bool:
-    if type(value) is not bool:
-        raise TypeError(f"{value!r} is not True or False")
-    return value
-
-
-def _batched(x: Tensor, spatial: int) -> Tensor:
-    if x.ndim - spatial not in (1, 2):
-        raise ValueError(f"input has {x.ndim} axes; it must have {spatial + 2} axes, or {spatial + 1}")
-    return x if x.ndim == spatial + 2 else x.contiguous().unsqueeze(0)
-
-
-def _unbatch(result: Any) -> Any:
-    return tuple([y.squeeze(0) for y in result]) if isinstance(result, tuple) else result.squeeze(0)
 
 
 def conv(
@@ -85,12 +38,12 @@ def conv(
     groups: int = 1,
 ) -> Step | str:
     """Convolution of `([N,] C, *spatial)`."""
-    stride = _per_axis(stride, spatial)
+    stride = per_axis(stride, spatial)
     if not isinstance(padding, str) or padding == "valid":
-        padding = _per_axis(0 if isinstance(padding, str) else padding, spatial)
+        padding = per_axis(0 if isinstance(padding, str) else padding, spatial)
     elif stride != (1,) * spatial:
         return f"padding={padding!r} needs stride 1"
-    return _convolve("conv", spatial, input, weight, bias, (stride, padding, _per_axis(dilation, spatial)), groups)
+    return _convolve("conv", spatial, input, weight, bias, (stride, padding, per_axis(dilation, spatial)), groups)
 
 
 def conv_transpose(
@@ -105,12 +58,12 @@ def conv_transpose(
     dilation: Sizes = 1,
 ) -> Step | str:
     """Transposed convolution of `([N,] C, *spatial)`."""
-    window = tuple([_per_axis(value, spatial) for value in (stride, padding, output_padding, dilation)])
+    window = tuple([per_axis(value, spatial) for value in (stride, padding, output_padding, dilation)])
     return _convolve("conv_transpose", spatial, input, weight, bias, window, groups)
 
 
 def _narrowed(x: Tensor, weight: Tensor, bias: Any) -> tuple[Tensor, Tensor, Any] | str:
-    if reason := oddity(weight) or (bias is not None and oddity(bias)):
+    if reason := stranger_among((weight, bias)):
         return reason
     if (dtype := narrow_dtype(x)) is None:
         return (x, weight, bias) if bias is None or bias.dtype is x.dtype else _MIXED
@@ -121,20 +74,20 @@ def _convolve(
     name: str, spatial: int, input: Tensor, weight: Tensor, bias: Any, window: Any, groups: int
 ) -> Step | str:
     """The result is channels-last if the input or the weight is, and in one dimension never."""
-    tensors = _narrowed(_batched(input, spatial), weight, bias)
+    tensors = _narrowed(batched(input, spatial), weight, bias)
     if isinstance(tensors, str):
         return tensors
     (x, weight, bias), epilogue = tensors, (None,) if name == "conv" else ()
-    after, channel_axis = None if input.ndim == x.ndim else _unbatch, 1
+    after, channel_axis = None if input.ndim == x.ndim else unbatch, 1
     if is_channels_last(x) or (spatial > 1 and is_channels_last(weight)):
         x = x.contiguous(memory_format=_CHANNELS_LAST[spatial])
         if x.is_contiguous() and (x.shape[1] == 1 or name != "conv" or window[1] != (0,) * spatial):
             # Both orders fit this input, and the core then follows the order of the axes.
             x, channel_axis = x.movedim(1, -1), -1
-            after = _channels_first if after is None else lambda y: _unbatch(_channels_first(y))
+            after = _channels_first if after is None else lambda y: unbatch(_channels_first(y))
     else:
         x = x.contiguous()
-    return step_of(name, (x, weight, bias, *epilogue), (*window, _integer(groups), channel_axis, *epilogue), after)
+    return step_of(name, (x, weight, bias, *epilogue), (*window, integer(groups), channel_axis, *epilogue), after)
 
 
 def _channels_first(y: Tensor) -> Tensor:
@@ -154,8 +107,6 @@ def _unfit(x: Tensor, parameters: Any, eps: float, may_widen: bool) -> str | Non
     dtype = None
     for parameter in parameters:
         if parameter is not None:
-            if reason := oddity(parameter):
-                return reason
             if parameter.dtype is not (dtype or parameter.dtype):
                 return _MIXED
             dtype = parameter.dtype
@@ -176,28 +127,29 @@ def batch_norm(
 ) -> Step | str:
     """Normalise each channel. Training updates the running statistics in place."""
     mean, variance = running_mean, running_var
-    if reason := _unfit(input, (mean, variance, weight, bias), eps, True):
+    parameters = mean, variance, weight, bias
+    if reason := stranger_among(parameters) or _unfit(input, parameters, eps, True):
         return reason
     if mean is not None and variance is not None:
         if mean.requires_grad or variance.requires_grad:
             return "its running statistics require a gradient"
         if training and not is_dynamo_compiling():  # PyTorch does not count their update as a change.
             mean, variance = mean.data, variance.data
-    inputs = _dense(input), mean, variance, weight, bias, None
-    return step_of("batch_norm", inputs, (_flag(training), momentum, eps, None, 1))
+    inputs = dense(input), mean, variance, weight, bias, None
+    return step_of("batch_norm", inputs, (flag(training), momentum, eps, None, 1))
 
 
 def group_norm(
     input: Tensor, num_groups: int, weight: Tensor | None = None, bias: Tensor | None = None, eps: float = 1e-5
 ) -> Step | str:
     """Normalise each group of channels of each item."""
-    if reason := oddity_among((weight, bias)):
+    if reason := stranger_among((weight, bias)):
         return reason
     x, weight, bias = widened_for("group_norm", input, weight, bias)
-    x = x.contiguous() if x.is_cuda else _dense(x)
+    x = x.contiguous() if x.is_cuda else dense(x)
     if x.numel() == num_groups:
         return "each group has only one value"
-    step = step_of("group_norm", (x, weight, bias), (_integer(num_groups), eps, None, 1))
+    step = step_of("group_norm", (x, weight, bias), (integer(num_groups), eps, None, 1))
     return _unfit(x, (weight, bias), eps, x.is_cpu) or step
 
 
@@ -209,15 +161,15 @@ def instance_norm(
     if input.numel() == input.shape[0] * input.shape[1]:
         return "each channel has only one value"
     step = step_of("group_norm", (input.contiguous(), weight, bias), (input.shape[1], eps, None, 1))
-    return _unfit(input, (weight, bias), eps, True) or step
+    return stranger_among((weight, bias)) or _unfit(input, (weight, bias), eps, True) or step
 
 
 def _row_norm(name: str, x: Tensor, shape: Any, parameters: Any, eps: Any) -> Step | str:
-    if reason := oddity_among(parameters):
+    if reason := stranger_among(parameters):
         return reason
     x, *parameters = widened_for(name, x, *parameters)
     eps = torch.finfo(torch.promote_types(x.dtype, torch.float32)).eps if eps is None and name == "rms_norm" else eps
-    step = step_of(name, (x.contiguous(), *parameters), (tuple([_integer(n) for n in shape]), eps, None))
+    step = step_of(name, (x.contiguous(), *parameters), (tuple([integer(n) for n in shape]), eps, None))
     return _unfit(x, parameters, eps, x.is_cpu or name == "rms_norm") or step
 
 
@@ -236,15 +188,15 @@ def rms_norm(
 
 
 def _pool(name: str, spatial: int, input: Tensor, attributes: Any, indices: bool = False) -> Step:
-    x = _batched(input, spatial)
+    x = batched(input, spatial)
     if spatial == 3 and not (name == "max_pool" and indices):
         x = widened(x, "cpu")
-    return step_of(name, (_dense(x),), attributes, None if input.ndim == x.ndim else _unbatch, indices)
+    return step_of(name, (dense(x),), attributes, None if input.ndim == x.ndim else unbatch, indices)
 
 
 def _window(spatial: int, size: Any, stride: Any, padding: Any, dilation: Any) -> list[tuple[int, ...]]:
     stride = size if isinstance(stride, (tuple, list)) and not stride else stride
-    return [_per_axis(value, spatial) for value in (size, size if stride is None else stride, padding, dilation)]
+    return [per_axis(value, spatial) for value in (size, size if stride is None else stride, padding, dilation)]
 
 
 def max_pool(
@@ -261,7 +213,7 @@ def max_pool(
     window = _window(spatial, kernel_size, stride, padding, dilation)
     if any(2 * pad > size for size, pad in zip(window[0], window[2], strict=True)):
         return f"padding={padding!r} is more than half of kernel_size"
-    return _pool("max_pool", spatial, input, (_flag(return_indices), 1, *window, _flag(ceil_mode)), return_indices)
+    return _pool("max_pool", spatial, input, (flag(return_indices), 1, *window, flag(ceil_mode)), return_indices)
 
 
 def avg_pool(
@@ -280,18 +232,18 @@ def avg_pool(
         return "numdnn has no divisor_override"
     if spatial == 3 and any(n < size for n, size in zip(input.shape[-3:], window[0], strict=True)):
         return "the input is smaller than kernel_size"
-    return _pool("avg_pool", spatial, input, (_flag(count_include_pad), 1, *window, _flag(ceil_mode)))
+    return _pool("avg_pool", spatial, input, (flag(count_include_pad), 1, *window, flag(ceil_mode)))
 
 
 def _output_size(size: Any, spatial: int) -> tuple[Any, ...]:
     if not isinstance(size, (tuple, list)):
-        return _per_axis(size, spatial)
-    return tuple([None if n is None and spatial > 1 else _integer(n) for n in size])
+        return per_axis(size, spatial)
+    return tuple([None if n is None and spatial > 1 else integer(n) for n in size])
 
 
 def adaptive_max_pool(spatial: int, input: Tensor, output_size: OutputSizes, return_indices: bool = False) -> Step:
     """Max pooling of `([N,] C, *spatial)` down to `output_size`."""
-    attributes = _flag(return_indices), 1, _output_size(output_size, spatial)
+    attributes = flag(return_indices), 1, _output_size(output_size, spatial)
     return _pool("adaptive_max_pool", spatial, input, attributes, return_indices)
 
 
@@ -324,8 +276,8 @@ def interpolate(
             return f"scale_factor={scale_factor!r} gives no whole size"
         size = [torch.sym_int(n * factor) if factor % 1 else n * int(factor) for n, factor in pairs]
     (x,) = widened_for("upsample_nearest2d" if is_nearest else "upsample_bilinear2d", input)
-    sizes = tuple([_integer(n) for n in size]) if isinstance(size, (tuple, list)) else _per_axis(size, spatial)
-    return step_of("interpolate", (_dense(x),), (sizes, "nearest" if is_nearest else "linear", bool(align_corners), 1))
+    sizes = tuple([integer(n) for n in size]) if isinstance(size, (tuple, list)) else per_axis(size, spatial)
+    return step_of("interpolate", (dense(x),), (sizes, "nearest" if is_nearest else "linear", bool(align_corners), 1))
 
 
 def softmax(
@@ -337,7 +289,7 @@ def softmax(
     if dtype is not None and not isinstance(dtype, torch.dtype):
         return f"dtype={dtype!r} is not a torch.dtype"
     x = widened(input, "cuda") if dtype is None else input.to(dtype)
-    return step_of("log_softmax" if log else "softmax", (x.contiguous(),), (_integer(dim), log))
+    return step_of("log_softmax" if log else "softmax", (x.contiguous(),), (integer(dim), log))
 
 
 def in_place(kind: Any, input: Tensor, inplace: bool = False) -> Step:

@@ -36,7 +36,7 @@ def note(subject: Any, library: str, text: str = "") -> None:
 def translated(translate: Callable[..., Step | str], /, *arguments: Any, **keywords: Any) -> Step | str:
     try:
         return translate(*arguments, **keywords)
-    except (TypeError, ValueError) as error:  # An argument of a kind that is not usual.
+    except (TypeError, ValueError, AttributeError, RuntimeError) as error:  # An argument of a kind that is not usual.
         return str(error)
 
 

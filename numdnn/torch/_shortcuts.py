@@ -57,7 +57,9 @@ def pull(
         nest = _run(call, inputs, addresses)
     else:
         nest = _learn(key, options, pullback.op, inputs, (needs, *pullback.attributes), False, pullback)
-    return [gradient for gradient in leaves_of(nest) if gradient is not None]
+    gradients = [part for part in nest if part is not None]
+    is_flat = {*map(type, gradients)} == {torch.Tensor}  # Quicker to see than to walk.
+    return gradients if is_flat else [gradient for gradient in leaves_of(nest) if gradient is not None]
 
 
 def _run(call: calling.Launcher, inputs: Sequence[Any], addresses: list[int]) -> Any:

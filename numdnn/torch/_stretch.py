@@ -6,16 +6,16 @@ autograd's, that weights are cast ahead, or that the norms' counters advance tog
 
 from __future__ import annotations
 
+import itertools
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.compiler import is_dynamo_compiling
 from torch.nn import functional as F
 
 from ._autocast import cast_together, narrow_dtype
 from ._autograd import Chain, saving_hooks
-from ._context import needs_gradient, oddity, watcher
+from ._context import is_eager, needs_gradient, oddity, watcher
 from ._serving import attempt, in_pytorch, note, translated
 from ._steps import ACTIVATION_AT, Step
 from ._stock import Stock, activation_of, counter_of
@@ -44,8 +44,8 @@ class _Run:
     def __init__(self, stretch: Stretch, x: Tensor) -> None:
         self.stretch, self.at, self.x = stretch, 0, x
         # Hooks on saved tensors are other code. Nor could they offload a layer at a time from a shared node.
-        self.may_batch = not is_dynamo_compiling() and not saving_hooks()
-        self.casts_ahead = not is_dynamo_compiling() and narrow_dtype(x) is not None
+        self.may_batch = is_eager() and not saving_hooks()
+        self.casts_ahead = is_eager() and narrow_dtype(x) is not None
         self.chain: Chain | None = None  # If there is one, `x` is its result, and has no history yet.
         self.casts: dict[int, Tensor] = {}
         self.counters: dict[int, Tensor] = {}
@@ -61,31 +61,43 @@ class _Run:
             torch._foreach_add_(list(self.counters.values()), 1)
             self.counters = {}
 
+    def released(self) -> Any:
+        """`x`, with everything as other code may expect to find it."""
+        self.count()
+        self.casts = {}
+        return self.settled()
+
     def advance(self) -> None:
         """Run the next module, and the activation after it if that can be fused."""
         module, stock = self.stretch[self.at]
         self.at += 1
         if type(module) is nn.Identity:
             return
-        arguments = None if stock.translate is None or oddity(self.x) else stock.arguments(module, self.x)
-        if not isinstance(arguments, tuple):
-            if stock.translate is not None:
-                self.count()
+        if self.chain is None and oddity(self.x):
+            self.x = module.forward(self.released())
+            return
+        if stock.translate is None:
             self.x = module.forward(self.settled())
             return
+        arguments = stock.arguments(module, self.x)
+        if isinstance(arguments, str):
+            self.x = module.forward(self.released())
+            return
         self._count_later(counter_of(module, stock))
-        step = self._translated(stock, arguments)
+        others = arguments[1:]
+        if self.casts_ahead and stock.function.startswith(_CAST):
+            others = self._cast(others[0]), *others[1:]
+        step: Any = translated(stock.translate, arguments[0], *others)
         if self.chain is not None and not (self.chain.has_room and _is_link(step) and step.inputs[0] is self.x):
             is_copy = isinstance(step, str) or step.inputs[0] is not self.x
             self.settled()
             if is_copy:  # It was made of a value with no history.
-                weight = step.inputs[1] if self.casts_ahead and _is_link(step) else None
                 arguments = stock.arguments(module, self.x)
-                step = self._translated(stock, arguments, weight)
+                step = translated(stock.translate, arguments[0], *others)
         result = step if isinstance(step, str) else self._attempt(module, step)
         if isinstance(result, str):
             note(module, "PyTorch", result)
-            self.settled()
+            self.released()
             result = in_pytorch(getattr(F, stock.function), *arguments)
         self.x = result
 
@@ -95,14 +107,13 @@ class _Run:
         elif counter is not None:
             counter.add_(1)
 
-    def _translated(self, stock: Stock, arguments: tuple[Any, ...], cast: Tensor | None = None) -> Any:
-        if self.casts_ahead and stock.function.startswith(_CAST):
-            x, weight, *others = arguments
-            if cast is None and not self.casts:
-                coming = (m.weight for m, entry in self.stretch[self.at - 1 :] if entry.function.startswith(_CAST))
-                self.casts = cast_together(weight for weight in coming if not oddity(weight))
-            arguments = x, self.casts.pop(id(weight), weight) if cast is None else cast, *others
-        return translated(stock.translate, *arguments)
+    def _cast(self, weight: Any) -> Any:
+        if not self.casts:
+            coming = (
+                module.weight for module, stock in self.stretch[self.at - 1 :] if stock.function.startswith(_CAST)
+            )
+            self.casts = cast_together(itertools.filterfalse(oddity, coming))
+        return self.casts.pop(id(weight), weight)
 
     def _attempt(self, module: nn.Module, step: Step) -> Any:
         follower, activation, remark = None, None, ""
@@ -138,8 +149,8 @@ def _obstacle(step: Step, kind: str, inplace: bool) -> str | None:
         return None
     if kind == "relu6" or (kind == "leaky_relu" and not inplace):
         return "whose result the model may overwrite before the gradient"
-    if step.op.name == "linear" and not step.inputs[1].requires_grad:
-        return "so that a frozen layer lets go of its input"
-    return (
-        "whose gradient would take more memory" if kind in ("sigmoid", "tanh") or (kind == "elu" and inplace) else None
-    )
+    if step.op.name == "linear" and step.inputs[0].requires_grad != step.inputs[1].requires_grad:
+        return "whose gradient would need an operand that the model may overwrite"
+    if kind in ("sigmoid", "tanh") or (kind == "elu" and inplace):
+        return "whose gradient would take more memory"
+    return None

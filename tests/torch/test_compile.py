@@ -14,6 +14,7 @@ from numdnn.torch import functional as N
 
 from .networks import Network, Residual, assert_same, pair, unit
 from .test_functional import CASES, last, moving_strides, random
+from .test_tools import Squared
 
 pytestmark = pytest.mark.usefixtures("reference")
 
@@ -124,6 +125,19 @@ def test_graph_breaks():
     assert_same(stock, torch.compile(converted, backend="aot_eager"), random(2, 3, 4, 4))
 
 
+def test_a_graph_break_inside_a_stock_layer():
+    stock, converted = pair(nn.Sequential(unit(3, 4), nn.BatchNorm2d(4, momentum=None), nn.Conv2d(4, 2, 1)))
+    assert_same(stock, torch.compile(converted, backend="aot_eager"), random(2, 3, 4, 4))
+
+
+@pytest.mark.parametrize("context", [torch.inference_mode, lambda: torch.device("cpu"), Squared])
+def test_compiling_in_a_context(context):
+    (stock, converted), x = pair(unit(3, 4)), random(2, 3, 4, 4)
+    with context():
+        torch.testing.assert_close(torch.compile(converted, fullgraph=True, backend="aot_eager")(x), stock(x))
+    torch.testing.assert_close(converted.state_dict(), stock.state_dict())
+
+
 def test_a_window_taken_from_a_dynamic_size():
     compiled = torch.compile(lambda x: N.avg_pool2d(x, x.shape[2:]), fullgraph=True, dynamic=True, backend="aot_eager")
     for size in (4, 5):
@@ -139,7 +153,7 @@ def test_options_are_a_part_of_the_compiled_code():
 
 
 def test_inductor_with_channels_last():
-    stock, converted = (model.blocks.to(memory_format=torch.channels_last) for model in pair(Network()))
+    stock, converted = (model.to(memory_format=torch.channels_last) for model in pair(unit(8, 4)))
     compiled = torch.compile(converted, fullgraph=True)
     for _ in range(2):
         assert_same(stock, compiled, last(random(2, 8, 4, 4)))

@@ -38,6 +38,21 @@ def test_a_frozen_linear_layers_input_may_be_overwritten():
     assert torch.autograd.gradcheck(block, x) and torch.autograd.gradgradcheck(block, x)
 
 
+def test_a_first_linear_layers_weight_may_be_overwritten():
+    x, weight = torch.randn(2, 3), torch.randn(4, 3, requires_grad=True)
+    y = N.linear(x, weight)
+    with torch.no_grad():
+        weight.zero_()
+    torch.testing.assert_close(torch.autograd.grad(y.sum(), weight)[0], x.sum(0).expand(4, 3))
+
+
+@pytest.mark.filterwarnings("ignore:Sparse")
+@pytest.mark.parametrize("change", [torch.Tensor.to_sparse, torch.Tensor.to_sparse_csr, torch.Tensor._neg_view])
+def test_an_unusual_weight(change):
+    x, weight = torch.randn(2, 3), change(torch.randn(4, 3))
+    torch.testing.assert_close(N.linear(x, weight), F.linear(x, weight))
+
+
 @pytest.mark.parametrize("shape", [(), (1, 4), (2, 4)])
 def test_linear_broadcasts_its_bias(shape):
     x, weight, bias = torch.randn(2, 3), torch.randn(4, 3), torch.randn(shape)
