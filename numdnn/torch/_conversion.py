@@ -63,7 +63,8 @@ class _Reduce(Bound):
 
     def __call__(self, protocol: int) -> Any:
         module = self.__self__
-        make, arguments, state, *others = (*type(module).__reduce_ex__(module, protocol), None)[:5]
+        kind: Any = type(module)
+        make, arguments, state, *others = (*kind.__reduce_ex__(module, protocol), None)[:5]
         return converted, (make, arguments), _without_ours(state) if isinstance(state, dict) else state, *others
 
 

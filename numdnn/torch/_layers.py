@@ -78,7 +78,8 @@ def _convolve(
     if isinstance(tensors, str):
         return tensors
     (x, weight, bias), epilogue = tensors, (None,) if name == "conv" else ()
-    after, channel_axis = None if input.ndim == x.ndim else unbatch, 1
+    after: Any = None if input.ndim == x.ndim else unbatch
+    channel_axis = 1
     if is_channels_last(x) or (spatial > 1 and is_channels_last(weight)):
         x = x.contiguous(memory_format=_CHANNELS_LAST[spatial])
         if x.is_contiguous() and (x.shape[1] == 1 or name != "conv" or window[1] != (0,) * spatial):

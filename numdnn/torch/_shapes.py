@@ -53,7 +53,7 @@ for _name in ("add", "sub", "mul", "floordiv", "mod"):
     setattr(_Size, f"__r{_name}__", _repeated(getattr(operator, _name), reflected=True))
 for _name in ("lt", "le", "gt", "ge"):
     setattr(_Size, f"__{_name}__", _repeated(getattr(operator, _name)))
-_Size.__neg__ = lambda size: 0 - size  # type: ignore[method-assign, assignment]
+_Size.__neg__ = lambda size: 0 - size  # type: ignore[method-assign]
 
 
 def layout(shape: Sequence[Any], strides: Sequence[Any], dtype: str) -> Layout:

@@ -43,7 +43,7 @@ def _offer(name: str, translate: Callable[..., Any], *leading: Any) -> Callable[
         if not isinstance(result, str):
             return result
         if name == "gelu" and len(arguments) == 2:  # PyTorch takes it only by keyword.
-            arguments, keywords = arguments[:1], {"approximate": arguments[1], **keywords}
+            keywords["approximate"], arguments = arguments[1], arguments[:1]
         note(name, "PyTorch", result)
         theirs = getattr(torch.nn.functional, name)
         return (
