@@ -18,9 +18,6 @@ from .export import check_writable, lent
 from .library import Allocator, Borrowed, Facts, Library, describe, dtype_name
 from .lifetime import StreamMemory
 
-# The compiler's own quick functions. They are private, so each use has another way.
-GUARDS = getattr(getattr(torch._C, "_dynamo", None), "guards", None)
-
 _recording = torch.is_grad_enabled
 
 
@@ -101,7 +98,7 @@ def _empty_on(place: torch.device) -> Callable[[Shape, Shape, torch.dtype], torc
     def public(shape: Shape, strides: Shape, dtype: torch.dtype) -> torch.Tensor:
         return torch.empty_strided(shape, strides, dtype=dtype, device=place)
 
-    direct = getattr(GUARDS, f"_empty_strided_{place.type}", public)
+    direct = getattr(torch._C._dynamo.guards, f"_empty_strided_{place.type}", public)
     if place.type == "cpu" or torch.cuda.device_count() == 1:
         return direct
     current, index = torch._C._cuda_getDevice, place.index
