@@ -88,3 +88,9 @@ def measure(workload: Workload, arguments: argparse.Namespace, row: Row) -> None
         row |= {"peer_name": "Best peer", "peer": best["seconds"], "ratio": best["seconds"] / row["ours"]}
         row |= {"others": {name: answer["seconds"] for name, answer in answers.items()}}
         row |= {"peer_peak_bytes": best["peak_bytes"], "peer_first_step": best["first_step"]}
+
+
+def finish(jobs: list[Job], arguments: argparse.Namespace) -> None:
+    """A worker whose row was not reached ends when its pipe does."""
+    while _workers:
+        _workers.popitem()[1].close()
