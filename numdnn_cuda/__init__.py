@@ -25,7 +25,7 @@ class Backend(backend.Backend):
     kinds = ("cuda",)
     kernel_version = 2
     tuning_record = Path(__file__).with_name("tuning.jsonl")
-    understands: ClassVar[Families] = Families(f"{__name__}.ops", revision=1)
+    understands: ClassVar[Families] = Families(f"{__name__}.ops", revision=2)
 
     def devices(self) -> Sequence[Device]:
         return _devices()

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from numdnn import ArgumentError, ArgumentTypeError, UnsupportedError
-from numdnn.backend import Tensor
+from numdnn.backend import Expr, Tensor
 
 from .tensor_map import TensorMap
 
@@ -21,6 +21,7 @@ Signature = tuple[Any, ...]  # The arguments with each leaf replaced by its type
 
 INT32_MAX = 2**31 - 1
 MAX_COUNT = 2**31 - 2**24  # A loop's last round, or a tile's last row, reaches past its count and must not wrap.
+PARAMETER_WORDS = 512  # A kernel's parameters have 4 KB.
 
 
 def check_counts(*counts: int) -> None:
@@ -46,6 +47,18 @@ class Single(float):
 def real(value: float, dtype: str) -> float:
     """A scalar for a kernel on data of `dtype`."""
     return float(value) if dtype == "float64" else Single(value)
+
+
+def passed(number: Expr) -> Any:
+    """One of the numbers that `separated` takes out of an Expr."""
+    return {"bool": bool, "int64": Long, "float32": Single, "float64": float}[number.type](number.detail)
+
+
+@dataclass(frozen=True)
+class Table:
+    """Addresses or int64 that are passed by value, and that a kernel can index at run time, with `entry`."""
+
+    items: tuple[Tensor, ...] | tuple[int, ...]
 
 
 @dataclass(frozen=True)
@@ -116,9 +129,9 @@ def as_numba_would(value: Any) -> Any:
         return Absent()
     if isinstance(value, int) and not -(2**63) <= value < 2**63:
         raise ArgumentError(f"a kernel's argument of {value} does not fit 64 bits")
-    for given, passed in _SCALARS:
+    for given, kind in _SCALARS:
         if isinstance(value, given):
-            return passed(value)
+            return kind(value)
     raise ArgumentTypeError(
         f"a kernel takes Tensors, None, bool, int, float, numpy.int32, numpy.float32 and tuples of them, "
         f"not {type(value).__name__}"
@@ -136,10 +149,14 @@ def leaves(nest: Any) -> Iterator[Any]:
         yield nest
 
 
+def items_of(argument: Any) -> tuple[Any, ...]:
+    return argument.items if isinstance(argument, Table) else (argument,)
+
+
 def tensors_among(arguments: list[Any]) -> list[Tensor]:
     """The tensors whose addresses a launch takes: those passed as pointers, then those behind maps."""
     maps = [argument.tensor for argument in arguments if isinstance(argument, TensorMap)]
-    return [*(argument for argument in arguments if isinstance(argument, Tensor)), *maps]
+    return [*(item for argument in arguments for item in items_of(argument) if isinstance(item, Tensor)), *maps]
 
 
 def signature_of(value: Any) -> Any:
@@ -149,6 +166,8 @@ def signature_of(value: Any) -> Any:
         return getattr(type(value), "_make", tuple)(map(signature_of, value))
     if isinstance(value, Tensor | Null):
         return f"{value.dtype}*"
+    if isinstance(value, Table):
+        return f"table{len(value.items)}"
     if type(value) is int:
         check_counts(value)
     names = {bool: "bool", int: "int32", Long: "int64", Single: "float32", float: "float64", TensorMap: "map"}

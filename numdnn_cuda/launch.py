@@ -11,7 +11,7 @@ from typing import Any
 
 from numdnn.backend import Tensor
 
-from .arguments import Long, Null, Single, axes_of
+from .arguments import Long, Null, Single, Table, axes_of, items_of
 from .context import Context
 from .driver import Driver
 from .kernel import Kernel
@@ -57,23 +57,38 @@ class Launch:
         self.configuration = _Configuration(
             axes_of(blocks), axes_of(kernel.threads), kernel.shared_bytes, None, ctypes.pointer(attribute), count
         )
-        self._scalars = ctypes.create_string_buffer(_SLOT * len(arguments))
-        self.parameters = [ctypes.addressof(self._scalars) + _SLOT * index for index in range(len(arguments))]
-        for index, argument in enumerate(arguments):
-            if not isinstance(argument, Tensor | TensorMap | Null):
-                struct.pack_into(_FORMATS[type(argument)], self._scalars, _SLOT * index, argument)
-        # The parameter that each address is for, and the map through which it is passed, if there is one.
-        self.addressed = [
-            *((index, None) for index, argument in enumerate(arguments) if isinstance(argument, Tensor)),
-            *((index, argument) for index, argument in enumerate(arguments) if isinstance(argument, TensorMap)),
-        ]
+        words = [items_of(argument) for argument in arguments]
+        self._scalars = ctypes.create_string_buffer(_SLOT * sum(map(len, words)))
+        self._parameters: list[int] = []  # Where each lies: among the scalars, or else among the addresses.
+        self._addressed: list[int] = []  # The latter.
+        self.pointers, slot = 0, 0  # The addresses that it takes as they are. Those of its maps follow.
+        for index, (argument, items) in enumerate(zip(arguments, words, strict=True)):
+            if isinstance(items[0], Tensor):
+                self._addressed.append(index)
+                self._parameters.append(_SLOT * self.pointers)
+                self.pointers += len(items)
+                continue
+            self._parameters.append(ctypes.addressof(self._scalars) + _SLOT * slot)
+            if not isinstance(argument, TensorMap | Null):
+                form = f"{len(items)}q" if isinstance(argument, Table) else _FORMATS[type(argument)]
+                struct.pack_into(form, self._scalars, _SLOT * slot, *items)
+            slot += len(items)
+        self._maps = [(index, argument) for index, argument in enumerate(arguments) if isinstance(argument, TensorMap)]
+
+    def wired(self, block: int, places: Sequence[Place]) -> tuple[Any, list[tuple[int, Maps, int, int]]]:
+        """The driver's array of parameters, with the pointers from `block` on. Then each map, and its index there."""
+        parameters = (ctypes.c_void_p * len(self._parameters))(*self._parameters)
+        for index in self._addressed:
+            parameters[index] = block + self._parameters[index]
+        mapped = zip(self._maps, places[self.pointers :], strict=True)
+        return parameters, [(index, Maps(self._context.driver, layout), *place) for (index, layout), place in mapped]
 
     def __call__(self, stream: int, *addresses: int) -> None:
         self._alone.run(addresses, stream)
 
     @functools.cached_property
     def _alone(self) -> Program:
-        return Program(self._context, [(self, [(number, 0) for number in range(len(self.addressed))])])
+        return Program(self._context, [(self, [(number, 0) for number in range(self.pointers + len(self._maps))])])
 
 
 class Maps(dict[int, int]):
@@ -106,17 +121,13 @@ class Program:
         self._configurations = [_Configuration.from_buffer_copy(launch.configuration) for launch, _ in steps]
         self._maps: list[tuple[Any, int, Maps, int, int]] = []
         self._calls = []
-        slots: dict[Place, int] = {}
+        self._places: list[Place] = []
         for (launch, places), configuration in zip(steps, self._configurations, strict=True):
-            parameters = (ctypes.c_void_p * len(launch.parameters))(*launch.parameters)
-            for (index, layout), place in zip(launch.addressed, places, strict=True):
-                if layout is None:
-                    parameters[index] = ctypes.addressof(self._block) + _SLOT * slots.setdefault(place, len(slots))
-                else:
-                    self._maps.append((parameters, index, Maps(context.driver, layout), *place))
+            parameters, maps = launch.wired(ctypes.addressof(self._block) + _SLOT * len(self._places), places)
+            self._places += places[: launch.pointers]
+            self._maps += [(parameters, *each) for each in maps]
             self._calls.append((ctypes.byref(configuration), launch.function, ctypes.byref(parameters), None))
-        self._places = list(slots)
-        self._write = struct.Struct(f"{len(slots)}Q").pack_into
+        self._write = struct.Struct(f"{len(self._places)}Q").pack_into
         self._resident = max((launch.resident for launch, _ in steps if launch.refit), default=0)
         self._refitted: dict[int, Program] = {}
 

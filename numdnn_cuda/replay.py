@@ -18,8 +18,7 @@ from ctypes import byref, c_size_t, c_uint, c_uint64, c_void_p
 from numdnn import OutOfMemoryError
 
 from .context import PER_THREAD_STREAM, Context
-from .driver import Driver
-from .launch import COOPERATIVE, Launch, Maps, Place, Program
+from .launch import COOPERATIVE, Launch, Place, Program
 from .pool import Allocation
 
 SHORTEST = 8  # Fewer launches cost no more one by one than a graph that has to be updated.
@@ -45,25 +44,16 @@ class _NodeParameters(ctypes.Structure):
 class _Node:
     """A launch as a graph takes it. Its places count the buffers as a key does."""
 
-    def __init__(self, driver: Driver, launch: Launch, places: Sequence[Place]) -> None:
+    def __init__(self, launch: Launch, places: Sequence[Place]) -> None:
         self.launch, shape = launch, launch.configuration
-        self._parameters = parameters = (c_void_p * len(launch.parameters))(*launch.parameters)
-        self._pointers = (c_uint64 * len(places))()
-        self._places: list[Place] = []
-        self._maps: list[tuple[int, Maps, int, int]] = []
-        for (index, layout), place in zip(launch.addressed, places, strict=True):
-            if layout is None:
-                parameters[index] = ctypes.addressof(self._pointers) + ctypes.sizeof(c_uint64) * len(self._places)
-                self._places.append(place)
-            else:
-                self._maps.append((index, Maps(driver, layout), *place))
-        self._whole = byref(
-            _NodeParameters(launch.function, shape.grid, shape.block, shape.shared_bytes, ctypes.addressof(parameters))
-        )
+        self._pointers, self._places = (c_uint64 * launch.pointers)(), places[: launch.pointers]
+        self._parameters, self._maps = launch.wired(ctypes.addressof(self._pointers), places)
+        first = ctypes.addressof(self._parameters)
+        self._whole = byref(_NodeParameters(launch.function, shape.grid, shape.block, shape.shared_bytes, first))
 
     def at(self, key: Key) -> object:
         """Its parameters for those addresses, until the next call. The driver copies them."""
-        self._pointers[: len(self._places)] = [key[buffer] + offset for buffer, offset in self._places]
+        self._pointers[:] = [key[buffer] + offset for buffer, offset in self._places]
         for index, maps, buffer, offset in self._maps:
             self._parameters[index] = maps[key[buffer] + offset]
         return self._whole
@@ -183,8 +173,7 @@ class Replay:
     def _nodes(self) -> list[_Node]:
         numbers = {buffer: number for number, buffer in enumerate(self._buffers)}
         return [
-            _Node(self._context.driver, launch, [(numbers[buffer], offset) for buffer, offset in places])
-            for launch, places in self._steps
+            _Node(launch, [(numbers[buffer], offset) for buffer, offset in places]) for launch, places in self._steps
         ]
 
     @functools.cached_property

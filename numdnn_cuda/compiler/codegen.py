@@ -44,7 +44,7 @@ def to_ptx(kernel: Kernel, signature: Signature, target: Target) -> str:
 
 
 def parameter_type(leaf: str) -> ir.Type:
-    return I64 if leaf == "map" or leaf.endswith("*") else I32 if leaf == "bool" else ELEMENTS[leaf]
+    return I32 if leaf == "bool" else ELEMENTS.get(leaf, I64)
 
 
 def call_kernel(
@@ -66,7 +66,7 @@ def call_kernel(
         if part == "map" or part.endswith("*"):
             kind = PointerType("uint8", GENERIC) if part == "map" else PointerType(part[:-1], GLOBAL)
             return Value(kind, builder.inttoptr(value, kind.llvm))
-        return Value(getattr(types, part), value)
+        return Value(types.int64 if part.startswith("table") else getattr(types, part), value)
 
     arguments = [frontend.pack(builder, argument) for argument in assemble(signature, iter(flat))]
     frontend.enter(builder, function, arguments)
@@ -104,8 +104,15 @@ def _finish(text: str, kernel: Kernel, parameters: list[str], target: Target) ->
     text = re.sub(r"\.target .*", f".target {target.virtual}", text, count=1)
     bounds = f".maxntid {kernel.threads}\n.minnctapersm {kernel.resident}"
     text = re.sub(r"(\.entry kernel\([^)]*\))", rf"\1\n{bounds}", text, count=1)
-    # A tensor map is passed by value, and the kernel gets its address: CUDA's __grid_constant__.
-    for name in (f"kernel_param_{index}" for index, leaf in enumerate(parameters) if leaf == "map"):
-        text = re.sub(rf"\.param \.[ub]64 {name}\b", f".param .align 64 .b8 {name}[128]", text)
-        text = re.sub(rf"ld\.param\.[ub]64\s+(%\w+), \[{name}\];", rf"mov.b64 \1, {name}; cvta.param.u64 \1, \1;", text)
+    # A tensor map or a table is passed by value, and the kernel gets its address: CUDA's __grid_constant__.
+    for index, leaf in enumerate(parameters):
+        name = f"kernel_param_{index}"
+        if leaf == "map":
+            declared, generic = f"64 .b8 {name}[128]", r" cvta.param.u64 \1, \1;"
+        elif leaf.startswith("table"):
+            declared, generic = f"8 .b64 {name}[{leaf.removeprefix('table')}]", ""
+        else:
+            continue
+        text = re.sub(rf"\.param \.[ub]64 {name}\b", f".param .align {declared}", text)
+        text = re.sub(rf"ld\.param\.[ub]64\s+(%\w+), \[{name}\];", rf"mov.b64 \1, {name};{generic}", text)
     return text.replace(".entry kernel(", f".entry {kernel.symbol}(")

@@ -36,7 +36,7 @@ _copysign = _llvm("copysign")
 
 
 @primitive
-def _split(b: Emitter, x: Value) -> tuple[Value, Value]:
+def split(b: Emitter, x: Value) -> tuple[Value, Value]:
     """A positive, normal number as `m * 2 ** e`, with `m` within a factor of √2 of 1."""
     width = bits_of(x.ir.type.element)
     integers = ir.VectorType(ir.IntType(width), x.type.lanes)
@@ -53,7 +53,7 @@ def _derived(dtype: str) -> dict[str, Callable[..., Any]]:
     ln_2_high, ln_2_low = LN_2
 
     def parts_of_log(x: Any) -> Any:
-        mantissa, power = _split(where(x < _SMALL, x * _LIFTED, x))
+        mantissa, power = split(where(x < _SMALL, x * _LIFTED, x))
         rest = where(x < math.inf, log1p_near_0(mantissa - 1.0), x)
         return where(x < _SMALL, power - _LIFT, power), where(x > 0.0, rest, where(x == 0.0, -math.inf, x * math.nan))
 

@@ -9,7 +9,7 @@ from typing import Any
 from llvmlite import ir
 
 from ..compiler.conversion import cast, dtype_of, lanes_in, promote, stretch, type_of
-from ..compiler.emitter import Emitter, primitive
+from ..compiler.emitter import Emitter, primitive, with_constants
 from ..compiler.operators import slot
 from ..compiler.types import F32, I32, RegistersType, Value, VectorType
 
@@ -39,6 +39,12 @@ def zeros(b: Emitter, kind: Any) -> Value:
 def fill(b: Emitter, kind: VectorType, value: Value) -> Value:
     """A vector with a scalar, or a one-lane vector, in each lane."""
     return Value(kind, stretch(b, value, kind.dtype, kind.lanes))
+
+
+@with_constants("lanes")
+def stretched(b: Emitter, lanes: int, value: Value) -> Value:
+    """A vector of so many lanes, from such a one or from one of one lane."""
+    return Value(VectorType(value.type.dtype, lanes), stretch(b, value, value.type.dtype, lanes))
 
 
 @primitive
@@ -110,7 +116,7 @@ def _across(b: Emitter, value: Value, combine: Callable[[ir.Value, ir.Value], ir
 
 @primitive
 def lane_sum(b: Emitter, value: Value) -> Value:
-    return _across(b, value, b.fadd)
+    return _across(b, value, b.fadd if value.type.dtype.startswith("float") else b.add)
 
 
 @primitive

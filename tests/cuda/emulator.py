@@ -12,7 +12,7 @@ from numba.core import cgutils
 from numba.core.compiler_lock import global_compiler_lock
 
 from numdnn.backend import Tensor
-from numdnn_cuda.arguments import Long, Null, Single, axes_of, leaves
+from numdnn_cuda.arguments import Long, Null, Single, Table, axes_of, leaves
 from numdnn_cuda.compiler.codegen import call_kernel, parameter_type
 from numdnn_cuda.compiler.dialects import dialect_of
 from numdnn_cuda.compiler.frontend import Frontend
@@ -105,11 +105,21 @@ class EmulatedGpu(Gpu):
         function = compiled(kernel, signature, self.target.level).get_function_address("thread")
 
         def launch(stream, *addresses):
-            pending = iter(addresses)
-            values = [
-                Long(next(pending)) if isinstance(a, Tensor) else Long(0) if isinstance(a, Null) else a
-                for a in arguments
-            ]
+            pending, tables = iter(addresses), []
+
+            def value_of(argument):
+                if isinstance(argument, Table):
+                    tables.append(np.array([value_of(item) for item in argument.items], np.int64))
+                    return Long(tables[-1].ctypes.data)
+                return (
+                    Long(next(pending))
+                    if isinstance(argument, Tensor)
+                    else Long(0)
+                    if isinstance(argument, Null)
+                    else argument
+                )
+
+            values = list(map(value_of, arguments))
             run_grid(function, kernel, blocks, struct.pack("=" + "".join(FORMATS[type(v)] for v in values), *values))
 
         return launch

@@ -80,6 +80,8 @@ class HostEmitter(Emitter):
     def ptx(self, text, results, *operands, tied=()):
         if "fence.acq_rel" in text:  # A grid's barrier. With one multiprocessor, such a grid is one block.
             return []
+        if text.startswith("ld.param"):
+            return [self.load(self.at(operands[0], I64))]
         after_predicate = re.split("@p |outside, .2, 0;| (?=vote)", text)[-1]
         opcode = re.search(r"(ld\.global|[a-z0-9]+\.[\w.]+)", after_predicate)[1]
         if opcode.startswith("ld.global") and tied:
