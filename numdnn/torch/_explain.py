@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import os
 import sys
-from collections.abc import Iterator
-from contextlib import ExitStack
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
@@ -26,14 +26,22 @@ _LIBRARIES = tuple(os.path.dirname(path) + os.sep for path in (torch.__file__, _
 _CONTAINERS = (nn.Sequential, nn.ModuleList, nn.ModuleDict, nn.Identity)
 
 
-def explain(model: nn.Module, /, *args: Any, **kwargs: Any) -> str:
-    """A table of a converted model's modules: which library runs each, what is fused, and why not.
+def explain(model: Any, /, *args: Any, **kwargs: Any) -> str:
+    """What numdnn runs of a compiled or a converted model, what is fused, and what is left to PyTorch and why.
 
     That is decided on each call, so pass example inputs to see it. The model is then called once, on copies of its
     buffers, after which the random state is put back.
     """
+    if _is_compiled(model) and (args or kwargs):
+        from ._compile.report import observed, report
+
+        with _undisturbed(model if isinstance(model, nn.Module) else nn.Module(), *args, *kwargs.values()):
+            if programs := observed(lambda: model(*args, **kwargs)):
+                return report(programs, _table)
     if not isinstance(model, nn.Module):
-        raise ArgumentTypeError(f"model is a {type(model).__name__}, and must be a torch.nn.Module")
+        raise ArgumentTypeError(
+            f"model is a {type(model).__name__}, and must be a torch.nn.Module, or compiled by numdnn and given inputs"
+        )
     seen = _observe(model, args, kwargs) if args or kwargs else None
     rows = [("module", "class", "runs on", "notes")]
     for name, module in model.named_modules():
@@ -42,11 +50,22 @@ def explain(model: nn.Module, /, *args: Any, **kwargs: Any) -> str:
         if not isinstance(subject, int):
             place, function = subject if isinstance(subject, tuple) else ("(functional)", subject)
             rows += [(place, function, *verdict) for verdict in _merged(calls)]
-    widths = [max(len(row[column]) for row in rows) for column in range(4)]
-    lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
+    lines = _table(rows)
     if seen is None:
         lines.append("Pass example inputs, as in explain(model, x), to see who runs each call and what is fused.")
     return "\n".join(lines)
+
+
+def _is_compiled(model: Any) -> bool:
+    """Whether it or a module of its has been through `torch.compile`."""
+    if not isinstance(model, nn.Module):
+        return hasattr(model, "_torchdynamo_orig_callable")
+    return any("dynamo_ctx" in vars(module) or module._compiled_call_impl for module in model.modules())
+
+
+def _table(rows: Sequence[tuple[str, ...]]) -> list[str]:
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
 
 
 def _merged(calls: list[tuple[str, str]]) -> Iterator[tuple[str, str]]:
@@ -74,20 +93,28 @@ def _verdicts(module: nn.Module, seen: Seen | None) -> Iterator[tuple[str, str]]
         yield "PyTorch", "numdnn has no layer for this forward"
 
 
-def _observe(model: nn.Module, args: Any, kwargs: Any) -> Seen:
-    """Hooks and modes would change which of PyTorch's paths run, so this uses neither."""
-    seen: Seen = {}
+@contextmanager
+def _undisturbed(model: nn.Module, *inputs: Any) -> Iterator[ExitStack]:
+    """A call inside this changes neither the model's buffers nor the random state."""
     tensors = [*model.parameters(), *model.buffers()]
+    devices = {x.device for x in (*tensors, *inputs) if isinstance(x, torch.Tensor) and x.is_cuda}
     with ExitStack() as stack:
         if any(not nn.parameter.is_lazy(x) and x.is_inference() for x in tensors):
             stack.enter_context(torch.inference_mode())
-        if "torch._dynamo" in sys.modules:
-            stack.enter_context(torch.compiler.set_stance("force_eager"))
-        stack.enter_context(torch.random.fork_rng({x.device for x in tensors if x.is_cuda}))
+        stack.enter_context(torch.random.fork_rng(devices))
         copies = {id(x): x.clone() for x in model.buffers() if not nn.parameter.is_lazy(x)}
         for module in model.modules():
             stack.callback(module._buffers.update, dict(module._buffers))
             module._buffers.update({name: copies.get(id(x), x) for name, x in module._buffers.items()})
+        yield stack
+
+
+def _observe(model: nn.Module, args: Any, kwargs: Any) -> Seen:
+    """Hooks and modes would change which of PyTorch's paths run, so this uses neither."""
+    seen: Seen = {}
+    with _undisturbed(model) as stack:
+        if "torch._dynamo" in sys.modules:
+            stack.enter_context(torch.compiler.set_stance("force_eager"))
         stack.callback(setattr, witness, "seen", witness.seen)
         witness.seen = seen
         if sys.getprofile() is None:

@@ -10,12 +10,13 @@ import torch
 from torch import Tensor
 from torch._C import DispatchKey
 from torch._decomp import get_decompositions
+from torch._prims_common import suggest_memory_format
 
 aten = torch.ops.aten
 
 _TAKEN_APART = """
-    channel_shuffle cudnn_batch_norm cudnn_batch_norm_backward glu glu_backward log_sigmoid_backward log_sigmoid_forward
-    mse_loss mse_loss_backward pixel_shuffle pixel_unshuffle _prelu_kernel _prelu_kernel_backward stack
+    cudnn_batch_norm cudnn_batch_norm_backward glu glu_backward mse_loss mse_loss_backward pixel_shuffle pixel_unshuffle
+    _prelu_kernel _prelu_kernel_backward stack
 """
 _UPSAMPLING = "nearest1d nearest2d nearest3d linear1d bilinear2d trilinear3d"
 _COMPOSITE_KEYS = (DispatchKey.Autograd, DispatchKey.CompositeImplicitAutograd)
@@ -38,10 +39,17 @@ def _bernoulli(x: Tensor, p: Any = None, *, generator: Any = None) -> Any:
     return aten.copy(x, _draws(x) < p)
 
 
+def _channel_shuffle(x: Tensor, groups: int) -> Tensor:
+    """PyTorch's own decomposition loses the memory order."""
+    shuffled = x.unflatten(1, (groups, x.shape[1] // groups)).transpose(1, 2).flatten(1, 2)
+    return shuffled.clone(memory_format=suggest_memory_format(x))
+
+
 DECOMPOSITIONS: dict[Any, Callable[..., Any]] = {
     **get_decompositions([getattr(aten, name) for name in _TAKEN_APART.split()]),
     aten.native_dropout.default: _dropout,
     aten.bernoulli.p: _bernoulli,
+    aten.channel_shuffle.default: _channel_shuffle,
 }
 
 

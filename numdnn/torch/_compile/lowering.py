@@ -37,6 +37,8 @@ class Direction:
         self.inputs = inputs
         self.parts: list[Call | list[Task]] = []
         self.results: list[Any] = []  # Slots, and constants.
+        self.left: list[tuple[str, str]] = []  # Each op that PyTorch runs, and why.
+        self.lowered = 0  # How many others have work to do.
 
 
 class Lowering:
@@ -55,8 +57,6 @@ class Lowering:
         self.strides: dict[Slot, tuple[int, ...]] = {}  # Those that a view or a kernel relies on.
         self.objects: set[Slot] = set()  # Which autograd cannot save, or must not watch.
         self.lent: set[Slot] = set()  # PyTorch may have changed these, or made views of them.
-        self.left: list[tuple[str, str]] = []  # Each op that PyTorch runs, and why.
-        self.lowered = 0
         self.directions = [self._direction(traced.forward, traced.inputs, traced.results)]
         if traced.backward is not None:
             self.directions.append(self._direction(traced.backward, traced.tangents, outputs_of(traced.backward)))
@@ -100,7 +100,7 @@ class Lowering:
     def _apply_rule(self, node: Any) -> None:
         rule = RULES.get(node.target) or RULES.get(getattr(node.target, "overloadpacket", None))
         if rule is None:
-            raise UnsupportedError("numdnn has no rule for it")
+            raise UnsupportedError(node.meta.get("numdnn_reason", "numdnn has no rule for it"))
         fakes = value_of(node) if isinstance(value_of(node), (tuple, list)) else [value_of(node)]
         results = [None if x is None else self._sizes.tensor(x) for x in fakes]
         site = Site(node, results, self._context)
@@ -114,7 +114,7 @@ class Lowering:
             self._close()
         self._stage += site.tasks
         self._written |= written
-        self.lowered += bool(site.tasks)
+        self._now.lowered += bool(site.tasks)
         for x, fake in zip(site.results, fakes, strict=True):
             if x is not None and isinstance(x.buffer, Scratch) and x.buffer not in self._owners:
                 self._owners[x.buffer] = Layout(x.shape, self._sizes.strides(fake), x.dtype)
@@ -148,7 +148,7 @@ class Lowering:
         schema = getattr(node.target, "_schema", None)
         is_plumbing = node.target is operator.getitem or type(value_of(node)) in SYMBOLIC
         if not is_plumbing:
-            self.left.append((str(getattr(node.target, "overloadpacket", node.target.__name__)), reason))
+            self._now.left.append((str(getattr(node.target, "overloadpacket", node.target.__name__)), reason))
             if schema is None or schema.is_mutable or node.target.namespace not in _PURE:
                 self._close()
             if schema is None or any(entry.alias_info for entry in schema.arguments):

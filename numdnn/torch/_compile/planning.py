@@ -15,12 +15,14 @@ from ..._runtime.choosing import Offers, Task, choose, make_plan, missing_for
 from ..._runtime.compiling import compile_missing
 from ..._runtime.description import relocate
 from ..._runtime.registry import device_named
-from ...backend import Device, Tensor
+from ...backend import Device, Problem, Tensor
 from ...backend.planner import Scratch
 from ...backend.problems.group_norm import GroupNorm
 from ...backend.problems.norm import BatchNorm
 from .lowering import Lowering
 from .steps import Call, Launch, Slot
+
+_FUSED = ("residual", "activation", "epilogue", "accumulate")
 
 
 def planned(lowering: Lowering) -> list[list[Call | Launch]]:
@@ -87,7 +89,15 @@ def _launch(
     slots = [blocks.get(buffer, buffer) for buffer in buffers]
     plan = make_plan([_unforced(task, device) for task in tasks], device, buffers, chooser)
     own = {slot: fresh.pop(slot) for slot in slots if slot in fresh}
-    return Launch(plan, device, slots, own, {blocks.get(buffer, buffer) for buffer in written})
+    launch = Launch(plan, device, slots, own, {blocks.get(buffer, buffer) for buffer in written})
+    launch.problems += [_title(problem) for problem, _ in tasks]
+    return launch
+
+
+def _title(problem: Problem) -> str:
+    """Its op, and what is fused into it."""
+    fused = [str(value) if name == "activation" else name for name, value in problem.used_fields() if name in _FUSED]
+    return " + ".join([problem.op, *fused])
 
 
 def _unforced(task: Task, device: Device) -> Task:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from .lowering import Direction, Lowering
 from .planning import planned
@@ -40,6 +40,22 @@ class Ticket(int):
     objects: Sequence[Any]
 
 
+class Summary(NamedTuple):
+    """Of one direction, for `explain`."""
+
+    regions: int
+    launches: int
+    lowered: int
+    left: list[tuple[str, str]]
+    problems: list[str]
+
+    @classmethod
+    def of(cls, direction: Direction, steps: Sequence[Step]) -> Summary:
+        own = [step for step in steps if isinstance(step, Launch)]
+        regions, launches = sum(isinstance(part, list) for part in direction.parts), sum(step.launches for step in own)
+        return cls(regions, launches, direction.lowered, direction.left, [p for step in own for p in step.problems])
+
+
 class Program:
     def __init__(self, lowering: Lowering, guarded: bool) -> None:
         steps = planned(lowering)
@@ -55,10 +71,7 @@ class Program:
         self._returning = [*objects, *saved, *last.inputs]
         self._check_inputs = _checker(lowering, [] if guarded else first.inputs)
         self._check_returning = _checker(lowering, self._returning)
-        # For `explain`.
-        self.launches = [[step.launches for step in part if isinstance(step, Launch)] for part in steps]
-        self.regions = [sum(isinstance(part, list) for part in way.parts) for way in lowering.directions]
-        self.lowered, self.left = lowering.lowered, lowering.left
+        self.summaries = list(map(Summary.of, lowering.directions, steps))
 
     def forward(self, inputs: list[Any]) -> list[Any]:
         """The results, and then what is to be saved. It empties `inputs`, so that they can be freed."""

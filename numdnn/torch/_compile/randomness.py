@@ -43,6 +43,7 @@ def seeded(module: GraphModule) -> GraphModule:
     with graph.inserting_before(next(node for node in graph.nodes if node.op != "placeholder")):
         seeds = graph.call_function(aten.randint.default, (_SEEDS, [len(draws)]), {"device": like.device})
     seeds.meta = {"val": like.new_empty(len(draws), dtype=torch.int64), "partitioner_tag": "is_forward"}
+    seeds.meta["numdnn_reason"] = "it draws the seeds of numdnn's random numbers"
     for place, node in enumerate(draws):
         node.target, node.args, node.kwargs = UNIFORM, (seeds, place, node.args[0]), {}
     module.recompile()

@@ -20,7 +20,7 @@ MOST_PROGRAMS = 64  # For one graph. Those that were used least lately go first.
 
 
 class _Witness(threading.local):
-    programs: list[Program] | None = None  # Those that run while `explain` listens.
+    calls: list[Any] | None = None  # While `explain` listens: each program, and copies of the inputs that it updates.
 
 
 witness = _Witness()
@@ -42,8 +42,8 @@ class Region:
     def forward(self, inputs: list[Any]) -> list[Any]:
         key = Settings.now(), *[read(inputs) for read in self._readers]
         self._programs[key] = program = self._programs.pop(key, None) or self._plan(*key)
-        if witness.programs is not None:
-            witness.programs.append(program)
+        if witness.calls is not None:
+            witness.calls.append((program, [(inputs[at], inputs[at].detach().clone()) for at in self._traced.updated]))
         return program.forward(inputs)
 
     @_boxed

@@ -65,7 +65,7 @@ class Launch:
         self, plan: Plan, device: Device, slots: Sequence[Slot], fresh: Mapping[Slot, Layout], written: set[Slot]
     ) -> None:
         self.reads, self.makes = [slot for slot in slots if slot not in fresh], list(fresh)
-        self.launches = len(plan.steps)
+        self.launches, self.problems = len(plan.steps), list[str]()  # For `explain`.
         self._given = picker(self.reads)
         self._written = [slot in written for slot in self.reads]
         self._allocators = [(slot, _LIBRARY.allocator(*layout, device)) for slot, layout in fresh.items()]

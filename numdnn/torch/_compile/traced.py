@@ -13,7 +13,9 @@ from torch.fx import GraphModule, Node
 from torch.fx.experimental.proxy_tensor import is_sym_node
 from torch.utils._pytree import tree_leaves
 
-_SAME = (torch.ops.aten.alias.default, torch.ops.aten.detach.default)
+aten = torch.ops.aten
+
+_SAME = (aten.alias.default, aten.detach.default)
 
 
 def outputs_of(module: GraphModule) -> list[Any]:
@@ -36,6 +38,8 @@ class Traced:
         self.forward, self.backward = forward, backward
         self.guarded = guarded  # Dynamo vouches for the inputs' strides.
         self.inputs: list[Node] = forward.graph.find_nodes(op="placeholder")
+        targets = {node.args[0] for node in forward.graph.find_nodes(op="call_function", target=aten.copy_.default)}
+        self.updated = [place for place, node in enumerate(self.inputs) if node in targets]
         self.results = outputs_of(forward)[:results]
         self.saved: dict[Node, Node] = {}  # For an input of the backward graph, the forward graph's node.
         self.tangents: list[Node] = []  # Its other inputs.

@@ -84,11 +84,6 @@ def sign(x: Expr) -> Expr:
     return where(x < 0, -1, where(apply("less", 0, x), 1, 0))
 
 
-def _divide(x: Any, y: Any, rounding: str | None = None) -> Expr:
-    require(rounding is None, "it rounds")
-    return apply("divide", x, y)
-
-
 _NAMED_ALIKE = "sqrt exp expm1 log log1p sin cos erf floor ceil trunc maximum minimum"
 _BITWISE = "bitwise_and bitwise_or bitwise_xor"
 _ACTIVATIONS = "silu hardswish hardsigmoid mish"
@@ -101,7 +96,6 @@ FORMULAS: dict[str, Formula] = {
     "sub": lambda x, y, alpha: x - _scaled(y, alpha),
     "rsub": lambda x, y, alpha: y - _scaled(x, alpha),
     "mul": operator.mul,
-    "div": _divide,
     "neg": operator.neg,
     "abs": partial(apply, "absolute"),
     "sgn sign": sign,
@@ -159,6 +153,16 @@ def _pointwise(formula: Formula, site: Site, *arguments: Any) -> None:
         return term
 
     site.map(site.result, function, *(x for x in arguments if isinstance(x, Tensor)))
+
+
+@rule("div")
+def divide(site: Site, x: Any, y: Any, rounding: str | None = None) -> None:
+    """On a GPU, PyTorch too multiplies by a number's reciprocal."""
+    require(rounding is None, "it rounds")
+    if site.traced.device.type == "cuda" and isinstance(y, int | float) and y:
+        _pointwise(operator.mul, site, x, 1 / y)
+    else:
+        _pointwise(partial(apply, "divide"), site, x, y)
 
 
 def _compare(test: Formula, site: Site, *arguments: Any) -> None:
