@@ -42,11 +42,11 @@ def work(rank, folder):
     distributed.destroy_process_group()
 
 
-def test_a_converted_model_follows_the_stock_one(tmp_path):
+def run_workers(module, folder):
     environment = os.environ | {"GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1", "NUMDNN_NUM_THREADS": "1"}
     workers = [
         subprocess.Popen(
-            [sys.executable, "-m", "tests.torch.test_distributed", str(rank), tmp_path],
+            [sys.executable, "-m", module, str(rank), folder],
             cwd=Path(__file__).parents[2],
             env=environment,
             stderr=subprocess.PIPE,
@@ -62,6 +62,10 @@ def test_a_converted_model_follows_the_stock_one(tmp_path):
     finally:
         for worker in workers:
             worker.kill()
+
+
+def test_a_converted_model_follows_the_stock_one(tmp_path):
+    run_workers("tests.torch.test_distributed", tmp_path)
     runs = [torch.load(tmp_path / f"{rank}.pt") for rank in range(PROCESSES)]
     for run in runs:
         torch.testing.assert_close(run["converted"], run["stock"])
