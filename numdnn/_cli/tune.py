@@ -75,11 +75,14 @@ def _network_problems(arguments: argparse.Namespace) -> Work:
 
 def _tune(work: Work) -> Iterator[Offers]:
     """Yields the problems that have a choice, among these and those that they include."""
+    from .._runtime.tuning import choose_by_timing
+
     progress = Progress(len(work), "problems")
     try:
         for problem, device in work:
             with blaming(f"run `{problem}`"):
-                parts = [Offers(choice.problem, device) for choice in choices_of(problem, device, Options(tune=True))]
+                choices = choices_of(problem, device, Options(tune=True), choose_by_timing)
+            parts = [Offers(choice.problem, device) for choice in choices]
             yield from (offers for offers in parts if len(offers.candidates) > 1)
             progress.advance()
     finally:

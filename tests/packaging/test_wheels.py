@@ -46,7 +46,11 @@ def files_of(wheel):
 
 def test_each_wheel_has_all_its_modules_and_no_two_own_a_file(wheels, sources):
     def modules(package, installed_as):
-        found = [*(sources / package).rglob("*.py"), sources / package / "py.typed"]
+        found = [
+            *(sources / package).rglob("*.py"),
+            *(sources / package).rglob("*.pyi"),
+            sources / package / "py.typed",
+        ]
         found += [sources / package / "tuning.jsonl"] * (package != "numdnn")
         return {f"{installed_as}/{path.relative_to(sources / package)}" for path in found}
 
