@@ -21,7 +21,6 @@ import typing as _typing
 
 from ._arrays.array import Array
 from ._errors import ArgumentError, ArgumentTypeError, DeviceError, Error, OutOfMemoryError, UnsupportedError
-from ._graph.capture import capture
 from ._ops import registry as _registry
 from ._ops.memory import asarray, constant, copy, empty, synchronize, zeros
 from ._runtime.options import options
@@ -37,7 +36,11 @@ _BESIDE_THE_OPS = [
 
 
 def __getattr__(name: str) -> _typing.Any:
-    """An op's family is imported when the op is first named. `__init__.pyi` lists them all for type checkers."""
+    """An op's family, or the graph, is imported when first named. `__init__.pyi` lists them for type checkers."""
+    if name == "capture":
+        from ._graph.capture import capture
+
+        return globals().setdefault(name, capture)
     if name == "__all__":
         return sorted([*_BESIDE_THE_OPS, *_registry.names()])
     if name.startswith("_") or (function := _registry.function(name)) is None:
@@ -46,4 +49,4 @@ def __getattr__(name: str) -> _typing.Any:
 
 
 def __dir__() -> list[str]:
-    return sorted({*globals(), *_registry.names()})
+    return sorted({*globals(), *__getattr__("__all__")})

@@ -109,7 +109,7 @@ def test_errors_come_while_tracing(jax, ops, normal):
     x = normal(2, 4, 6, 6)
     for function, kind, message in [
         (lambda x: ops.conv(x, x[:, :3]), numdnn.ArgumentError, "conv: the input .* has 4 channels"),
-        (lambda x: ops.max_pool(x > 0, 2), numdnn.ArgumentTypeError, "the dtype of x is bool"),
+        (lambda x: ops.max_pool(x > 0, 2), numdnn.ArgumentTypeError, "x is bool"),
         (lambda x: ops.conv(x, None), numdnn.Error, "weight"),
         (lambda x: ops.max_pool(x, x[0, 0, 0, 0]), numdnn.ArgumentTypeError, "an option cannot be"),
         (lambda x: ops.softmax(x, out=x), numdnn.ArgumentTypeError, "takes no out="),

@@ -125,7 +125,8 @@ def test_ctrl_c_while_tuning(program, tmp_path):
 
 
 @pytest.mark.usefixtures("handled")
-def test_ctrl_c_ends_a_command_and_its_jobs(plugin, tmp_path):
+def test_ctrl_c_ends_a_command(plugin, tmp_path):
+    """While it plans. tests/backend/test_workers.py interrupts the jobs that compile."""
     body = """
         def offline_device(self, target):
             return SimpleNamespace(name="cpu")
@@ -142,10 +143,10 @@ def test_ctrl_c_ends_a_command_and_its_jobs(plugin, tmp_path):
     with subprocess.Popen(
         command, cwd=tmp_path, env=os.environ | settings, stderr=subprocess.PIPE, process_group=0
     ) as job:
-        while len(list(tmp_path.glob("started-*"))) < 2 and job.poll() is None:
+        while not list(tmp_path.glob("started-*")) and job.poll() is None:
             time.sleep(0.05)
         os.killpg(job.pid, signal.SIGINT)  # As a terminal does.
-        errors = job.communicate(timeout=200)[1]  # The pipe closes when the last job has gone.
+        errors = job.communicate(timeout=200)[1]
     assert (job.returncode, errors) == (130, b"")
 
 
