@@ -37,7 +37,7 @@ class Loaded(NamedTuple):
 
 def host() -> tuple[str, ...]:
     """What the code depends on besides the kernel."""
-    settings = numba.config.BOUNDSCHECK, numba.config.OPT, numba.config.LOOP_VECTORIZE  # type: ignore[attr-defined]
+    settings = numba.config.BOUNDSCHECK, numba.config.OPT, numba.config.LOOP_VECTORIZE
     return numba.__version__, repr(settings), *cpu_target.target_context.codegen().magic_tuple()
 
 

@@ -91,7 +91,7 @@ def _on_floats(name: str, function: Callable[..., Any] | None = None) -> Primiti
     return Primitive(emit)
 
 
-_GIVEN = {
+_GIVEN: dict[str, Any] = {
     "exp": exp,
     "copysign": _copysign,
     **{name: _llvm(name) for name in ("sqrt", "fabs", "floor", "ceil", "trunc")},

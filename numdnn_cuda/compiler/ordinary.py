@@ -33,7 +33,7 @@ from .types import (
     is_scalar,
 )
 
-_SYMBOLS = {
+_SYMBOLS: dict[Any, str] = {
     operator.add: "+", operator.sub: "-", operator.mul: "*", operator.truediv: "/", operator.floordiv: "//",
     operator.mod: "%", operator.lshift: "<<", operator.rshift: ">>", operator.and_: "&", operator.or_: "|",
     operator.xor: "^", operator.lt: "<", operator.le: "<=", operator.gt: ">", operator.ge: ">=", operator.eq: "==",

@@ -90,7 +90,7 @@ def _fold_attributes(function: Any, dialect: Dialect) -> None:
         for assign in block.find_insts(ir.Assign):
             expression = assign.value
             if isinstance(expression, _CONSTANTS):
-                if expression.value is ir.UNDEFINED:
+                if isinstance(expression, ir.Global) and expression.value is ir.UNDEFINED:
                     raise Mistake(f"the name {expression.name} is not defined", assign.loc)
                 value = expression.value
             elif isinstance(expression, ir.Expr) and expression.op == "getattr":

@@ -52,6 +52,7 @@ LAYERS = {
     "depthwise": convolution(images(128, 56), 128, 3, 128),
     "depthwise, strided": convolution(images(64, 112, False, "float32"), 64, 3, 64, stride=2),
     "depthwise, large": convolution(images(64, 28), 64, 13, 64),
+    "plain": convolution(images(16, 14, False, "float64"), 16, 3, stride=2),
     "max_pool": ("max_pool", images(64, 112), (3,), {"stride": 2, "padding": 1}),
     "avg_pool": ("avg_pool", images(64, 112, False), (3,), {"stride": 2, "padding": 1}),
     "batch_norm": ("batch_norm", images(64, 56), (None, None, ONES, ONES), {"training": True, "activation": "relu"}),

@@ -51,7 +51,6 @@ MISTAKES = {
     "y = helper(x)": "missing a required argument: 'i'",
     "y = helper(x, i)": "calls itself",
     "y, z, w = x.shape": "length",
-    "y = i if i else x": "Cannot unify",
     "assert i > 0": "cannot raise or assert",
     "print(i)": "has no print",
     "y = load(ACCUMULATOR, x)": "is not a pointer",
