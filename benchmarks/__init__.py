@@ -1,1 +1,1 @@
-"""numdnn against its peers. Run each from the repository's root, as `python -m benchmarks.layers --help`."""
+"""numdnn against its peers. Run `python -m benchmarks --help` in the root of a clone."""
