@@ -10,7 +10,7 @@ from numdnn import ArgumentError
 
 _COLOUR = re.compile(r"\x1b\[[0-9;]*m")
 _PREAMBLE = re.compile(r"\A(Failed in .* pipeline \(step: .*\)\n)+")
-_SPECIFIC = re.compile(r"raised a specific error:\s+TypingError: (.*)")  # Why an implementation refused a call.
+_SPECIFIC = re.compile(r"raised a specific error:\s+TypingError: (\w+: .*)")  # Why a word of the vocabulary refused.
 _CALL = re.compile(r"No implementation of function .*\s+>>> (.*)")
 _AFTER_THE_REASON = re.compile(r"\n\s*(\n|During: |File \")|, defined at ")
 

@@ -62,7 +62,7 @@ class PointerType(types.Type):
     @classmethod
     def to(cls, array: types.Array) -> PointerType:
         if array.dtype.name not in ELEMENTS or array.dtype == types.boolean:
-            raise TypingError(f"a pointer cannot address {array.dtype}")
+            raise TypingError(f"pointer: there is none to {array.dtype}")
         return cls(array.dtype.name)
 
 

@@ -43,7 +43,7 @@ def test_it_computes_what_stock_numba_does():
         rolled = np.empty(len(x))
         for i in range(len(x)):
             rolled[i] = x[(i - shift.by) % len(x), -1] * shift.gain + (i - 5) // 2
-        y[:] = np.sort(rolled) * third + math.erf(0.3) + min(0.5, flag) + (nothing is None) + omitted**2
+        y[:] = np.sort(rolled) * third + math.erf(0.3) + min(0.5, third) * flag + (nothing is None) + omitted**2
 
     x = np.random.default_rng(0).standard_normal((9, 8), np.float32)[::-1, 1::3]
     ours, stock, rest = np.zeros(9), np.zeros(9), (Shift(4, 0.1), np.float32(1 / 3), True, None)

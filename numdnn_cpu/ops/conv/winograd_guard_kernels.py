@@ -45,9 +45,9 @@ _HEADROOM = 16  # Transforming back multiplies by less, so it cannot overflow un
 # and a few dozen terms clear it.
 _FAINT, _ENOUGH = {2: 2.0**-12, 4: 2.0**-16}, 2.0**-8
 _FAINT_GRADIENT, _ENOUGH_GRADIENT = 2.0**-12, 2.0**-10
-# A channel's peak is lone if its total, which counts a pixel in each of up to four patches, is below so many peaks.
-# One term then makes each of its results and the errors do not average out, so its scale is taken to be larger.
-_LONE, _LONE_SCALE = 5, 16
+# A channel's peak is lone if the channel's total is below so many peaks. One term then makes each of its results and
+# the errors do not average out, so its scale is taken to be larger.
+_LONE, _LONE_SCALE = 1.25, 16
 
 
 @njit
@@ -195,10 +195,10 @@ def direct_convolver(size: int, shape: Shape, dtype: str) -> Callable[..., None]
 
 
 @njit
-def weigh(peaks: Pointer, count: int) -> None:
-    """From each channel's peak, and `count` further on its total, to its factor of the scale."""
+def weigh(peaks: Pointer, count: int, copies: int) -> None:
+    """From each channel's peak to its factor of the scale. Totals follow, with a pixel up to `copies` times."""
     for c in range(count):
-        if peaks[count + c] < _LONE * peaks[c]:
+        if peaks[count + c] < _LONE * copies * peaks[c]:
             peaks[c] *= _LONE_SCALE
 
 

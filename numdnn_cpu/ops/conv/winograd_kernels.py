@@ -308,8 +308,8 @@ def backward_weight(shape: Shape, dtype: str, size: int) -> Kernel:
                         for row in range(min(outputs - m, rows)):
                             taps, count = filters + ((output + m + row) * filter_size + c), min(inputs - c, columns)
                             add_to_filter(products + row * columns, taps, count, first == begin, g)
-        weigh(x_peaks, g.inputs.block)
-        weigh(dy_peaks, g.outputs.block)
+        weigh(x_peaks, g.inputs.block, 4)  # The patches of `x` overlap.
+        weigh(dy_peaks, g.outputs.block, 1)
         for output in range(first_output, end_output, columns):
             operands = (dy + output, min(end_output - output, columns), x + first_input, inputs)
             peaks = dy_peaks + (output - first_output)
