@@ -18,7 +18,7 @@ def _normalised_error(sets: Sets, values: Values, unit: float) -> np.ndarray:
 
 def _affine_error(values: Values, normalised_error: np.ndarray, unit: float) -> np.ndarray:
     weight, bias = parameters(values)
-    return normalised_error * abs(weight) + unit * (abs(bias) + abs(values.get("residual", 0.0)))
+    return normalised_error * abs(weight) + unit * (abs(bias) + abs(values.get("residual", np.zeros(()))))
 
 
 def forward_errors(sets: Sets, terms: Terms, last: Activation | None, training: bool = True) -> Values:
