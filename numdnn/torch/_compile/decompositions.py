@@ -4,12 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch._C import DispatchKey
 from torch._decomp import get_decompositions
+from torch._decomp.decompositions import upsample_compute_output_size
 from torch._prims_common import suggest_memory_format
 
 aten = torch.ops.aten
@@ -18,8 +20,10 @@ _TAKEN_APART = """
     cudnn_batch_norm cudnn_batch_norm_backward glu glu_backward mse_loss mse_loss_backward pixel_shuffle pixel_unshuffle
     _prelu_kernel _prelu_kernel_backward stack
 """
-_UPSAMPLING = "nearest1d nearest2d nearest3d linear1d bilinear2d trilinear3d"
-_COMPOSITE_KEYS = (DispatchKey.Autograd, DispatchKey.CompositeImplicitAutograd)
+UPSAMPLING = [
+    f"upsample_{name}" for name in ["nearest1d", "nearest2d", "nearest3d", "linear1d", "bilinear2d", "trilinear3d"]
+]
+_COMPOSITE = DispatchKey.CompositeImplicitAutograd
 
 
 def _draws(x: Tensor) -> Tensor:
@@ -61,7 +65,17 @@ def _instance_norm(x: Tensor, weight: Any, bias: Any, mean: Any, variance: Any, 
         batch, channels = x.shape[:2]
         sizes = batch, channels, x.numel() // (batch * channels), channels
         return aten.native_group_norm(x.contiguous(), weight, bias, *sizes, eps)[0]
-    return aten.instance_norm.default._op_dk(_COMPOSITE_KEYS[1], x, weight, bias, mean, variance, *others)
+    return aten.instance_norm.default._op_dk(_COMPOSITE, x, weight, bias, mean, variance, *others)
+
+
+def _upsample(op: Any, x: Tensor, size: Any, *others: Any) -> Tensor:
+    """From one overload to the other. PyTorch's C++ would pin dynamic sizes down, here and for the gradient's shape."""
+    *aligned, scales = others
+    return op(x, upsample_compute_output_size(x.shape, size, scales), *aligned, *(scales or ()))
+
+
+def _upsample_gradient(dy: Tensor, _: Any, shape: Any, *others: Any, **keywords: Any) -> Tensor:
+    return torch.empty(shape, dtype=dy.dtype, device=dy.device, memory_format=suggest_memory_format(dy))
 
 
 @contextmanager
@@ -70,10 +84,12 @@ def composites() -> Iterator[None]:
 
     It would turn upsampling into indexing, whatever the backend's decompositions are.
     """
-    packets = [getattr(aten, f"upsample_{name}") for name in _UPSAMPLING.split()]
-    kernels: dict[Any, Any] = {op: {} for packet in packets for op in (packet.default, packet.vec)}
-    kernels[aten.instance_norm.default] = {DispatchKey.CompositeImplicitAutograd: _instance_norm}
-    before = {op: {key: op.py_kernels[key] for key in _COMPOSITE_KEYS if key in op.py_kernels} for op in kernels}
+    kernels: dict[Any, Any] = {aten.instance_norm.default: {_COMPOSITE: _instance_norm}}
+    for name in UPSAMPLING:
+        op, none = getattr(aten, name), {_COMPOSITE: None, DispatchKey.Autograd: None}
+        kernels[op.default], kernels[op.vec] = none, dict.fromkeys(none, partial(_upsample, op.default))
+        kernels[getattr(aten, f"{name}_backward").default] = {DispatchKey.Meta: _upsample_gradient}
+    before = {op: {key: op.py_kernels.get(key) for key in own} for op, own in kernels.items()}
     _install(kernels)
     try:
         yield
@@ -83,7 +99,5 @@ def composites() -> Iterator[None]:
 
 def _install(kernels: dict[Any, Any]) -> None:
     for op, own in kernels.items():
-        for key in _COMPOSITE_KEYS:
-            op.py_kernels.pop(key, None)
-        op.py_kernels.update(own)
+        op.py_kernels = {key: kernel for key, kernel in (op.py_kernels | own).items() if kernel is not None}
         op._dispatch_cache.clear()

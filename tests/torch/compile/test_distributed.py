@@ -12,7 +12,7 @@ from torch.distributed.fsdp import fully_shard
 
 from numdnn.torch._compile.report import observed
 
-from ..networks import Residual, unit
+from ..networks import Residual
 from ..test_distributed import PROCESSES, SECONDS, run_workers
 
 OPTIONS = {"backend": "reference"}
@@ -46,7 +46,7 @@ def sharded(model, compiles):
 def work(rank, folder):
     distributed.init_process_group("gloo", (folder / "store").as_uri(), timedelta(seconds=SECONDS), PROCESSES, rank)
     torch.manual_seed(0)
-    stock = nn.Sequential(unit(3, 128), *(Residual(128, 128) for _ in range(3))).double()
+    stock = nn.Sequential(Residual(3, 128), *(Residual(128, 128) for _ in range(2))).double()
     for parallel in (replicated, sharded):
         expected, model = train(parallel(copy.deepcopy(stock), False), rank), parallel(copy.deepcopy(stock), True)
         torch.testing.assert_close(train(model, rank), expected)

@@ -155,7 +155,8 @@ class TestOnTheReference:
 
     def test_a_new_size_costs_a_plan_and_plans_are_bounded(self, plans, monkeypatch):
         monkeypatch.setattr(region, "MOST_PROGRAMS", 2)
-        stock = nn.Sequential(unit(3, 4), nn.MaxPool2d(2), Residual(4, 4), nn.Upsample(scale_factor=2)).double()
+        upsampling = nn.Upsample(scale_factor=2), nn.Upsample(scale_factor=2, mode="bilinear")
+        stock = nn.Sequential(unit(3, 4), nn.MaxPool2d(2), *upsampling).double()
         model = compiled(copy.deepcopy(stock), dynamic=True)
         first, second, third = random(10, 3, 7, 9), random(5, 3, 6, 8), random(6, 3, 11, 5)
         for number, x in enumerate([first, second, first, third, first, second]):

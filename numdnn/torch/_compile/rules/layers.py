@@ -8,6 +8,7 @@ from typing import Any
 from ...._ops.spatial import Axes
 from ....backend import Tensor
 from ....backend.planner import scratch
+from ..decompositions import UPSAMPLING
 from ..site import Site, require, rule
 
 
@@ -121,15 +122,12 @@ def _interpolate(x: Tensor, y: Tensor, *others: Any) -> tuple[Any, ...]:
     return "interpolate", (x,), y.shape[2:], "linear" if linear else "nearest", aligned, 1
 
 
-_UPSAMPLING = ("nearest1d", "nearest2d", "nearest3d", "linear1d", "bilinear2d", "trilinear3d")
-
-
-@rule(" ".join(f"upsample_{name}.default" for name in _UPSAMPLING))
+@rule(" ".join(f"{name}.default" for name in UPSAMPLING))
 def upsample(site: Site, x: Tensor, _: Any, *others: Any) -> None:
     site.call(*_interpolate(x, site.result, *others))
 
 
-@rule(" ".join(f"upsample_{name}_backward.default" for name in _UPSAMPLING))
+@rule(" ".join(f"{name}_backward.default" for name in UPSAMPLING))
 def upsample_backward(site: Site, dy: Tensor, _: Any, __: Any, *others: Any) -> None:
     site.pull(*_interpolate(site.result, dy, *others), dy=dy, saved=(), x=site.result)
 
