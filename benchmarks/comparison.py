@@ -85,7 +85,7 @@ class Comparison:
     def _copies(self) -> int:
         if self.device == "cpu":
             return 1
-        read = sum(t.nbytes for name, t in self.problem.tensors.items() if name not in self.problem.outputs)
+        read = sum(t.nbytes for name, t in self.problem.tensors.items() if not self.problem.writes(name))
         cache = torch.cuda.get_device_properties(self.device).L2_cache_size
         return min(max(math.ceil(_CACHE_MULTIPLE * cache / read), _FEWEST_COPIES), _MOST_COPIES)
 

@@ -33,7 +33,7 @@ class Standalone:
         """A plan for a device from the function `device`. Its buffers are the problem's tensors, in order."""
         tensors = {name: replace(tensor, buffer=name, offset=0) for name, tensor in problem.tensors.items()}
         planner = Planner(device, None, self._solve)
-        self._solve(replace(problem, **tensors), planner, algorithm)
+        self._solve(problem.with_tensors(tensors), planner, algorithm)
         return planner.finish(list(tensors))
 
     def compile(self, problems: Iterable[Problem], variant: str, algorithm: str = "*") -> None:

@@ -33,7 +33,7 @@ from numdnn._runtime.reference import Backend as Reference
 class Backend(backend.Backend):
     kinds = ("cpu",)
     priority = 1
-    understands = {"activate": "x y activation"}
+    understands = {"map": "inputs results expr"}
 
     def propose(self, problem, device):
         (candidate,) = Reference().propose(problem, device)

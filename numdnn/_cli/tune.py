@@ -126,7 +126,7 @@ def _row(offers: Offers, is_new: bool) -> dict[str, Any]:
 def _summary(problem: Problem) -> str:
     """Enough to know a row by: the shapes of the first input and output, and the window."""
     tensors = problem.tensors
-    ends = next(iter(tensors.values())), next(tensors[name] for name in problem.outputs if name in tensors)
+    ends = next(iter(tensors.values())), next(tensor for name, tensor in tensors.items() if problem.writes(name))
     shapes = ("x".join(str(size) for axis, size in enumerate(t.shape) if size > 1 or axis < 2) for t in ends)
     window = getattr(problem, "window", None)
     taps = "x".join(str(size) for size in window.size if size > 1) if window else ""

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from itertools import zip_longest
 from typing import Any, NamedTuple
 
 from .._errors import ArgumentError, ArgumentTypeError
@@ -11,7 +12,7 @@ from .._runtime.description import Description, Op, Pullback, argument_of
 from .._runtime.saved import Saved, unchanged
 from ..backend import IDENTITY, Activation, Order, Tensor
 from ..backend.tensor import Shape
-from .elementwise.problems import Activate
+from .elementwise.mapping import activating
 
 
 class InputGradient(NamedTuple):
@@ -47,6 +48,17 @@ class Form(NamedTuple):
     @classmethod
     def of(cls, tensor: Tensor | None) -> Form | None:
         return None if tensor is None else cls(tensor.shape, tensor.dtype, tensor.order)
+
+    @classmethod
+    def spanning(cls, tensors: Sequence[Tensor], dtype: str) -> Form:
+        """What they broadcast to, in the memory order of the first which has that shape."""
+        sizes = [set(axis) - {1} for axis in zip_longest(*(tensor.shape[::-1] for tensor in tensors), fillvalue=1)]
+        if any(len(axis) > 1 for axis in sizes):
+            first, *others = tensors
+            shapes = " and ".join(f"{tensor.buffer} has {tensor.shape}" for tensor in others)
+            raise ArgumentError(f"{first.buffer} has shape {first.shape} and {shapes}, which do not broadcast together")
+        shape = tuple(min(axis, default=1) for axis in reversed(sizes))
+        return cls(shape, dtype, next((tensor.order for tensor in tensors if tensor.shape == shape), None))
 
 
 def with_gradient(op: Op, describe: Callable[..., None], saved: str = "", gather: Any = InputGradient) -> Op:
@@ -102,7 +114,7 @@ def accumulating_gradient(call: Description, form: Form | None) -> tuple[Tensor 
 def activate_saving(call: Description, form: Form, y: Tensor, activation: Activation, accumulate: bool) -> Tensor:
     """Plan `y = activation(z)` for a new array `z`, which the caller computes first and then saves."""
     z = call.kept(*form)
-    call.run_last(Activate(x=z, y=call.staged(y, form.order, True) if accumulate else y, activation=activation))
+    call.run_last(activating(activation, z, call.staged(y, form.order, True) if accumulate else y))
     return z
 
 

@@ -38,7 +38,7 @@ class Rehearsal:
         self._tensors = {name: replace(tensor, buffer=name, offset=0) for name, tensor in problem.tensors.items()}
         self._device, self._choose = device, choose
         self._memories: list[Memory] = []
-        problem = replace(problem, **self._tensors)
+        problem = problem.with_tensors(self._tensors)
         plans = self._plans(Task(problem, options))
         self._addresses = {name: self._filled(t, _pattern(problem, name)) for name, t in self._tensors.items()}
         if isinstance(problem, MaxPoolBackward):

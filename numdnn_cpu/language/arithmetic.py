@@ -171,23 +171,36 @@ def column_bits(condition: Tile) -> Definition:
     return types.int64, emit
 
 
+def _reduced(combine: Binary, b: Builder, values: Values) -> ir.Value:
+    while len(values) > 1:
+        values = [*values[2:], combine(b, values[0], values[1])]
+    (vector,) = values
+    while (half := vector.type.count // 2) > 0:
+        vector = combine(b, *(shuffle(b, vector, vector, range(i, i + half)) for i in (0, half)))
+    return b.extract_element(vector, I32(0))
+
+
 def _reduction(combine: Binary) -> Callable[..., Definition]:
     def define(tile: Tile) -> Definition:
-        def emit(b: Builder, values: Values) -> ir.Value:
-            while len(values) > 1:
-                values = [*values[2:], combine(b, values[0], values[1])]
-            (vector,) = values
-            while (half := vector.type.count // 2) > 0:
-                vector = combine(b, *(shuffle(b, vector, vector, range(i, i + half)) for i in (0, half)))
-            return b.extract_element(vector, I32(0))
-
-        return SCALARS[tile.element], emit
+        return SCALARS[tile.element], functools.partial(_reduced, combine)
 
     return define
 
 
 total = primitive(_reduction(_add))  # Of all the tile's elements, in a fixed order.
 largest = primitive(_reduction(_maximum))
+
+
+@primitive
+def row_totals(tile: Tile) -> Definition:
+    """One column, with the `total` of each row."""
+
+    def emit(b: Builder, values: Values) -> Values:
+        return [
+            spread(b, _reduced(_add, b, values[v : v + tile.vectors]), 1) for v in range(0, len(values), tile.vectors)
+        ]
+
+    return Tile(tile.rows, 1, 1, tile.element), emit
 
 
 @primitive

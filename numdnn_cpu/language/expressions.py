@@ -1,4 +1,4 @@
-"""An Expr on tiles: the instructions in which the contract's `evaluate` computes it, one vector at a time."""
+"""An Expr on tiles: the instructions in which the contract's `evaluate` computes it."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ from numdnn.backend import FLOATS, Expr, evaluate
 from ..compiler.conversions import convert
 from ..compiler.fields import constant_word
 from ..compiler.types import ELEMENTS, F64, I64, Builder, Definition, Tile, constant, kernel_function, spread, unpack
-from .arithmetic import CONTRACT, FORMATS, comparison, exponential, intrinsic
+from .arithmetic import CONTRACT, FORMATS, Values, comparison, exponential, intrinsic
 
 _ROUNDINGS = {"rint": "nearbyint", "floor": "floor", "ceil": "ceil", "trunc": "trunc"}
 
@@ -36,11 +36,12 @@ def evaluator(structure: Expr, tile: Tile, stacked: int = 0) -> Callable[..., An
         def emit(b: Builder, tiles: ir.Value, words: list[ir.Value]) -> ir.Value:
             given, first = [unpack(b, value) for value in unpack(b, tiles, len(operands))], len(operands)
             places = {term.detail: term.type for term in structure.terms() if term.op == "operand"}
-            known = [_number(b, words[0], k - first, places[k], tile.lanes) for k in sorted(places) if k >= first]
-            table = _instructions(b, tile.lanes)
-            vectors = range(tile.rows * tile.vectors)
-            found = [evaluate(structure, table, [*(operand[v] for operand in given), *known]) for v in vectors]
-            results = [list(values) for values in zip(*found, strict=True)]
+            count = tile.rows * tile.vectors
+            known = [
+                [_number(b, words[0], k - first, places[k], tile.lanes)] * count for k in sorted(places) if k >= first
+            ]
+            table = {op: _on_each(emit, count) for op, emit in _instructions(b, tile.lanes).items()}
+            results = evaluate(structure, table | {"repeat": functools.partial(_repeat, b)}, given + known)
             if stacked:
                 results[-stacked:] = [[value for row in results[-stacked:] for value in row]]
             return b.context.make_tuple(b, result, [cgutils.pack_array(b, values) for values in results])
@@ -55,6 +56,14 @@ def _number(b: Builder, words: ir.Value, place: int, kind: str, lanes: int) -> i
     if kind in FLOATS:
         return convert(b, spread(b, b.bitcast(word, F64), lanes), "float64", kind)
     return spread(b, b.trunc(word, ELEMENTS[kind]), lanes)
+
+
+def _on_each(emit: Callable[..., Any], count: int) -> Callable[..., Values | None]:
+    def instruction(term: Expr, *tiles: Values) -> Values | None:
+        vectors = [emit(term, *(tile[v] for tile in tiles)) for v in range(count)]
+        return None if vectors[0] is None else vectors
+
+    return instruction
 
 
 def _instructions(b: Builder, lanes: int) -> dict[str, Callable[..., Any]]:
@@ -105,20 +114,21 @@ def _instructions(b: Builder, lanes: int) -> dict[str, Callable[..., Any]]:
         "mantissa": split,
         "exponent": split,
         "convert": converted,
-        "repeat": plain(functools.partial(_repeat, b)),
         **{op: plain(functools.partial(comparison(relation), b)) for op, relation in relations.items()},
         **{op: of_floats(name) for op, name in _ROUNDINGS.items() if has_rounding},
     }
 
 
-def _repeat(b: Builder, value: ir.Value, test: Callable[..., ir.Value], body: Callable[..., ir.Value]) -> ir.Value:
-    state, mask = cgutils.alloca_once_value(b, value), ir.IntType(value.type.count)
+def _repeat(b: Builder, term: Expr, values: Values, test: Callable[..., Values], body: Callable[..., Values]) -> Values:
+    state, mask = cgutils.alloca_once_value(b, cgutils.pack_array(b, values)), ir.IntType(values[0].type.count)
     check, again, done = (b.append_basic_block(name) for name in ("check", "again", "done"))
     b.branch(check)
     b.position_at_end(check)
-    b.cbranch(b.icmp_unsigned("!=", b.bitcast(test(b.load(state)), mask), mask(0)), again, done).set_weights([1, 99])
+    values = unpack(b, b.load(state))
+    lanes = b.bitcast(functools.reduce(b.or_, test(values)), mask)
+    b.cbranch(b.icmp_unsigned("!=", lanes, mask(0)), again, done).set_weights([1, 99])
     b.position_at_end(again)
-    b.store(body(b.load(state)), state)
+    b.store(cgutils.pack_array(b, body(values)), state)
     b.branch(check)
     b.position_at_end(done)
-    return b.load(state)
+    return values

@@ -15,7 +15,8 @@ from numdnn.backend.problems.softmax import Softmax, SoftmaxBackward
 def families(tmp_path, monkeypatch):
     (package := tmp_path / "toy_algorithms").mkdir()
     (package / "softmax.py").write_text('UNDERSTANDS = {"softmax": "x y"}')
-    (package / "arithmetic.py").write_text('UNDERSTANDS = {"sum": "x y"}')
+    (package / "elementwise.py").write_text('UNDERSTANDS = {"zero": "y", "activate": "x y activation"}')
+    (package / "arithmetic.py").write_text("from numdnn.backend.problems.arithmetic import Sum")  # No family now.
     (package / "pool.py").write_text("")  # A helper that happens to have a family's name.
     monkeypatch.syspath_prepend(tmp_path)
     yield Families(package.name)
@@ -24,7 +25,7 @@ def families(tmp_path, monkeypatch):
 
 
 def test_only_what_the_modules_list_is_understood(families):
-    assert dict(families) == {"softmax": "x y", "sum": "x y"} and len(families) == 2
+    assert dict(families) == {"softmax": "x y", "zero": "y"} and len(families) == 2
     assert [families.get(op) for op in ("softmax_backward", "conv", "max_pool", "nonsense")] == [None] * 4
 
 
@@ -45,7 +46,7 @@ def test_a_revision_hides_the_fields_and_problems_that_came_later(families, tmp_
 
 
 def test_a_module_is_imported_when_its_op_is_asked_for(families):
-    assert families["sum"] == "x y" and "toy_algorithms.softmax" not in sys.modules
+    assert families["zero"] == "y" and "toy_algorithms.softmax" not in sys.modules
     problem = Problem.parse("softmax x=float32[1,1,1]:[1,1,1] y=float32[1,1,1]:[1,1,1]")
     assert families.module(problem) is sys.modules["toy_algorithms.softmax"]
 

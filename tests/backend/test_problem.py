@@ -51,8 +51,8 @@ def test_parse_is_the_inverse_of_str(problems):
         ("zero y=float32[2]:[1,1]", "differ in length"),
         ("softmax log=yes", "True or False"),
         ("max_pool window=size:3x3", "DxHxW"),
-        ("activate activation=swish", "relu"),
-        ("activate activation=relu:3", "only after an activation that takes one"),
+        ("conv activation=swish", "relu"),
+        ("conv activation=relu:3", "only after an activation that takes one"),
         ("max_pool window=stride:1x1x0", "must be positive"),
         ("zero y=float32[2]:[1] y=float32[3]:[1]", "y twice"),
         ("zero y=float32[2]:[0]", "overlaps itself"),
@@ -96,7 +96,7 @@ def test_a_tensor_that_disagrees_with_the_others_is_refused(problems):
             for shape in ([size + 7 for size in tensor.shape], (0, *tensor.shape[1:]), (*tensor.shape, 1)):
                 wrong = Tensor(tuple(shape), dense_strides(shape), tensor.dtype)
                 with pytest.raises(numdnn.ArgumentError, match="inconsistent"):
-                    Problem.parse(str(replace(problem, **{name: wrong})))
+                    Problem.parse(str(problem.with_tensors({name: wrong})))
 
 
 NUMBERS = st.sampled_from(["0", "1", "2", "3", "5", "8", "-1", "2147483648", "9" * 30, "1e400", "nan", ""])

@@ -40,11 +40,11 @@ def build(number):
     return bytes([number + 1])
 
 class Backend(backend.Backend):
-    kinds, priority, understands = ("cpu",), 1, {"activate": "x y activation"}
+    kinds, priority, understands = ("cpu",), 1, {"map": "inputs results expr"}
 
     def propose(self, problem, device):
         def plan(planner):
-            for number in range(problem.x.size):
+            for number in range(problem.inputs[0].size):
                 recipe = backend.Recipe("toy", str(number), functools.partial(build, number))
                 if not planner.lacks(recipe):
                     assert recipe.code() == bytes([number + 1])

@@ -7,7 +7,7 @@ import pytest
 from numdnn._cli import _parser, main
 from numdnn._runtime.choosing import Offers
 
-RELU = "activate x=float32[8]:[1] y=float32[8]:[1] activation=relu"
+COPY = "transform x=float32[8]:[1] y=float32[8]:[1] scale=2.0"
 NEEDED = {"check": ["softmax/*float64*", "--tiny", "--backend", "reference"], "compile": ["--target", "neon"]}
 WRONG = ["/dev/null/non sense", "0", "-1", "1.5", "é\N{SNOWMAN}"]
 
@@ -37,7 +37,7 @@ def command(capsys, tmp_path, monkeypatch):
 @pytest.mark.parametrize("words", ARGUMENTS, ids=" ".join)
 def test_a_wrong_value_fails_with_a_message(words, command):
     name, *option = words
-    needed = [RELU] if name in ("bench", "tune") and option else NEEDED.get(name, [])
+    needed = [COPY] if name in ("bench", "tune") and option else NEEDED.get(name, [])
     for value in WRONG[:1] if option == ["--output"] else WRONG:  # The others would name a file.
         status, printed = command(name, *needed, *option, value) if option else command(name, value, *needed)
         assert status in (1, 2) and (value in printed or any(word in printed for word in (*option, "FAILED"))), printed
@@ -57,6 +57,6 @@ def test_a_size_beyond_any_memory_fails_with_a_message(words, size, command, tmp
 @pytest.mark.parametrize("words", [["bench"], ["tune"], ["compile", "--target", "neon"]], ids=lambda words: words[0])
 def test_no_backend_sees_a_problem_whose_shapes_disagree(words, command, tmp_path, monkeypatch):
     monkeypatch.setattr(Offers, "__init__", lambda *arguments: pytest.fail("a backend was asked"))
-    (tmp_path / "log").write_text(f"{RELU}\nnumdnn: {RELU.replace('[8]', '[800]', 1)} -> cpu activate\n")
+    (tmp_path / "log").write_text(f"{COPY}\nnumdnn: {COPY.replace('[8]', '[800]', 1)} -> cpu transform\n")
     status, printed = command(*words, "log")
-    assert status == 1 and "log, line 2: problem activate is inconsistent: y=float32[8]:[1] must have" in printed
+    assert status == 1 and "log, line 2: problem transform is inconsistent: y=float32[8]:[1] must have" in printed

@@ -15,7 +15,7 @@ from numdnn._runtime.choosing import Task, choose, missing_for
 from numdnn._runtime.options import Options
 from numdnn.backend import cache
 
-RELU = "activate x=float32[8]:[1] y=float32[8]:[1] activation=relu"
+COPY = "transform x=float32[8]:[1] y=float32[8]:[1] scale=2.0"
 WORKERS = ["cpu-workers.caller", "cpu-workers.member", "cpu-workers.worker"]  # They come with any CPU kernel.
 
 # A backend with a target of its own, whose "machine code" is the name of the algorithm.
@@ -59,7 +59,7 @@ def test_a_log_of_a_program_gives_all_that_it_needs(command, python, tmp_path):
 
 
 def test_foreign_targets_compile_in_parallel(command, tmp_path):
-    (tmp_path / "log").write_text(RELU)
+    (tmp_path / "log").write_text(COPY)
     assert command("log", "--target", "neon", "--target", "sm_80", "--jobs", "2")[0] == 0
     assert [name.partition("-")[0] for name in kernels(tmp_path / "cache")] == ["cpu"] * (len(WORKERS) + 1) + ["cuda"]
 
@@ -67,10 +67,10 @@ def test_foreign_targets_compile_in_parallel(command, tmp_path):
 @pytest.mark.parametrize(
     ("text", "words", "expected"),
     [
-        (RELU.encode("utf-8-sig"), [], ["first"]),
-        (f"noise\r\n[12:00] numdnn: {RELU} -> chip:0 third\r\n".encode("utf-16"), [], ["first", "third"]),
-        (f"numdnn: {RELU} -> cpu foreign/name".encode(), [], ["first"]),
-        (RELU.encode(), ["--every"], ["first", "second", "third"]),
+        (COPY.encode("utf-8-sig"), [], ["first"]),
+        (f"noise\r\n[12:00] numdnn: {COPY} -> chip:0 third\r\n".encode("utf-16"), [], ["first", "third"]),
+        (f"numdnn: {COPY} -> cpu foreign/name".encode(), [], ["first"]),
+        (COPY.encode(), ["--every"], ["first", "second", "third"]),
     ],
 )
 def test_which_algorithms_are_compiled(text, words, expected, command, plugin, tmp_path):
@@ -124,14 +124,14 @@ def test_list(command):
 @pytest.mark.parametrize(
     ("text", "words", "message"),
     [
-        (RELU, [], "--target is required"),
-        (RELU, ["--target", "z80"], "their targets are sapphirerapids"),
-        (RELU, ["--target", "sm_1"], "such as sm_80"),
-        (RELU, ["--target", "neon", "--jobs", "0"], "at least 1"),
-        (RELU, ["--target", "neon", "--dtype", "float16"], "--dtype is for the common kernels"),
-        (RELU, ["--target", "neon", "--output", "log"], "Not a directory"),
+        (COPY, [], "--target is required"),
+        (COPY, ["--target", "z80"], "their targets are sapphirerapids"),
+        (COPY, ["--target", "sm_1"], "such as sm_80"),
+        (COPY, ["--target", "neon", "--jobs", "0"], "at least 1"),
+        (COPY, ["--target", "neon", "--dtype", "float16"], "--dtype is for the common kernels"),
+        (COPY, ["--target", "neon", "--output", "log"], "Not a directory"),
         ("nothing here", ["--target", "neon"], "log has no problems"),
-        (f"\n{RELU} colour=green", ["--target", "neon"], "log, line 2: problem activate has no field 'colour'"),
+        (f"\n{COPY} colour=green", ["--target", "neon"], "log, line 2: problem transform has no field 'colour'"),
         ("softmax x=float32[8]:[1] y=float32[8]:[1]", ["--target", "neon"], "line 1: problem softmax is inconsistent"),
     ],
 )

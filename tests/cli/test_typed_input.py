@@ -13,8 +13,8 @@ from numdnn._runtime import registry
 from numdnn.backend import Recipe, machine_code
 from numdnn.backend.cache import cache_directory
 
-RELU = "activate x=float32[8]:[1] y=float32[8]:[1] activation=relu"
-LINE = f"numdnn: {RELU} -> cpu activate"
+COPY = "transform x=float32[8]:[1] y=float32[8]:[1] scale=2.0"
+LINE = f"numdnn: {COPY} -> cpu transform"
 SHAPE = {"n": 1, "c": 1, "k": 1, "groups": 1, "in": [4], "kernel": [1], "stride": [1], "pad": [0], "dilation": [1]}
 
 
@@ -56,7 +56,7 @@ def test_commands_read_and_write_there(typed, tmp_path):
 
 def test_compile_writes_there(typed, tmp_path, monkeypatch):
     monkeypatch.setattr("numdnn._cli.compile.missing_for", lambda *arguments: [Recipe("k", "key", bytes)])
-    (tmp_path / "log").write_text(RELU)
+    (tmp_path / "log").write_text(COPY)
     assert main(["compile", typed("log"), "--target=neon", f"--output={typed('out')}"]) == 0
     assert len(list((tmp_path / "out" / "code").iterdir())) == 1
 
@@ -68,7 +68,7 @@ def test_a_path_that_cannot_be_expanded_makes_no_folder(text, cause, monkeypatch
     with pytest.warns(UserWarning, match=f"NUMDNN_CACHE_DIR.*{cause}"):
         assert cache_directory() == tmp_path / "numdnn"
     monkeypatch.delenv("NUMDNN_CACHE_DIR")
-    assert main(["tune", RELU, "--output", text]) == 1 and cause in capsys.readouterr().err
+    assert main(["tune", COPY, "--output", text]) == 1 and cause in capsys.readouterr().err
 
 
 def test_a_relative_cache_stays_where_it_was_first(monkeypatch, tmp_path):
@@ -87,7 +87,7 @@ def test_a_chosen_cache_that_cannot_be_written_is_reported(monkeypatch, tmp_path
 
 
 def test_a_line_cut_anywhere_is_reported(tmp_path):
-    cuts = [LINE[:end] for end in range(len("numdnn:"), LINE.rindex(" ") + 2)] + [LINE[20:], RELU[:20]]
+    cuts = [LINE[:end] for end in range(len("numdnn:"), LINE.rindex(" ") + 2)] + [LINE[20:], COPY[:20]]
     for cut in cuts:
         (tmp_path / "log").write_text(f"{LINE}\nepoch 1\n{cut}")
         with pytest.warns(UserWarning, match="line 3: a problem is cut off"):
@@ -99,9 +99,9 @@ def test_a_line_cut_anywhere_is_reported(tmp_path):
 
 @pytest.mark.filterwarnings("error")
 def test_other_output_is_no_cut_line_and_every_file_is_read(tmp_path):
-    noise = f"numdnn: compiled cpu-gemm in 1 s\nnumdnn: timed 2 algorithms\nno kernel fits `{RELU}`\nadd 2 to it\n"
+    noise = f"numdnn: compiled cpu-gemm in 1 s\nnumdnn: timed 2 algorithms\nno kernel fits `{COPY}`\nadd 2 to it\n"
     (tmp_path / "a").write_text(f"{noise} 50%\r\x1b[31m{LINE}\x1b[0m\n")
-    (tmp_path / "b=1").write_text(RELU.replace("8", "9").replace(" ", "\N{NO-BREAK SPACE}"))
+    (tmp_path / "b=1").write_text(COPY.replace("8", "9").replace(" ", "\N{NO-BREAK SPACE}"))
     assert [line.problem.x.size for line in read_words([str(tmp_path / "b=1"), str(tmp_path / "a")])] == [9, 8]
 
 

@@ -17,14 +17,14 @@ from numdnn_cpu import loader, variants
 from numdnn_cpu.device import host_device
 from numdnn_cpu.encoding import encode, offsets
 from numdnn_cpu.ops.conv.geometry import Filters
-from numdnn_cpu.ops.elementwise.geometry import Map
 from numdnn_cpu.skeletons.geometry import Cut
+from numdnn_cpu.skeletons.reduction.geometry import Rows
 
 RELU = """
     import sys, numpy as np, numdnn
     print(numdnn.activation(np.array([-1, 2], "float32"), "relu"), "numba" in sys.modules or "llvmlite" in sys.modules)
 """
-SILU = Problem.parse("activate x=float16[100]:[1] y=float16[100]:[1] activation=silu")
+EXP = Problem.parse("map inputs=float16[100]:[1] results=float16[100]:[1] expr=exp(float32[0])")
 
 
 def checkout_copy(folder):
@@ -44,22 +44,22 @@ def test_shipped_code_needs_no_compiler_until_a_helper_changes(python, tmp_path)
     shutil.move(tmp_path / "built" / "code", tree / "numdnn_cpu" / loader.SHIPPED.name)
     assert python(RELU, PYTHONPATH=tree, NUMDNN_CACHE_DIR=tmp_path / "empty") == "[0. 2.] False"
 
-    helper = tree / "numdnn_cpu" / "language" / "arithmetic.py"
-    helper.write_text(helper.read_text().replace("b.select(*triple)", "triple[2]"))
+    helper = tree / "numdnn_cpu" / "language" / "expressions.py"
+    helper.write_text(helper.read_text().replace("plain(b.select)", "plain(lambda *triple: triple[2])"))
     assert python(RELU, PYTHONPATH=tree, NUMDNN_CACHE_DIR=tmp_path / "empty") == "[-1.  2.] True"
 
 
 @pytest.mark.parametrize("name", ["x86-64", "sapphirerapids", "neon"])
 def test_any_host_links_a_variant_into_the_cache(name, tmp_path, monkeypatch):
     monkeypatch.setenv("NUMDNN_CACHE_DIR", str(tmp_path))
-    numdnn.backends()["cpu"].function("compile")([SILU], name)
+    numdnn.backends()["cpu"].function("compile")([EXP], name)
     kernels = {path.name.rpartition("-")[0] for path in (tmp_path / "code").iterdir()}
-    assert kernels == {"cpu-elementwise.activate", "cpu-workers.caller", "cpu-workers.worker", "cpu-workers.member"}
+    assert kernels == {"cpu-elementwise.maps.mapping", "cpu-workers.caller", "cpu-workers.worker", "cpu-workers.member"}
 
 
 def test_an_unknown_variant_is_refused():
     with pytest.raises(numdnn.ArgumentError, match="variant='z80'"):
-        numdnn.backends()["cpu"].function("compile")([SILU], "z80")
+        numdnn.backends()["cpu"].function("compile")([EXP], "z80")
 
 
 def test_a_kernel_that_calls_a_library_is_refused():
@@ -77,19 +77,22 @@ def test_a_kernel_that_calls_a_library_is_refused():
 
 def test_a_kernel_runs_only_the_items_that_it_is_given():
     variant = host_device().variant
-    options = (variant.shape(1, 1, "float32"), "float32", "clamp")
-    entry = loader.entry_point(loader.Code("elementwise.activate", options, variant.target, Map, ("float32",) * 2))
+    options = (variant.shape(1, 1, "float32"), "float32")
+    entry = loader.entry_point(loader.Code("reduction.row_sums", options, variant.target, Rows, ("float32",) * 2))
     x, y = np.arange(10, dtype="float32"), np.full(10, -1, "float32")
-    addresses, constants = struct.pack("2Q", x.ctypes.data, y.ctypes.data), bytes(16) + encode(Map(Cut(10, 3, 4), 0, 7))
+    addresses, constants = (
+        struct.pack("2Q", x.ctypes.data, y.ctypes.data),
+        bytes(16) + encode(Rows(Cut(10, 3, 4), 1, 1)),
+    )
     ctypes.CFUNCTYPE(None, ctypes.c_char_p, ctypes.c_char_p, *[ctypes.c_int64] * 3)(entry)(
         addresses, constants, 1, 3, 0
     )
-    assert y.tolist() == [-1, -1, -1, 3, 4, 5, 6, 7, 7, -1]
+    assert y.tolist() == [-1, -1, -1, 3, 4, 5, 6, 7, 8, -1]
 
 
 def test_a_geometry_is_encoded_by_its_annotations():
-    assert offsets(Map) == {"elements": 0, "a": 3, "b": 4}
-    assert encode(Map(Cut(1, 2, 3), 4, 0.5)) == struct.pack("3q2d", 1, 2, 3, 4.0, 0.5)
+    assert offsets(Rows) == {"rows": 0, "length": 3, "scale": 4}
+    assert encode(Rows(Cut(1, 2, 3), 4, 5)) == struct.pack("4qd", 1, 2, 3, 4, 5.0)
     assert encode(Filters(1, 2, 3, (-7, 8))) == struct.pack("6q", 1, 2, 3, 1, -7, 8)
 
 

@@ -21,7 +21,6 @@ PROBLEMS = {
     "depthwise/*": f"conv_backward_weight dy={IMAGE} x={IMAGE} dweight={DEPTHWISE} {WINDOW}",
     "depthwise/nhwc/3x*": f"conv_backward_weight dy={IMAGE} x={IMAGE} dweight={DEPTHWISE} {WINDOW}",
     "winograd/*": f"conv_backward_weight dy={IMAGE} x={IMAGE} dweight={DENSE} {WINDOW}",
-    "channel_sum/*": f"channel_sum x={IMAGE} y=float32[32]:[1]",
 }
 
 PRELUDE = """

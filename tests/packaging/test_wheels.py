@@ -96,7 +96,7 @@ def test_a_standalone_backend_shadows_the_bundled_copy(install, python):
 
 def test_code_compiled_into_a_backends_folder_is_found_after_a_move(install, python, tmp_path):
     site, staged = install("numdnn"), install("numdnn_cpu", folder=tmp_path / "staged")
-    (tmp_path / "problems").write_text("activate x=float64[2]:[1] y=float64[2]:[1] activation=relu\n")
+    (tmp_path / "problems").write_text("transform x=float64[2]:[1] y=float64[2]:[1] scale=2.0\n")
     variant = numdnn.backends()["cpu"].describe()["supported variants"].split(", ")[0]
     words = ["compile", "problems", "--target", variant, "--output", str(staged / "numdnn_cpu")]
     python(COMMAND.format(words), PYTHONPATH=site, NUMDNN_BACKEND_PATH=staged)

@@ -19,12 +19,14 @@ def propose(self, problem, device):
     (right,) = Reference().propose(problem, device)
     def build(planner):
         right.build(planner)
-        planner.launch(lambda stream, x: ctypes.string_at(x + {place}, 1), problem.x)
+        planner.launch(lambda stream, x: ctypes.string_at(x + {place}, 1), problem.inputs[0])
     return [right._replace(name="peeking", build=build)]
 """
 
 
-@pytest.mark.parametrize("place", ["problem.x.span[1]", "problem.x.span[0] - 1"], ids=["after", "before"])
+@pytest.mark.parametrize(
+    "place", ["problem.inputs[0].span[1]", "problem.inputs[0].span[0] - 1"], ids=["after", "before"]
+)
 def test_a_stray_read_ends_the_process_and_names_the_case(place, plugin, pytestconfig):
     program = """if True:
         import resource

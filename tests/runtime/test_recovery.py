@@ -136,7 +136,7 @@ def test_ctrl_c_ends_a_command(plugin, tmp_path):
             time.sleep(600)
     """
     (tmp_path / "log").write_text(
-        "".join(f"activate x=float32[{n}]:[1] y=float32[{n}]:[1] activation=relu\n" for n in (2, 3, 4))
+        "".join(f"transform x=float32[{n}]:[1] y=float32[{n}]:[1] scale=2.0\n" for n in (2, 3, 4))
     )
     settings = {"PYTHONPATH": str(Path(numdnn.__file__).parents[1]), "NUMDNN_BACKEND_PATH": str(plugin("toy", body))}
     command = [sys.executable, "-m", "numdnn", "compile", "log", "--target", "toy", "--output", "out", "--jobs", "2"]

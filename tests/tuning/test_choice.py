@@ -154,7 +154,7 @@ def test_scratch_data_is_finite_varied_and_laid_out_as_the_callers(toy, normal):
         numdnn.max_pool_backward(normal(1, 2, 2, 2), saved)
     del seen["max_pool", "y"]  # The pool that makes the indices discards it.
     assert not [name for name, (_, values) in seen.items() if not np.isfinite(values).all()]
-    address, values = seen["activate", "x"]
+    address, values = seen["map", "inputs.0"]
     assert address % 8 == 4 and values.std() > 0.5
     assert (seen["batch_norm", "running_var"][1] > 0).all() and (seen["recur", "lengths"][1] >= 5).all()
     taps = seen["max_pool_backward", "indices"][1]

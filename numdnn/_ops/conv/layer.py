@@ -8,10 +8,10 @@ from ..._runtime.description import Description
 from ...backend import IDENTITY, Activation, Tensor, Window, coalesce
 from ...backend.planner import scratch
 from ..arguments import check_matches
-from ..dense import read_dense, write_dense
-from ..elementwise.problems import ActivateBackward, Transform, Zero
+from ..dense import read_dense
+from ..elementwise.mapping import sloping, sum_channels
+from ..elementwise.problems import Transform, Zero
 from ..gradients import Form, accumulating_gradient, activate_saving, can_fuse, gradient, wanted
-from ..norm.problems import ChannelSum
 from ..spatial import Axes
 from .problems import Conv, ConvBackwardInput, ConvBackwardWeight
 
@@ -172,7 +172,7 @@ def describe_backward(
     dbias, dresidual = gradient(call, forms[2]), gradient(call, forms[3])
     if gate is not None:
         dz = dresidual or scratch(*layer.y)
-        call.run(ActivateBackward(dy=dy, x=gate, dx=dz, activation=layer.activation))
+        call.run(sloping(layer.activation, dy, gate, dz))
         dy = dz
     elif dresidual is not None:
         call.run(Transform(x=dy, y=dresidual))
@@ -181,5 +181,4 @@ def describe_backward(
     if dweight is not None:
         correlate(call, layer, *((x, dy) if layer.transposed else (dy, x)), dweight, add_dweight)
     if dbias is not None:
-        dbias = write_dense(call, dbias)
-        call.run(ChannelSum(x=fold(call, layer, dy)[0], y=dbias) if dy.size else Zero(y=dbias))
+        sum_channels(call, dy, dbias, -1 if layer.axes is None or layer.axes.last else 1)

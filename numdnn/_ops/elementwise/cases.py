@@ -7,10 +7,15 @@ from collections.abc import Iterator
 from functools import partial
 from typing import Any
 
-from ...backend import FLOATS
+from ..._runtime.calling import execute
+from ..._runtime.description import Description, Op
+from ...backend import FLOATS, Tensor, Tensors
 from ...backend.activations import KINDS
+from ...backend.expr import operand
+from ...testing._calls import Arrays, Call, Operands
 from ...testing._case import Case, Input, named, normal, repeating, sprinkled, whole
 from ...testing._rows import row, unary
+from .problems import MapEach
 
 activation = partial(unary, "activation", "activation")
 
@@ -33,6 +38,7 @@ def transform(shape: tuple[int, ...], source: str, layout: str = "", to: str | N
 def table() -> Iterator[Case]:
     yield from _activations()
     yield from _transforms()
+    yield from _batches()
 
 
 def _activations() -> Iterator[Case]:
@@ -79,3 +85,28 @@ def _transforms() -> Iterator[Case]:
     yield transform((3, 50), "float32", scale=0.5, in_place="x")
     yield transform((70000, 2, 3), "float32", "first", order="channels_last")  # More images than a grid axis counts.
     yield transform((), "float32", to="float16")
+
+
+def _batches() -> Iterator[Case]:
+    """The graph casts all of a model's weights at once, which no function does."""
+    for lengths in ((1, 7, 4096, 33, 9001), (5,) * 150):
+        inputs = {f"x{place}": Input((length,), "float32") for place, length in enumerate(lengths)}
+        yield row(
+            named("transform", f"each-of-{len(lengths)}"), "transform", inputs, gradients=False, calls=_batch_calls
+        )
+
+
+def _batch_calls(case: Case) -> Iterator[Call]:
+    def describe(call: Description, *inputs: Tensor) -> None:
+        results = Tensors(call.result(x.shape, "bfloat16") for x in inputs)
+        call.run(MapEach(inputs=Tensors(inputs), results=results, expr=operand(0, "float32")))
+
+    op, names = Op("transform", describe, tuple(case.inputs), lambda *ys: ys), [f"{name}.y" for name in case.inputs]
+
+    def function(arrays: Arrays) -> Arrays:
+        out = tuple(arrays[name] for name in names if name in arrays) or None
+        return dict(zip(names, execute(op, tuple(arrays[name] for name in case.inputs), (), out), strict=True))
+
+    make = Operands(case)
+    inputs = make.inputs()
+    yield Call("transform", function, inputs | make.outs(Call("", function, inputs).results))

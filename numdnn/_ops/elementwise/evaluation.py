@@ -16,22 +16,30 @@ _HELD_AS = {"bool": "bool", "int64": "int64", "float32": "float64", "float64": "
 
 def evaluate(expr: Expr, inputs: Sequence[np.ndarray], shape: tuple[int, ...]) -> list[np.ndarray]:
     """Each result, over all of `shape`."""
-    values: dict[Expr, np.ndarray] = {}
-    for term in expr.terms():
-        if term.op != "together":
-            value = _value(term, [values[argument] for argument in term.arguments], inputs, shape)
-            values[term] = np.asarray(value, _HELD_AS[term.type])
+    values = values_of(expr, inputs, shape)
     return [np.broadcast_to(values[result], shape) for result in expr.results]
 
 
-def _value(term: Expr, arguments: list[np.ndarray], inputs: Sequence[np.ndarray], shape: tuple[int, ...]) -> np.ndarray:
+def values_of(expr: Expr, inputs: Sequence[np.ndarray], shape: tuple[int, ...]) -> dict[Expr, np.ndarray]:
+    """Of each term, after those of its arguments."""
+    values: dict[Expr, np.ndarray] = {}
+    for term in expr.terms():
+        if term.op == "operand":
+            values[term] = np.asarray(inputs[term.detail], _HELD_AS[term.type])
+        elif term.op == "index":
+            values[term] = np.arange(math.prod(shape)).reshape(shape)
+        elif term.op != "together":
+            value = value_of(term, [values[argument] for argument in term.arguments])
+            values[term] = np.asarray(value, _HELD_AS[term.type])
+    return values
+
+
+def value_of(term: Expr, arguments: list[np.ndarray]) -> np.ndarray:
     match term.op:
-        case "operand":
-            return inputs[term.detail]
+        case "named":
+            return arguments[0]
         case "number":
             return rounded(np.asarray(term.detail), term.type) if term.type in FORMATS else term.detail
-        case "index":
-            return np.arange(math.prod(shape)).reshape(shape)
         case "cast":
             return _cast(arguments[0], term.detail)
         case "erf":

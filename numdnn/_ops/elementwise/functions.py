@@ -13,7 +13,8 @@ from ..arguments import activation_named, check_float, check_matches, real
 from ..gradients import Form, accumulating_gradient, can_fuse, gradient, wanted, with_gradient
 from ..registry import register
 from ..spatial import Axes
-from .problems import Activate, ActivateBackward, Transform
+from .mapping import activating, sloping
+from .problems import Transform
 
 _ORDERS = ("channels_first", "channels_last")
 
@@ -55,7 +56,7 @@ def _describe_activation(call: Description, x: Tensor, kind: Any) -> None:
     y = call.result(*form, may_be=("x",))
     if not (keeps_result := can_fuse(call, function, y)):
         call.protects("x")
-    call.run(Activate(x=x, y=y, activation=function))
+    call.run(activating(function, x, y))
     call.stackable([x], kind)
     call.save((y if keeps_result else x,), function, form)
 
@@ -65,7 +66,7 @@ def _describe_activation_backward(
 ) -> None:
     check_matches(dy, form.shape, form.dtype)
     if (dx := gradient(call, wanted(needs, x=form)[0], may_be=("dy",))) is not None:
-        call.run(ActivateBackward(dy=dy, x=gate, dx=dx, activation=function))
+        call.run(sloping(function, dy, gate, dx))
 
 
 def _describe_transform(call: Description, x: Tensor, order: Any, dtype: Any, scale: Any, channel_axis: Any) -> None:

@@ -6,7 +6,6 @@ An output may be exactly one of the inputs.
 from dataclasses import dataclass
 
 from ...backend._rules import require
-from ...backend.activations import Activation
 from ...backend.expr import Expr, type_for
 from ...backend.problem import Problem
 from ...backend.tensor import FLOATS, ITEMSIZES, Tensor, Tensors
@@ -47,39 +46,6 @@ class Zero(Problem):
 
     def _check(self) -> None:
         """Any tensor can be filled."""
-
-
-@dataclass(frozen=True, kw_only=True)
-class Activate(Problem):
-    """`y = activation(x)`."""
-
-    op = "activate"
-    outputs = ("y",)
-
-    x: Tensor
-    y: Tensor
-    activation: Activation
-
-    def _check(self) -> None:
-        self._expect("x", None, FLOATS)
-        self._expect("y", self.x.shape, [self.x.dtype])
-
-
-@dataclass(frozen=True, kw_only=True)
-class ActivateBackward(Problem):
-    """`dx = dy * activation'(x)`."""
-
-    op = "activate_backward"
-    outputs = ("dx",)
-
-    dy: Tensor
-    x: Tensor
-    dx: Tensor
-    activation: Activation
-
-    def _check(self) -> None:
-        self._expect("dy", None, FLOATS)
-        self._expect("x dx", self.dy.shape, [self.dy.dtype])
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -1,11 +1,12 @@
 """Definitions of the problems that treat each element alone."""
 
+import math
+
 import numpy as np
 
 from ..._numbers import Values
-from . import activations
 from .evaluation import evaluate
-from .problems import Activate, ActivateBackward, Map, MapEach, Reduce, Transform, Zero
+from .problems import Map, MapEach, Reduce, Transform, Zero
 
 
 def transform(problem: Transform, values: Values) -> Values:
@@ -16,14 +17,6 @@ def zero(problem: Zero, values: Values) -> Values:
     return {"y": np.zeros(problem.y.shape)}
 
 
-def activate(problem: Activate, values: Values) -> Values:
-    return {"y": activations.value(problem.activation, values["x"])}
-
-
-def activate_backward(problem: ActivateBackward, values: Values) -> Values:
-    return {"dx": activations.gradient(problem.activation, values["dy"], values["x"])}
-
-
 def map(problem: Map | Reduce, values: Values) -> Values:
     inputs = [values[f"inputs.{place}"] for place in range(len(problem.inputs))]
     results = evaluate(problem.expr, inputs, (*problem.inputs, *problem.results)[0].shape)
@@ -31,12 +24,16 @@ def map(problem: Map | Reduce, values: Values) -> Values:
 
 
 def reduce(problem: Reduce, values: Values) -> Values:
-    sums = {}
-    for (name, terms), result in zip(map(problem, values).items(), problem.results, strict=True):
-        axes = [axis for axis, size in enumerate(result.shape) if size != terms.shape[axis]]
-        rows = np.moveaxis(terms, axes, range(-len(axes), 0)).reshape(result.size, -1)
-        sums[name] = np.ascontiguousarray(rows).sum(-1).reshape(result.shape)  # Pairwise only along a contiguous axis.
-    return sums
+    results = zip(map(problem, values).items(), problem.results, strict=True)
+    return {name: summed(terms, result.shape) for (name, terms), result in results}
+
+
+def summed(terms: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
+    if terms.shape == shape:
+        return terms
+    axes = [axis for axis, size in enumerate(shape) if size != terms.shape[axis]]
+    rows = np.moveaxis(terms, axes, range(-len(axes), 0)).reshape(math.prod(shape), -1)
+    return np.ascontiguousarray(rows).sum(-1).reshape(shape)  # Pairwise only along a contiguous axis.
 
 
 def map_each(problem: MapEach, values: Values) -> Values:

@@ -6,7 +6,7 @@ import numpy as np
 
 from ..._numbers import FORMATS, Values, magnitude
 from ...backend import Activation
-from ...testing._terms import Terms, activated, positive_sum, sloped
+from ...testing._terms import Terms, activated, sloped
 from ..elementwise import activations
 from .problems import BatchNorm, BatchNormBackward
 from .reference import CHANNELS, Sets, channel_sums, parameters
@@ -64,6 +64,3 @@ def batch_norm(problem: BatchNorm, terms: Terms) -> Values:
 def batch_norm_backward(problem: BatchNormBackward, terms: Terms) -> Values:
     stored = problem.dresidual.dtype if problem.dresidual and problem.activation.formula != "clamp" else ""
     return gradient_errors(CHANNELS, terms, problem.activation, problem.training, stored)
-
-
-channel_sum = positive_sum

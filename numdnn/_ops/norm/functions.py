@@ -11,7 +11,7 @@ from ...backend import IDENTITY, Activation, Tensor
 from ...backend.planner import scratch
 from ..arguments import activation_named, check_float, check_matches, check_per_channel, real
 from ..dense import read_dense, write_dense
-from ..elementwise.problems import ActivateBackward
+from ..elementwise.mapping import sloping
 from ..gradients import Form, LayerGradients, activate_saving, can_fuse, with_gradient
 from ..registry import register
 from ..spatial import Axes
@@ -122,7 +122,7 @@ def _describe_backward(call: Description, dy: Tensor, x: Tensor, *arguments: Any
         return
     if not fused:
         dz = dresidual or scratch(*form)
-        call.run(ActivateBackward(dy=dy, x=gate, dx=dz, activation=activation))
+        call.run(sloping(activation, dy, gate, dz))
         dy, gate, dresidual, activation = dz, None, None, IDENTITY
     call.run(
         BatchNormBackward(

@@ -6,10 +6,10 @@ of the others has that or the data's.
 
 from dataclasses import dataclass
 
-from ...backend._rules import IMAGES, check_norm, or_wider, require
+from ...backend._rules import IMAGES, check_norm, require
 from ...backend.activations import IDENTITY, Activation
 from ...backend.problem import Problem
-from ...backend.tensor import FLOATS, Tensor
+from ...backend.tensor import Tensor
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -72,21 +72,6 @@ class BatchNormBackward(Problem):
 
     def _check(self) -> None:
         _check_batch(self)
-
-
-@dataclass(frozen=True, kw_only=True)
-class ChannelSum(Problem):
-    """`y[c]` is the sum of channel `c` of `x`: the gradient of a bias."""
-
-    op = "channel_sum"
-    outputs = ("y",)
-
-    x: Tensor
-    y: Tensor
-
-    def _check(self) -> None:
-        self._expect("x", IMAGES, FLOATS)
-        self._expect("y", self.x.shape[1:2], or_wider(self.x.dtype), dense=True)
 
 
 def _check_batch(problem: BatchNorm | BatchNormBackward) -> None:

@@ -10,7 +10,7 @@ import numpy as np
 from ..._numbers import Values, per_channel
 from ...backend import Activation
 from ..elementwise import activations
-from .problems import BatchNorm, BatchNormBackward, ChannelSum
+from .problems import BatchNorm, BatchNormBackward
 
 
 class Sets(NamedTuple):
@@ -78,7 +78,3 @@ def batch_norm(problem: BatchNorm, values: Values) -> Values:
 
 def batch_norm_backward(problem: BatchNormBackward, values: Values) -> Values:
     return CHANNELS.backward(values, problem.activation, problem.training)
-
-
-def channel_sum(problem: ChannelSum, values: Values) -> Values:
-    return {"y": channel_sums(values["x"])}

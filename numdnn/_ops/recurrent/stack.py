@@ -11,9 +11,9 @@ from ..arguments import check_matches
 from ..conv.layer import grouped
 from ..conv.problems import Conv, ConvBackwardInput, ConvBackwardWeight
 from ..dense import write_dense
+from ..elementwise.mapping import sum_channels
 from ..elementwise.problems import Transform, Zero
 from ..gradients import Form, accumulating_gradient, gradient, wanted
-from ..norm.problems import ChannelSum
 from .problems import GATES, REMEMBERED, ClearPadding, Recur, RecurBackward
 
 Target = tuple[Tensor | None, bool]  # Where a gradient goes, if it is wanted, and whether it is added there.
@@ -216,7 +216,7 @@ def _parameter_gradients(call: Description, loop: RecurBackward, source: Tensor,
         if dbias is not None and done is not None and loop.dhidden is None and done.dtype == dbias.dtype:
             call.run(Transform(x=done, y=dbias))
         elif dbias is not None:
-            call.run(ChannelSum(x=_rows(dy), y=(done := write_dense(call, dbias))))
+            sum_channels(call, dy, done := dbias, -1)
 
 
 def _without_padding(call: Description, stack: Stack, x: Tensor, lengths: Tensor | None) -> Tensor:

@@ -5,10 +5,9 @@ from __future__ import annotations
 import math
 from dataclasses import replace
 
-from numdnn.backend import CHANNELS_LAST, ITEMSIZES, Planner, Tensor, Window, accumulator_dtype
-from numdnn.backend.problems.arithmetic import Sum
+from numdnn.backend import CHANNELS_LAST, ITEMSIZES, Planner, Tensor, Tensors, Window, accumulator_dtype, expr
 from numdnn.backend.problems.conv import Conv, ConvBackwardWeight
-from numdnn.backend.problems.elementwise import Transform, Zero
+from numdnn.backend.problems.elementwise import Reduce, Transform, Zero
 
 from ...encoding import CACHE_LINE, ZERO_ELEMENTS
 from ...launch import Absent, Private, Work, launch, threads_of, variant_of
@@ -149,9 +148,8 @@ def _live_channels(plan: Planner, conv: Conv, shape: Shape, g: Gemm) -> Tensor:
     weight, dtype = conv.weight, accumulator_dtype(conv.x.dtype)
 
     def add_up(total: Tensor) -> None:
-        dense = plan.scratch(weight.shape, weight.dtype)
-        plan.run(Transform(x=weight, y=dense))
-        plan.run(Sum(x=dense.view((1, weight.size, 1), (weight.size, 1, 1)), y=total))
+        sums = Tensors([total.reshape(*(1,) * weight.ndim)])
+        plan.run(Reduce(inputs=Tensors([weight]), results=sums, expr=expr.operand(0, weight.dtype)))
 
     total = plan.pack(weight, "cpu total", plan.scratch((1, 1), dtype), add_up)
     lists = plan.scratch((g.pixels.blocks, g.pitch // shape.rows, g.slab_inputs.blocks, g.list_pitch), "int32")

@@ -1,22 +1,22 @@
-"""Copies, conversions and activations."""
+"""Copies, conversions, and Exprs."""
 
 from __future__ import annotations
 
 import math
 from functools import partial
 
-from numdnn.backend import Candidate, Planner, Problem, Proposals, Refusal, Tensor, accumulator_dtype, coalesce
-from numdnn.backend.problems.elementwise import Activate, ActivateBackward, Map, Reduce, Transform, Zero
+from numdnn.backend import Candidate, Planner, Problem, Proposals, Refusal, Tensor, coalesce
+from numdnn.backend.problems.elementwise import Map, MapEach, Reduce, Transform, Zero
 
 from ...device import CpuDevice
 from ...launch import Work, launch, variant_of
 from ...program import MOST_POINTERS
-from ...skeletons.blocking import ITEM_ELEMENTS, all_in, cut
+from ...skeletons.blocking import ITEM_ELEMENTS, cut
 from ...variants import Shape
-from . import geometry, maps
+from . import maps
 from .geometry import Copy
 
-UNDERSTANDS = dict.fromkeys(("map", "reduce"), "inputs results expr")
+UNDERSTANDS = dict.fromkeys(("map", "reduce", "map_each"), "inputs results expr")
 
 _VECTORS = 2
 _COLOURS = 3
@@ -29,12 +29,12 @@ def propose(problem: Problem, device: CpuDevice) -> Proposals:
         yield Candidate("transform", partial(_transform, problem))
     elif isinstance(problem, Zero):
         yield Candidate("zero", partial(_zero, problem))
-    elif isinstance(problem, Map | Reduce) and len(problem.tensors) > _MOST_TENSORS:
-        yield Refusal(problem.op, f"takes at most {_MOST_TENSORS} tensors")
-    elif isinstance(problem, Map | Reduce):
-        yield Candidate(problem.op, partial(maps.build, problem))
-    elif isinstance(problem, Activate | ActivateBackward):
-        yield Candidate("activation", partial(_activate, problem))
+    elif isinstance(problem, Map | Reduce | MapEach):
+        parts = problem.maps() if isinstance(problem, MapEach) else [problem]  # A launch costs little here.
+        if len(parts[0].tensors) > _MOST_TENSORS:
+            yield Refusal(problem.op, f"takes at most {_MOST_TENSORS} tensors")
+        else:
+            yield Candidate("reduce" if isinstance(problem, Reduce) else "map", partial(maps.build, parts))
 
 
 def _in_order_of(lead: Tensor, *others: Tensor) -> tuple[Tensor, ...]:
@@ -90,20 +90,3 @@ def copy(plan: Planner, x: Tensor, y: Tensor, scale: float = 1.0, accumulate: bo
     if transposes and geometry.y_row == geometry.read == columns.size == _COLOURS:
         factory, tile = "copy_interleaving", Shape(_COLOURS, 1, shape.lanes)
     launch(plan, f"elementwise.{factory}", (tile, dtype, computes), work, geometry, [outer_x, outer_y])
-
-
-def _activate(problem: Activate | ActivateBackward, plan: Planner) -> None:
-    forward = isinstance(problem, Activate)
-    order = problem.tensors[problem.outputs[0]].order
-    with plan.dense(problem, **all_in(order, problem.tensors)) as dense:
-        dtype, activation = accumulator_dtype(dense.x.dtype), dense.activation
-        shape = variant_of(plan).shape(1, _VECTORS, dtype)
-        elements = cut(dense.x.size, ITEM_ELEMENTS, shape.columns)
-        launch(
-            plan,
-            "elementwise.activate" if forward else "elementwise.activate_backward",
-            (shape, dtype, activation.formula),
-            Work(elements.blocks, dense.bytes_moved),
-            geometry.Map(elements, *(activation.arguments if forward else activation.gradient_arguments)),
-            list(dense.tensors.values()),
-        )

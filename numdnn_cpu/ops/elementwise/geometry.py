@@ -6,6 +6,8 @@ from ...skeletons.geometry import Cut
 
 INDEX = "index"  # In place of an input's dtype: the element's place in the problem.
 
+Operands = tuple[tuple[str, bool], ...]  # Each input's dtype, and whether it is constant along a row.
+
 
 class Copy(NamedTuple):
     """Matrices of `rows` by `columns`, repeated along outer axes."""
@@ -25,12 +27,6 @@ class Copy(NamedTuple):
     accumulate: bool
 
 
-class Map(NamedTuple):
-    elements: Cut
-    a: float  # The activation's arguments.
-    b: float
-
-
 class Blocks(NamedTuple):
     """Matrices of `rows` by `columns`, repeated along outer axes. Steps are listed for the inputs, then the outputs."""
 
@@ -41,9 +37,9 @@ class Blocks(NamedTuple):
     tensors: int
     outer_steps: tuple[int, ...]  # Axis by axis.
     row_steps: tuple[int, ...]
-    column_steps: tuple[int, ...]
     ahead: int  # How far beyond a tile an input is fetched.
-    ramp: tuple[int, ...]  # What each column of a tile adds to the index.
+    index_step: int  # From one column to the next,
+    ramp: tuple[int, ...]  # and so what each column of a tile adds to the index.
     numbers: tuple[int, ...]
 
 

@@ -1,4 +1,4 @@
-"""Copies between any layouts and dtypes, and the activations. Memory bounds them all."""
+"""Copies between any layouts and dtypes. Memory bounds them all."""
 
 from collections.abc import Callable
 
@@ -14,18 +14,14 @@ from ...language import (
     interleave,
     load,
     padded,
-    prefetch,
-    prefetch_to_write,
     splat,
     store,
     strided,
     transpose,
 )
-from ...skeletons.epilogue.kernels import activation_formula
-from ...skeletons.geometry import FETCH_AHEAD
-from ...skeletons.indexing import block_of, peel
+from ...skeletons.indexing import peel
 from ...variants import Shape
-from .geometry import Copy, Map
+from .geometry import Copy
 
 
 @njit
@@ -36,12 +32,6 @@ def matrix_offsets(number: int, g: Copy) -> tuple[int, int]:
         x_offset += position * g.x_strides[axis]
         y_offset += position * g.y_strides[axis]
     return x_offset, y_offset
-
-
-@njit
-def fetch_ahead(T: Tile, source: Pointer, target: Pointer) -> None:
-    prefetch(source + FETCH_AHEAD, T)
-    prefetch_to_write(target + FETCH_AHEAD, T)
 
 
 def _writer(T: Tile, computes: bool) -> Callable[..., None]:
@@ -113,34 +103,5 @@ def copy_interleaving(shape: Shape, dtype: str, computes: bool) -> Kernel:
         for row in range(top, bottom, lanes):
             values = load(T, strided(T, x + (x_offset + row), g.x_column), bottom - row)
             write(y + (y_offset + row * width), interleave(values), (bottom - row) * width, g)
-
-    return kernel
-
-
-def activate(shape: Shape, dtype: str, activation: str) -> Kernel:
-    T, columns = Tile(*shape, dtype), shape.columns
-    value = activation_formula(activation, dtype).value
-
-    @njit
-    def kernel(item: int, g: Map, x: Pointer, y: Pointer) -> None:
-        begin, end = block_of(g.elements, item)
-        for i in range(begin, end, columns):
-            fetch_ahead(T, x + i, y + i)
-            store(y + i, value(load(T, x + i, end - i), g.a, g.b), end - i)
-
-    return kernel
-
-
-def activate_backward(shape: Shape, dtype: str, activation: str) -> Kernel:
-    T, columns = Tile(*shape, dtype), shape.columns
-    gradient = activation_formula(activation, dtype).gradient
-
-    @njit
-    def kernel(item: int, g: Map, dy: Pointer, x: Pointer, dx: Pointer) -> None:
-        begin, end = block_of(g.elements, item)
-        for i in range(begin, end, columns):
-            fetch_ahead(T, dy + i, dx + i)
-            prefetch(x + (i + FETCH_AHEAD), T)
-            store(dx + i, gradient(load(T, dy + i, end - i), load(T, x + i, end - i), g.a, g.b), end - i)
 
     return kernel

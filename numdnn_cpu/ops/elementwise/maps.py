@@ -16,7 +16,7 @@ from ...launch import Absent, Private, Work, launch, variant_of
 from ...skeletons.blocking import ITEM_ELEMENTS, cut, cut_into
 from ...skeletons.geometry import FETCH_AHEAD, SHORT_SUM, Cut
 from ...variants import Shape
-from .geometry import INDEX, Blocks, Sums
+from .geometry import INDEX, Blocks, Operands, Sums
 
 _VECTORS = 2
 _LONG = {"sin", "cos", "power", "fmod", "remainder", "floor_divide"}  # A second vector would only double their code.
@@ -36,9 +36,11 @@ class _Walk(NamedTuple):
     terms: Expr
 
     @property
-    def dtypes(self) -> tuple[str, ...]:
-        """Of the inputs. The last may be the index."""
-        return tuple(INDEX if tensor.buffer is INDEX else tensor.dtype for tensor in self.inputs)
+    def operands(self) -> Operands:
+        """A row of one column counts as contiguous, so that it needs no kernel of its own."""
+        return tuple(
+            (INDEX if t.buffer is INDEX else t.dtype, t.shape[-1] > 1 and not t.strides[-1]) for t in self.inputs
+        )
 
     @property
     def tensors(self) -> list[Tensor]:
@@ -53,17 +55,15 @@ def as_bytes(tensor: Tensor) -> Tensor:
     return replace(tensor, dtype="uint8") if tensor.dtype == "bool" else tensor
 
 
-def build(problem: Map | Reduce, plan: Planner) -> None:
-    shape, results = (
-        (*problem.inputs, *problem.results)[0].shape,
-        zip(problem.results, problem.expr.results, strict=True),
-    )
-    outputs, integers, floats = list[Result](), list[Result](), list[Result]()
-    for tensor, term in results:
-        (outputs if tensor.shape == shape else floats if term.type in FLOATS else integers).append((tensor, term))
-    if integers and floats:  # First, as an output may replace an input.
-        _run(plan, problem.inputs, [], integers)
-    _run(plan, problem.inputs, outputs, floats or integers)
+def build(problems: Sequence[Map | Reduce], plan: Planner) -> None:
+    for problem in problems:
+        shape = (*problem.inputs, *problem.results)[0].shape
+        outputs, integers, floats = list[Result](), list[Result](), list[Result]()
+        for tensor, term in zip(problem.results, problem.expr.results, strict=True):
+            (outputs if tensor.shape == shape else floats if term.type in FLOATS else integers).append((tensor, term))
+        if integers and floats:  # First, as an output may replace an input.
+            _run(plan, problem.inputs, [], integers)
+        _run(plan, problem.inputs, outputs, floats or integers)
 
 
 def _run(plan: Planner, inputs: Sequence[Tensor], outputs: list[Result], sums: list[Result]) -> None:
@@ -125,7 +125,7 @@ def _steps(tensors: Sequence[Tensor], *axes: int) -> tuple[int, ...]:
 def _blocks(walk: _Walk, tile: Shape, rows: Cut, columns: Cut, outer: Sequence[int], ahead: int) -> tuple[Expr, Blocks]:
     """The kernel's structure and geometry. Rows and columns are the last two axes."""
     tensors, (structure, numbers) = walk.tensors, separated(walk.terms, len(walk.inputs))
-    ramp = [column * t.strides[-1] for t in walk.inputs if t.buffer is INDEX for column in range(tile.columns)]
+    steps = [tensor.strides[-1] for tensor in walk.inputs if tensor.buffer is INDEX]
     return structure, Blocks(
         rows,
         columns,
@@ -134,9 +134,9 @@ def _blocks(walk: _Walk, tile: Shape, rows: Cut, columns: Cut, outer: Sequence[i
         tensors=len(tensors),
         outer_steps=_steps(tensors, *outer),
         row_steps=_steps(tensors, -2),
-        column_steps=_steps(tensors, -1),
         ahead=ahead,
-        ramp=tuple(ramp),
+        index_step=sum(steps),
+        ramp=tuple(column * step for step in steps for column in range(tile.columns)),
         numbers=number_words(numbers),
     )
 
@@ -157,7 +157,7 @@ def _map(plan: Planner, walk: _Walk) -> None:
     columns = cut(width, ITEM_ELEMENTS, tile.columns)
     rows = cut(height, ITEM_ELEMENTS // columns.block)
     structure, g = _blocks(walk, tile, rows, columns, range(len(sizes))[::-1], FETCH_AHEAD)
-    options = tile, structure, walk.dtypes
+    options = tile, structure, walk.operands
     work = _work(walk, math.prod(sizes) * rows.blocks * columns.blocks)
     launch(plan, "elementwise.maps.mapping", options, work, g, _pointers(walk))
 
@@ -204,7 +204,7 @@ def _sum(plan: Planner, walk: _Walk, is_last: bool = False) -> None:
     launch(
         plan,
         "elementwise.maps.summing",
-        (tile, structure, walk.dtypes, len(targets), along_rows),
+        (tile, structure, walk.operands, len(targets), along_rows),
         _work(walk, math.prod(sizes) * groups.blocks * rows.blocks * columns.blocks),
         Sums(g, groups, _steps(walk.tensors, -3), *steps),
         [*_pointers(walk), *pointers, Private(0 if along_rows else len(targets) * columns.block, wide)],

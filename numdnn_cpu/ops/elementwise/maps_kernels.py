@@ -22,33 +22,32 @@ from ...language import (
     first_columns,
     full,
     load,
-    local,
     prefetch,
     prefetch_to_write,
     splat,
     store,
     strided,
-    total,
     where,
 )
+from ...language.arithmetic import row_totals
 from ...language.expressions import evaluator
 from ...language.threads import address_of
 from ...language.tuples import each
 from ...skeletons.geometry import FETCH_AHEAD, SHORT_SUM
 from ...skeletons.indexing import peel
 from ...variants import Shape
-from .geometry import INDEX, Blocks, Sums
+from .geometry import INDEX, Blocks, Operands, Sums
 
 Pointers = tuple[Pointer, ...]
 
 
 @functools.cache
-def _reader(shape: Shape, dtype: str) -> Callable[..., Values]:
+def _reader(shape: Shape, dtype: str, is_constant: bool) -> Callable[..., Values]:
     T = Tile(*shape, type_for(dtype))
 
     @njit
     def read(k: int, row: Pointer, c: int, count: int, g: Blocks) -> Values:
-        if g.column_steps[k] == 0:
+        if is_constant:
             return splat(T, row)
         prefetch(row + (c + g.ahead), T)
         return load(T, row + c, count)
@@ -56,7 +55,7 @@ def _reader(shape: Shape, dtype: str) -> Callable[..., Values]:
     @njit
     def read_index(k: int, row: Pointer, c: int, count: int, g: Blocks) -> Values:
         """The index moves like a pointer to bytes that starts at null."""
-        return load(T, g.ramp) + (address_of(row) + c * g.column_steps[k])
+        return load(T, g.ramp) + (address_of(row) + c * g.index_step)
 
     return read_index if dtype == INDEX else read
 
@@ -78,11 +77,11 @@ def _advance(k: int, pointer: Pointer, steps: Pointer, times: int) -> Pointer:
     return pointer + steps[k] * times
 
 
-def _walk(shape: Shape, structure: Expr, dtypes: tuple[str, ...], sums: int) -> tuple[Callable[..., Any], ...]:
+def _walk(shape: Shape, structure: Expr, operands: Operands, sums: int) -> tuple[Callable[..., Any], ...]:
     """Functions of `tensors`, which is the pointers of the inputs, and those of the outputs that are no sums."""
-    reads, writes = len(dtypes), len(structure.results) - sums
+    reads, writes = len(operands), len(structure.results) - sums
     advance_inputs, advance_outputs = each([_advance] * reads), each([_advance] * writes)
-    read, write = each([_reader(shape, dtype) for dtype in dtypes]), each([_writer(shape)] * writes, zipped=2)
+    read, write = each([_reader(shape, *kind) for kind in operands]), each([_writer(shape)] * writes, zipped=2)
     compute = evaluator(structure, Tile(*shape, "float32"), sums)
 
     @njit
@@ -101,9 +100,9 @@ def _walk(shape: Shape, structure: Expr, dtypes: tuple[str, ...], sums: int) -> 
     return moved, visit
 
 
-def mapping(shape: Shape, structure: Expr, dtypes: tuple[str, ...]) -> Kernel:
+def mapping(shape: Shape, structure: Expr, operands: Operands) -> Kernel:
     """An item is a block of a matrix, row by row."""
-    (moved, visit), columns = _walk(shape, structure, dtypes, 0), shape.columns
+    (moved, visit), columns = _walk(shape, structure, operands, 0), shape.columns
 
     @njit
     def kernel(item: int, g: Blocks, inputs: Pointers, outputs: Pointers) -> None:
@@ -120,34 +119,32 @@ def mapping(shape: Shape, structure: Expr, dtypes: tuple[str, ...]) -> Kernel:
     return kernel
 
 
-def summing(shape: Shape, structure: Expr, dtypes: tuple[str, ...], sums: int, along_rows: bool) -> Kernel:
+def summing(shape: Shape, structure: Expr, operands: Operands, sums: int, along_rows: bool) -> Kernel:
     """An item is a block of each matrix in a block of groups. Rows are summed, and with `along_rows` columns too.
 
     Its sums go to `parts`, or if that is absent, the only one goes to `y`.
     """
-    (moved, visit), columns = _walk(shape, structure, dtypes, sums), shape.columns
+    (moved, visit), columns = _walk(shape, structure, operands, sums), shape.columns
     T = Tile(*shape, structure.results[-1].type).with_rows(sums)
     WIDE = T.of("int64" if T.element == "int64" else "float64")
-    ONE = WIDE.with_rows(1)
+    SUMS = Tile(sums, 1, 1, WIDE.element)
 
     @njit
     def sum_block(tensors: Any, block: Any, at: int, s: Sums, parts: Pointer, y: Pointer, room: Pointer) -> None:
-        (top, bottom, left, right), g, totals = block, s.blocks, full(WIDE, 0)
+        (top, bottom, left, right), g = block, s.blocks
+        totals, some, tiles = full(WIDE, 0), full(T, 0), 0
         for row in range(top, bottom):
             line = moved(tensors, g.row_steps, row)
-            for first in range(left, right, SHORT_SUM * columns):
-                some = full(T, 0)
-                for c in range(first, min(first + SHORT_SUM * columns, right), columns):
-                    terms = visit(line, c, right - c, g)
-                    some += terms if right - c >= columns else where(first_columns(T, right - c), terms, 0)
-                totals += cast(WIDE, some)
-        rows = local(WIDE)
-        store(strided(WIDE, rows, columns), totals)
-        for k in range(sums):
-            if parts:
-                parts[at + k * s.pitch] = total(load(ONE, rows + k * columns))
-            else:
-                y[at] = total(load(ONE, rows + k * columns))
+            for c in range(left, right, columns):
+                terms, tiles = visit(line, c, right - c, g), tiles + 1
+                some += terms if right - c >= columns else where(first_columns(T, right - c), terms, 0)
+                if tiles % SHORT_SUM == 0:
+                    totals, some = totals + cast(WIDE, some), full(T, 0)
+        results = cast(SUMS, row_totals(some)) if tiles < SHORT_SUM else row_totals(totals + cast(WIDE, some))
+        if parts:
+            store(strided(SUMS, parts + at, s.pitch), results)
+        else:
+            store(strided(SUMS, y + at, 0), results)
 
     @njit
     def sum_columns(tensors: Any, block: Any, at: int, s: Sums, parts: Pointer, y: Pointer, room: Pointer) -> None:

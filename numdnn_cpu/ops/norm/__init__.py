@@ -1,4 +1,4 @@
-"""Batch normalisation and channel sums, in the memory order of `x`."""
+"""Batch normalisation, in the memory order of `x`."""
 
 from __future__ import annotations
 
@@ -7,12 +7,12 @@ from functools import partial
 from typing import Any
 
 from numdnn.backend import CHANNELS_FIRST, CHANNELS_LAST, IDENTITY, Candidate, Planner, Problem, Proposals, Tensor
-from numdnn.backend.problems.norm import BatchNorm, BatchNormBackward, ChannelSum
+from numdnn.backend.problems.norm import BatchNorm, BatchNormBackward
 
 from ...device import CpuDevice
 from ...launch import Absent, Work, launch
 from ...skeletons.blocking import all_in, channel_vector
-from ...skeletons.reduction import channel_layout, channel_tile, items_of, parts_for, sum_channels, totals_of
+from ...skeletons.reduction import channel_layout, channel_tile, items_of, parts_for, totals_of
 from .geometry import Norm, Statistics
 
 
@@ -21,22 +21,15 @@ def propose(problem: Problem, device: CpuDevice) -> Proposals:
         yield Candidate(f"batch_norm/{_layout_name(problem.x)}", partial(_forward, problem))
     elif isinstance(problem, BatchNormBackward):
         yield Candidate(f"batch_norm/{_layout_name(problem.x)}", partial(_backward, problem))
-    elif isinstance(problem, ChannelSum):
-        yield Candidate(f"channel_sum/{_layout_name(problem.x)}", partial(_channel_sum, problem))
 
 
 def _layout_name(x: Tensor) -> str:
     return "nhwc" if x.channels_last else "nchw"
 
 
-def _image_orders(problem: BatchNorm | BatchNormBackward | ChannelSum) -> dict[str, Any]:
+def _image_orders(problem: BatchNorm | BatchNormBackward) -> dict[str, Any]:
     order = CHANNELS_LAST if problem.x.channels_last else CHANNELS_FIRST
     return all_in(order, (name for name, tensor in problem.tensors.items() if tensor.ndim == 5))
-
-
-def _channel_sum(problem: ChannelSum, plan: Planner) -> None:
-    with plan.dense(problem, **_image_orders(problem)) as p:
-        sum_channels(plan, p.x, not problem.x.channels_last, p.y)
 
 
 def _forward(problem: BatchNorm, plan: Planner) -> None:

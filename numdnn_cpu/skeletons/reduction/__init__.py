@@ -72,13 +72,3 @@ def items_of(layout: Channels) -> int:
 def parts_for(plan: Planner, layout: Channels, planar: bool) -> Tensor:
     """Room for the two sums per channel that each block gives."""
     return plan.scratch((layout.rows.blocks * (layout.columns.blocks if planar else 1), 2, layout.channels), "float64")
-
-
-def sum_channels(plan: Planner, x: Tensor, planar: bool, y: Tensor) -> None:
-    """`y[c]` is the sum of channel `c` of a dense `x`."""
-    dtype = accumulator_dtype(x.dtype)
-    shape = channel_tile(plan, dtype)
-    layout = channel_layout(x.shape, planar, shape.columns, reduces=True)
-    parts = parts_for(plan, layout, planar)
-    launch(plan, "reduction.partial_sums", (shape, dtype, planar), Work(items_of(layout), x.nbytes), layout, [x, parts])
-    add_up(plan, parts, y)

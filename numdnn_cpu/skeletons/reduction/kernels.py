@@ -131,17 +131,6 @@ def moment_reducer(shape: Shape, planar: bool) -> Callable[..., None]:
     return reducer(T, planar, terms)
 
 
-def partial_sums(shape: Shape, dtype: str, planar: bool) -> Kernel:
-    T = Tile(*shape, dtype)
-    reduce_block = reducer(T, planar, njit(lambda at, channel, count, g, x: (read(T, x, at, count, g), full(T, 0.0))))
-
-    @njit
-    def kernel(item: int, g: Channels, x: Pointer, parts: Pointer) -> None:
-        reduce_block(item, g, parts, g, x)
-
-    return kernel
-
-
 def row_sums(shape: Shape, dtype: str) -> Kernel:
     """The scaled sum of each row of a dense matrix. An item is a block of rows."""
     T, columns = Tile(*shape, dtype), shape.columns

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from numdnn.backend import IDENTITY, Planner, Tensor
+from numdnn.backend import IDENTITY, Planner, Tensor, Tensors, expr
 from numdnn.backend.problems.conv import Conv, ConvBackwardWeight
-from numdnn.backend.problems.elementwise import Activate, Transform
+from numdnn.backend.problems.elementwise import Map, Transform
 
 from ...gpu import gpu_of
 from ...skeletons.plain import launch_plainly
@@ -32,7 +32,8 @@ def build(problem: AnyPass, plan: Planner) -> None:
     for term in filter(None, (bias, residual)):
         plan.run(Transform(x=term, y=sums, accumulate=True))
     if activation != IDENTITY:
-        plan.run(Activate(x=sums, y=sums, activation=activation))
+        term = expr.activated(activation, expr.operand(0, sums.dtype))
+        plan.run(Map(inputs=Tensors([sums]), results=Tensors([sums]), expr=term))
     if is_in_use:
         plan.run(Transform(x=sums, y=target, accumulate=problem.accumulate))
 

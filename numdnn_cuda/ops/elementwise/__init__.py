@@ -5,8 +5,7 @@ from __future__ import annotations
 from functools import partial
 
 from numdnn.backend import FLOATS, Candidate, Planner, Problem, Proposals, Refusal, Tensor, expr
-from numdnn.backend.problems.arithmetic import Add, Multiply
-from numdnn.backend.problems.elementwise import Activate, ActivateBackward, Map, MapEach, Reduce, Transform, Zero
+from numdnn.backend.problems.elementwise import Map, MapEach, Reduce, Transform, Zero
 from numdnn.backend.problems.quantized import ROUNDER, Quantize, Rescale
 
 from ...gpu import Gpu
@@ -63,15 +62,6 @@ def _work_of(problem: Problem) -> Work:
             wide = "float64" if "float64" in (x.dtype, y.dtype) else "float32"
             scaled = expr.operand(0, x.dtype) * expr.number(problem.scale, wide)
             return Work.of(scaled + expr.operand(1, y.dtype) if problem.accumulate else scaled, (x, y), (y,))
-        case Add(a=a, b=b, y=y):
-            return Work.of(expr.operand(0, a.dtype) + expr.operand(1, b.dtype) * problem.alpha, (a, b), (y,))
-        case Multiply(a=a, b=b, y=y):
-            return Work.of(expr.operand(0, a.dtype) * expr.operand(1, b.dtype), (a, b), (y,))
-        case Activate(x=x, y=y, activation=function):
-            return Work.of(expr.activated(function, expr.operand(0, x.dtype)), (x,), (y,))
-        case ActivateBackward(dy=dy, x=x, dx=dx, activation=function):
-            term = expr.sloped(function, expr.operand(0, x.dtype), expr.operand(1, x.dtype))
-            return Work.of(term, (dy, x), (dx,))
     assert isinstance(problem, Rescale)
     return _rescaling(problem)
 

@@ -1,19 +1,19 @@
-"""Batch normalisation and per-channel sums."""
+"""Batch normalisation."""
 
 from __future__ import annotations
 
 from functools import partial
 
 from numdnn.backend import Candidate, Planner, Problem, Proposals, Tensor, accumulator_dtype
-from numdnn.backend.problems.norm import BatchNorm, BatchNormBackward, ChannelSum
+from numdnn.backend.problems.norm import BatchNorm, BatchNormBackward
 
 from ...arguments import Long, Null, optional, real
 from ...gpu import Gpu, gpu_of, launch
 from ...kernel import Kernel
 from ...skeletons.epilogue.geometry import Epilogue, PerChannel
 from ...skeletons.normalisation.geometry import Affine, Runs
-from ...skeletons.orders import dense_like, order_of
-from ...skeletons.reduction import THREADS, Reduction, add_parts, by_channel, sum_channels
+from ...skeletons.orders import dense_like
+from ...skeletons.reduction import THREADS, Reduction, add_parts, by_channel
 from ...skeletons.sweep.geometry import DEPTH, Items, ceil_div
 from .geometry import Gradients, Slopes, Statistics
 
@@ -25,11 +25,8 @@ _WHOLE_ROUNDS, _WHOLE_ROUNDS_AT_MOST = 1, 64
 
 
 def propose(problem: Problem, gpu: Gpu) -> Proposals:
-    assert isinstance(problem, BatchNorm | BatchNormBackward | ChannelSum)
+    assert isinstance(problem, BatchNorm | BatchNormBackward)
     layout = "nhwc" if problem.x.channels_last else "nchw"
-    if isinstance(problem, ChannelSum):
-        yield Candidate(f"sum/{layout}", partial(_sum, problem))
-        return
     build = partial(_forward, problem) if isinstance(problem, BatchNorm) else partial(_backward, problem)
     split = Candidate(f"batch_norm/{layout}/split", partial(build, False))
     whole = Candidate(f"batch_norm/{layout}/whole", partial(build, True))
@@ -42,11 +39,6 @@ def propose(problem: Problem, gpu: Gpu) -> Proposals:
         yield from (whole, split)
     else:
         yield from (split, whole)
-
-
-def _sum(problem: ChannelSum, plan: Planner) -> None:
-    with plan.dense(problem, x=order_of(problem.x)) as dense:
-        sum_channels(plan, dense.x, dense.y, by_channel(dense.x))
 
 
 def _items(view: Reduction, whole: bool, resident: int, plan: Planner) -> Items:

@@ -1,4 +1,0 @@
-# Written by docs/generate.py.
-# ruff: noqa
-# fmt: off
-from numdnn._ops.arithmetic.problems import *
