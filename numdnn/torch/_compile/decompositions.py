@@ -21,7 +21,7 @@ _TAKEN_APART = """
     _prelu_kernel _prelu_kernel_backward stack
 """
 UPSAMPLING = [
-    f"upsample_{name}" for name in ["nearest1d", "nearest2d", "nearest3d", "linear1d", "bilinear2d", "trilinear3d"]
+    f"upsample_{kind}d" for kind in ("nearest1", "nearest2", "nearest3", "linear1", "bilinear2", "trilinear3")
 ]
 _COMPOSITE = DispatchKey.CompositeImplicitAutograd
 

@@ -5,14 +5,13 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-import sympy
 import torch
 from torch._dynamo import compiled_autograd
 from torch._dynamo.backends.common import aot_autograd
 from torch._functorch import partitioners
 from torch._functorch._aot_autograd.utils import top_saved_tensors_hooks
 from torch.fx import Graph, GraphModule, Node
-from torch.fx.experimental.sym_node import SymNode
+from torch.fx.experimental.symbolic_shapes import ShapeEnv
 from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 from torch.utils._pytree import tree_leaves
 
@@ -86,7 +85,7 @@ def _stand_ins(forward: GraphModule, backward: GraphModule, results: int) -> lis
         outputs = [copies[end] if isinstance(end, Node) else end for end in outputs]
         if module is forward:
             outputs.append(graph.placeholder("ticket"))
-            outputs[-1].meta["val"] = torch.SymInt(SymNode(sympy.Integer(0), None, int, 0))
+            outputs[-1].meta["val"] = ShapeEnv().create_unbacked_symint()
         graph.output(tuple(outputs))
         modules.append(GraphModule({}, graph))
     return modules

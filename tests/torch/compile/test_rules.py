@@ -119,7 +119,7 @@ ROWS = {
     upsampling: [IMAGES],
     norms: [IMAGES, (4,), (4,)],
 }
-STAYS = {pools: ["cumsum"], products: ["nan_to_num"]}
+STAYS = {pools: ["cumsum"], products: ["nan_to_num"], movement: ["slice", "slice_backward", "zeros"]}
 
 
 @pytest.mark.filterwarnings("ignore:Using padding='same'")
