@@ -133,7 +133,7 @@ def _is_worthwhile(problem: Map | Reduce) -> bool:
 
 def batch_maps(draft: Draft) -> None:
     """Alike Maps at the edge of the graph, such as the casts of all weights, run with the first of them or the last."""
-    groups = defaultdict(list)
+    groups: dict[Any, list[Node]] = defaultdict(list)
     for node in draft.nodes(Map | Transform):
         problem = as_map(node.problem)
         tensors = problem.tensors.values()

@@ -70,13 +70,13 @@ def translated(view: Tensor, old: Tensor, new: Tensor) -> Tensor | None:
         return None if distance or min(counts) < 0 else counts
 
     start, rest = divmod(view.offset - old.offset, old.itemsize)
-    first, *moves = found = [digits(distance) for distance in (start, *view.strides)]
-    if rest or first is None or None in found:
+    found = [counts for distance in (start, *view.strides) if (counts := digits(distance))]
+    if rest or len(found) <= view.ndim:
         return None
-    for axis, size in enumerate(old.shape):
-        if first[axis] + sum((count - 1) * move[axis] for count, move in zip(view.shape, moves, strict=True)) >= size:  # type: ignore[index]
-            return None
-    start, *strides = (sum(map(mul, counts or (), new.strides)) for counts in found)
+    reaches = (1, *(size - 1 for size in view.shape))
+    if any(sum(map(mul, reaches, steps)) >= size for size, *steps in zip(old.shape, *found, strict=True)):
+        return None
+    start, *strides = (sum(map(mul, counts, new.strides)) for counts in found)
     return new.view(view.shape, strides, start)
 
 

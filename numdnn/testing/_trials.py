@@ -58,5 +58,5 @@ UNEVEN = Trial("with a huge value and a patch of zeros", _uneven)
 
 def further_trials(case: Case, problems: Iterable[Problem]) -> list[Trial]:
     """Those after the ordinary one, for a case whose calls have these problems."""
-    is_local = any(hasattr(problem, "window") for problem in problems)
+    is_local = any(hasattr(problem, "window") or problem.family == "interpolate" for problem in problems)
     return [INTEGERS] * case.exact + [NON_FINITE, UNEVEN] * is_local
