@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import struct
 from collections.abc import Callable, Hashable, Sequence
 from functools import partial
@@ -173,6 +174,12 @@ class Launcher:
             (place, library) for place, library in saved if library and library.version
         ]
 
+    def unwatched(self, writes: bool = False) -> Launcher:
+        """For a framework that watches the saved arrays itself. With `writes`, it is not told of those either."""
+        other = copy.copy(self)
+        other._watched, other._written = [], [] if writes else self._written
+        return other
+
     def run(self, objects: list[Any], arrays: list[Any], addresses: list[int]) -> Any:
         """`objects` are the arguments as given, and `arrays` as borrowed. All three lists are extended."""
         if self._hazards:
@@ -212,8 +219,8 @@ class Launcher:
         for place, library in self._watched:
             if (version := library.version(saved[place])) is not None:
                 stamps.append((place, library.version, version))
-            elif (copy := library.snapshot(saved[place])) is not saved[place]:
-                saved = (*saved[:place], copy, *saved[place + 1 :])
+            elif (kept := library.snapshot(saved[place])) is not saved[place]:
+                saved = (*saved[:place], kept, *saved[place + 1 :])
         return result, Saved(self._pullback, saved, stamps)
 
     def _packed(self, packing: Packing, arrays: list[Any], addresses: list[int], stream: int) -> int:
