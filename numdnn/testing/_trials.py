@@ -2,13 +2,14 @@
 
 Nothing outside an output's receptive field may move it by more than the rounding of the values inside, and it is
 NaN or infinite exactly where the definition is. An algorithm that mixes neighbours, or multiplies by zeros of its
-own, passes on ordinary values and fails on the last two trials here.
+own, passes on ordinary values and fails on the awkward ones here.
 """
 
 from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterable, Sequence
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -17,8 +18,8 @@ from .._numbers import FORMATS
 from ..backend import Problem
 from ._case import Case, Fill, whole
 
-_DATA = ("x", "dy")  # The operands that get the awkward values.
-_HUGE = 1e20  # Far above the rounding of ordinary values, and far below float32's largest.
+# The operands that get the awkward values. Each one's huge value swamps ordinary ones, and their product fits float32.
+_HUGE = {"x": 1e20, "dy": 1e15}
 _HEADROOM = 64  # For a weight or a scale to multiply a huge float16 by.
 
 
@@ -33,10 +34,10 @@ def _scatter(random: np.random.Generator, array: np.ndarray, values: Sequence[fl
     return array
 
 
-def _non_finite(name: str, dtype: str, fill: Fill) -> Fill:
-    if name not in _DATA or dtype not in FORMATS:
+def _holding(values: Sequence[float], name: str, dtype: str, fill: Fill) -> Fill:
+    if name not in _HUGE or dtype not in FORMATS:
         return fill
-    return lambda random, shape: _scatter(random, np.array(fill(random, shape)), [math.inf, math.nan, -math.inf])
+    return lambda random, shape: _scatter(random, np.array(fill(random, shape)), values)
 
 
 def _uneven(name: str, dtype: str, fill: Fill) -> Fill:
@@ -45,18 +46,24 @@ def _uneven(name: str, dtype: str, fill: Fill) -> Fill:
         array, starts = np.array(fill(random, shape)), [random.integers(size // 3 + 1) for size in shape[2:]]
         sides = (slice(start, start + size - size // 3) for start, size in zip(starts, shape[2:], strict=True))
         array[(slice(1), slice(None), *sides)[: len(shape)]] = 0
-        return _scatter(random, array, [min(_HUGE, FORMATS[dtype].largest / _HEADROOM)])
+        return _scatter(random, array, [min(_HUGE[name], FORMATS[dtype].largest / _HEADROOM)])
 
-    return with_patch if name in _DATA and dtype in FORMATS else fill
+    return with_patch if name in _HUGE and dtype in FORMATS else fill
 
 
 ORDINARY = Trial("", lambda name, dtype, fill: fill)
 INTEGERS = Trial("with small integers", lambda name, dtype, fill: whole(-2, 2))
-NON_FINITE = Trial("with NaN and infinities", _non_finite)
+NON_FINITE = Trial("with NaN and infinities", partial(_holding, [math.inf, math.nan, -math.inf]))
+NAN = Trial("with a NaN", partial(_holding, [math.nan]))
 UNEVEN = Trial("with a huge value and a patch of zeros", _uneven)
 
 
 def further_trials(case: Case, problems: Iterable[Problem]) -> list[Trial]:
     """Those after the ordinary one, for a case whose calls have these problems."""
-    is_local = any(hasattr(problem, "window") or problem.family == "interpolate" for problem in problems)
-    return [INTEGERS] * case.exact + [NON_FINITE, UNEVEN] * is_local
+    trials = [INTEGERS] * case.exact
+    for problem in problems:
+        if hasattr(problem, "window") or problem.family == "interpolate":
+            return [*trials, NON_FINITE, UNEVEN]
+        if hasattr(problem, "rstd"):  # A mean that is summed about an infinity is NaN, and may be.
+            return [*trials, NAN, UNEVEN]
+    return trials
