@@ -14,7 +14,9 @@ from ..backend import Problem, Tensor
 from .graph import Graph
 from .views import coincide, is_own, meet, translated
 
-Place = tuple[int, int]  # The stage, and the turn in it.
+Place = tuple[int, float]  # The stage, and the turn in it.
+
+_WEDGE = 2.0**-20  # Of a turn, for a node that a pass puts between two others.
 
 
 class Node:
@@ -74,6 +76,13 @@ class Draft:
         for tensor in node.writes:
             self._writers[tensor.buffer][node] = None
         return node
+
+    def add_before(self, problem: Problem, node: Node) -> Node:
+        """Nothing is checked."""
+        stage, turn = node.place
+        while (stage, turn) in self._nodes:
+            turn -= _WEDGE
+        return self.add(problem, node.options, (stage, turn))
 
     def remove(self, node: Node) -> None:
         del self._nodes[node.place]

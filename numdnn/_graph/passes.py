@@ -13,6 +13,7 @@ from .fusions import FUSIONS, apply_fusions
 from .graph import Graph
 from .layouts import choose_layouts
 from .maps import assembled, batch_maps, fuse_maps, restore_copies, results_of
+from .norms import NORM_FUSIONS
 from .views import is_own
 
 _OPTIONAL = ("dx", "dweight", "dbias", "dresidual", "indices")  # Results whose absence changes no other.
@@ -51,6 +52,7 @@ PASSES: list[Callable[[Draft], None]] = [
     read_in_place,  # A change of order may now be a plain copy.
     prune,
     partial(apply_fusions, table=FUSIONS),
+    partial(apply_fusions, table=NORM_FUSIONS),
     write_in_place,
     join_copies,
     read_in_place,

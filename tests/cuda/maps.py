@@ -82,7 +82,7 @@ def counters(count):
     return MapEach(expr=expr.operand(0, "int64") + 1, inputs=tensors, results=tensors)
 
 
-def run(device, problem, values):
+def run(device, problem, values, algorithm=None):
     """The results, from the inputs' values by name. Nothing else of any buffer may change."""
     tensors = problem.tensors
     hosts = {t.buffer: np.full(t.buffer.nbytes + GUARD, 0x55, np.uint8) for t in tensors.values()}
@@ -101,12 +101,14 @@ def run(device, problem, values):
         name: Tensor(t.shape, t.strides, t.dtype, t.alignment, False, numbers[t.buffer], t.offset)
         for name, t in tensors.items()
     }
-    plan = make_plan([Task(problem.with_tensors(named), Options(backend="cuda"))], device, range(len(hosts)))
+    plan = make_plan(
+        [Task(problem.with_tensors(named), Options(backend="cuda", algorithm=algorithm))], device, range(len(hosts))
+    )
     memories = [device.allocate(size, 0) for size in (*(host.size for host in hosts.values()), plan.workspace + 1)]
     for memory, host in zip(memories, hosts.values(), strict=False):
         device.copy(memory.address, host.ctypes.data, host.size, 0)
     device.run(plan.steps, [memory.address for memory in memories], 0)
-    names = [name for name in tensors if name.startswith("results")]
+    names = [name for name in tensors if problem.writes(name)]
     before, held = {buffer: host.copy() for buffer, host in hosts.items()}, {name: view(name).copy() for name in names}
     for memory, host in zip(memories, hosts.values(), strict=False):
         device.copy(host.ctypes.data, memory.address, host.size, 0)

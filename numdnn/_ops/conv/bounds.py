@@ -13,8 +13,8 @@ from .problems import Conv, ConvBackwardInput, ConvBackwardWeight
 
 
 def conv(problem: Conv, terms: Terms) -> Values:
-    doubts = terms.doubts("x", "bias", "residual") | {"weight": abs(terms.values["weight"])}
-    error = convolutions.before_activation(problem, doubts)
+    factors = {name: abs(terms.values[name]) for name in ("weight", "scales") if name in terms.values}
+    error = convolutions.before_activation(problem, terms.doubts("x", "bias", "residual") | factors)
     if problem.activation.kind == "identity":
         return {"y": error}
     return {"y": activated(problem.activation, convolutions.before_activation(problem, terms.values), error, terms)}

@@ -7,12 +7,12 @@ transposing them is a view. A bias is `(channels,)`, of the data's dtype or its 
 import itertools
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 from ...backend._rules import check_geometry, or_wider
 from ...backend.activations import IDENTITY, Activation
 from ...backend.problem import Problem
-from ...backend.tensor import FLOATS, Tensor
+from ...backend.tensor import FLOATS, Tensor, accumulator_dtype
 from ...backend.window import Window
 from ..elementwise.problems import Transform, Zero
 
@@ -21,7 +21,7 @@ _MOST_FILLS = 64  # With more phases that no tap reaches, all of `dx` is filled 
 
 @dataclass(frozen=True, kw_only=True)
 class Conv(Problem):
-    """`y = activation(conv(x, weight) + bias + residual)`, or `y +=` that. `y` may be exactly `residual`."""
+    """`y = activation(conv(x, weight) * scales + bias + residual)`, or `y +=` that. `y` may be exactly `residual`."""
 
     op = "conv"
     outputs = ("y",)
@@ -35,6 +35,7 @@ class Conv(Problem):
     activation: Activation = IDENTITY
     accumulate: bool = False
     precision: str = "default"  # Or "tf32", or "strict", which forbids Winograd.
+    scales: Tensor | None = field(default=None, metadata={"since": 2})  # Dense, and of the accumulator's dtype.
 
     @property
     def flops(self) -> int:
@@ -46,6 +47,7 @@ class Conv(Problem):
         self._expect("weight", None, [self.x.dtype])
         self._expect("y residual", self.y.shape, [self.x.dtype])
         self._expect("bias", self.y.shape[1:2], or_wider(self.x.dtype))
+        self._expect("scales", self.y.shape[1:2], [accumulator_dtype(self.x.dtype)], dense=True)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -19,7 +19,8 @@ def conv(problem: Conv, values: Values) -> Values:
 
 
 def before_activation(problem: Conv, values: Values) -> np.ndarray:
-    return sums_of(problem, values["x"], values["weight"]) + _bias(values) + values.get("residual", 0.0)
+    scales = per_channel(values.get("scales", np.ones(1)))
+    return sums_of(problem, values["x"], values["weight"]) * scales + _bias(values) + values.get("residual", 0.0)
 
 
 def sums_of(problem: Conv, x: np.ndarray, weight: np.ndarray) -> np.ndarray:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -100,21 +101,14 @@ def _forward(problem: Conv, patch: Patch, resident: int, plan: Planner) -> None:
 def _convolve(problem: Conv | ConvBackwardInput, patch: Patch, resident: int, plan: Planner) -> None:
     x, weight, y, window = Roles.of(problem)
     source, target = (y, x) if patch.transposed else (x, y)
-    residual, activation = getattr(problem, "residual", None), getattr(problem, "activation", IDENTITY)
+    activation = getattr(problem, "activation", IDENTITY)
     bias = problem.bias if problem.bias is None or problem.bias.is_dense() else plan.copy(problem.bias)
+    epilogue = Epilogue.of(x.dtype, replace(problem, bias=bias))
     geometry = patches_of(patch, window, source, target, _WAVES * resident * gpu_of(plan).multiprocessors)
-    options = (
-        x.dtype,
-        patch,
-        THREADS,
-        "identity" if activation == IDENTITY else activation.formula,
-        residual is not None or problem.accumulate,
-    )
+    formula = "identity" if activation == IDENTITY else activation.formula
+    options = x.dtype, patch, THREADS, formula, epilogue.is_scaled, epilogue.adds
     kernel = Kernel("conv.depthwise.convolve", options, THREADS, resident, 4 * window.taps * (WARP + 1) * patch.lanes)
-    steps, epilogue = (
-        (weight.strides[0], *weight.strides[4:]),
-        Epilogue.of(x.dtype, bias, residual, activation, problem.accumulate),
-    )
+    steps = weight.strides[0], *weight.strides[4:]
     launch(plan, kernel, geometry.sweep.blocks, source, weight, steps, target, geometry, epilogue)
 
 

@@ -15,7 +15,7 @@ from numdnn.backend import accumulator_dtype
 
 from ...language import WARP, Pointer, Registers, Vector, load, registers, store, unroll, vector, where, zeros
 from ...skeletons.epilogue.geometry import Epilogue
-from ...skeletons.epilogue.kernels import activation, finisher, per_channel
+from ...skeletons.epilogue.kernels import Factors, hook
 from ...skeletons.sweep.geometry import Sweep, ceil_div
 from ...skeletons.sweep.kernels import across_warp, add, share_of
 from ...skeletons.window.geometry import Patch, Patches
@@ -29,19 +29,15 @@ def filters_of_block(sweep: Sweep, lanes: int) -> tuple[int, int]:
     return first, min(lanes << sweep.shift, sweep.vectors * lanes - first)
 
 
-def convolve(dtype: str, patch: Patch, threads: int, formula: str, reads_output: bool) -> Callable[..., None]:
-    """The forward pass, or with a transposed patch the input gradient.
-
-    `reads_output` compiles in the residual and accumulation, whose tests would slow the common case.
-    """
+def convolve(dtype: str, patch: Patch, threads: int, formula: str, scaled: bool, adds: bool) -> Callable[..., None]:
+    """The forward pass, or with a transposed patch the input gradient."""
     wide, size, lanes = accumulator_dtype(dtype), patch.size, patch.lanes
     V, One = vector(wide, lanes), vector(wide)
     Taps, Outputs = registers(V, size, size), registers(V, patch.rows, patch.columns)
     pitch = (WARP + 1) * lanes  # Of a tap in shared memory; the padding spreads taps over the banks.
     rounds = ceil_div((1 if patch.unit_pixels else WARP * lanes) * size * size, threads)
     Held = registers(One, rounds)
-    read, activate = per_channel(dtype, lanes)[0], activation(formula, dtype).value
-    put_plainly, finish = putter(patch), finisher(dtype, lanes * (2 if patch.paired else 1), formula)
+    end, put_plainly = hook(dtype, lanes, lanes * (2 if patch.paired else 1), formula, scaled), putter(patch)
 
     @cuda.jit(device=True)
     def load_taps(taps: Registers, weight: Pointer, steps: tuple[int, int, int], g: Patches) -> None:
@@ -72,27 +68,28 @@ def convolve(dtype: str, patch: Patch, threads: int, formula: str, reads_output:
         outputs[p, q] += pixel * taps[r, s]
 
     @cuda.jit(device=True)
-    def put(target: tuple[Pointer, Epilogue], spot: Spot, value: Vector) -> None:
-        y, epilogue = target
-        if reads_output:
-            finish(y, spot.image + (spot.line + spot.along), value, epilogue, spot.inside)
+    def put(target: tuple[Pointer, Factors, Epilogue], spot: Spot, sums: Vector) -> None:
+        y, factors, epilogue = target
+        value = end.affine(sums, factors) if scaled else sums
+        if adds:
+            end.finish(y, spot.image + (spot.line + spot.along), value, epilogue, spot.inside)
         else:
-            put_plainly(y, spot, activate(value, epilogue.a, epilogue.b))
+            put_plainly(y, spot, end.activate(value, epilogue))
 
     locate, walk, write = locator(patch), walker(patch, fetcher(patch, V), meet), writer(patch, put)
 
     @cuda.jit
     def kernel(x: Pointer, weight: Pointer, steps: Any, y: Pointer, g: Patches, epilogue: Epilogue) -> None:
         share, taps, outputs = share_of(g.sweep, threads, lanes), zeros(Taps), zeros(Outputs)
-        bias = read(epilogue.bias, share.channel, 0.0)
+        factors = end.factors(epilogue, share.channel)
         load_taps(taps, weight, steps, g)
         for item in range(share.first, share.end, share.step):
             source, target = locate(g, item, share.channel)
             for p in unroll(patch.rows):
                 for q in unroll(patch.columns):
-                    outputs[p, q] = bias
+                    outputs[p, q] = zeros(V) if scaled else factors.bias
             walk(x, g.source, source, (outputs, taps))
-            write((y, epilogue), g.target, target, outputs)
+            write((y, factors, epilogue), g.target, target, outputs)
 
     return kernel
 

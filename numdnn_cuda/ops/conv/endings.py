@@ -31,7 +31,7 @@ def with_ending(plan: Planner, problem: Conv) -> Iterator[tuple[Conv, Any, Any]]
             yield q, Requantization.of(q), Scaling.of(q, _corrections(plan, q))
     else:
         with with_plain_epilogue(plan, problem) as p:
-            yield p, p.activation.formula, Epilogue.of(p.x.dtype, p.bias, p.residual, p.activation, p.accumulate)
+            yield p, p.activation.formula, Epilogue.of(p.x.dtype, p)
 
 
 def _without_padding(plan: Planner, problem: QuantizedConv) -> QuantizedConv:

@@ -131,8 +131,8 @@ def _slide(
     definition = _definition(roles, images[0])
     if transposed := abs(weight.strides[1]) < abs(weight.strides[2]):
         weight = weight.permute(0, 2, 1, 3, 4, 5)
-    adds = isinstance(epilogue.residual, Tensor) or epilogue.accumulate
-    variant = Variant(lanes_along(2, weight), transposed, gaps, gaps or weight.shape[1] < BLOCK, adds, formula)
+    ending = epilogue.is_scaled, epilogue.adds, formula
+    variant = Variant(lanes_along(2, weight), transposed, gaps, gaps or weight.shape[1] < BLOCK, *ending)
     kernel = _kernel("convolve", x.dtype, Forward(columns, weight.shape[1]), warps, variant)
     mosaic, count = _mosaic(x, *images, kernel, gpu_of(plan))
     filters = Filters(*(Long(weight.strides[axis]) for axis in (0, 1, 2, 4, 5)))
@@ -145,7 +145,7 @@ def _forward(problem: Conv, columns: int, warps: int, plan: Planner) -> None:
         with_plain_epilogue(plan, staged) as p,
     ):
         formula = "identity" if p.activation == IDENTITY else p.activation.formula
-        epilogue = Epilogue.of(p.x.dtype, p.bias, p.residual, p.activation, p.accumulate)
+        epilogue = Epilogue.of(p.x.dtype, p)
         _slide(plan, Roles.of(p), _images(Roles.of(p)), columns, warps, formula, epilogue)
 
 
@@ -155,7 +155,7 @@ def _backward_input(problem: ConvBackwardInput, columns: int, warps: int, plan: 
         dx, dy = _images(Roles.of(p))
         images = dy._replace(top=HALO - dx.top, left=HALO - dx.left), dx._replace(top=0, left=0)
         flipped = p.weight.permute(0, 2, 1, 3, 4, 5).slice(4, HALO, SIZE, -1).slice(5, HALO, SIZE, -1)
-        epilogue = Epilogue.of(p.dy.dtype, p.bias, accumulate=p.accumulate)
+        epilogue = Epilogue.of(p.dy.dtype, p)
         _slide(plan, Roles(p.dy, flipped, p.dx, p.window), images, columns, warps, "identity", epilogue)
 
 

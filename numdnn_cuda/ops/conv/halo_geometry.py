@@ -93,6 +93,7 @@ class Variant(NamedTuple):
     transposed: bool  # They lie along the filters, not the input channels.
     skips: bool  # Half the input's rows are gaps, which is worth a branch.
     mends: bool  # Zeros stand for those gaps, or for other groups' channels.
+    scaled: bool
     adds: bool  # There is a residual, or the output accumulates.
     formula: str
 

@@ -37,7 +37,7 @@ from ...skeletons.contraction.definition_geometry import Definition
 from ...skeletons.contraction.definition_kernels import Output, mender
 from ...skeletons.contraction.fragments import BLOCK, RUN
 from ...skeletons.epilogue.geometry import Epilogue
-from ...skeletons.epilogue.kernels import activation, finisher, per_channel
+from ...skeletons.epilogue.kernels import Factors, hook
 from .halo_geometry import HALO, RUNS, SIZE, SLAB, STAGES, TAPS, Filters, Forward, Gradient, Mosaic, Variant
 from .mosaic_kernels import (
     AHEAD,
@@ -94,17 +94,6 @@ def _table(dtype: str, tiling: Forward, variant: Variant) -> tuple[Callable[...,
     return fill_table, by_channel if variant.transposed else by_filter
 
 
-def _finisher(dtype: str, variant: Variant) -> Callable[..., None]:
-    """Adding what is absent would take a quarter of a row's instructions."""
-    activate = activation(variant.formula, dtype).value
-
-    @cuda.jit(device=True)
-    def finish(y: Pointer, offset: int, value: Vector, epilogue: Epilogue, inside: bool) -> None:
-        store(y + offset, activate(value, epilogue.a, epilogue.b), inside)
-
-    return finisher(dtype, RUN, variant.formula) if variant.adds else finish
-
-
 @cuda.jit(device=True)
 def _output(definition: Definition, state: tuple[Mosaic, Job, int], lane: int) -> Output:
     """Of the run that this thread writes in a row of the mosaic."""
@@ -117,7 +106,7 @@ def convolve(dtype: str, tiling: Forward, variant: Variant) -> Callable[..., Non
     """A warp keeps its filters and three rows of sums. A finished row turns in shared memory, into whole lines."""
     fill_table, fragment = _table(dtype, tiling, variant)
     Weights, Totals = registers(FRAGMENT, TAPS, tiling.steps), registers(ACCUMULATOR, SIZE)
-    read, finish, half = per_channel(dtype, RUN)[0], _finisher(dtype, variant), tiling.sums_half
+    end, half = hook(dtype, RUN, RUN, variant.formula, variant.scaled, variant.adds), tiling.sums_half
     mended = mender(RUN, _output if variant.mends else None)
 
     @cuda.jit(device=True)
@@ -140,12 +129,12 @@ def convolve(dtype: str, tiling: Forward, variant: Variant) -> Callable[..., Non
             store(corner + (k % 2 * BLOCK * half + k // 2 * 4), join(total[2 * k], total[2 * k + 1]))
 
     @cuda.jit(device=True)
-    def write(y: Pointer, sums: Pointer, bias: Vector, g: Mosaic, job: Job, row: int, ending: Any) -> None:
+    def write(y: Pointer, sums: Pointer, factors: Factors, g: Mosaic, job: Job, row: int, ending: Any) -> None:
         definition, epilogue = ending
         offset, inside = pixel_of(g, g.target, column_of(g, g.target, job, cuda.threadIdx.x), max(row, 0))
         run = sums + (cuda.threadIdx.x // RUNS * 2 * half + cuda.threadIdx.x % RUNS * 4)
         total, inside = join(load(Quad, run), load(Quad, run + half)), inside & (row >= job.first)
-        finish(y, offset, mended(total, definition, (g, job, row), inside) + bias, epilogue, inside)
+        end.finish(y, offset, end.affine(mended(total, definition, (g, job, row), inside), factors), epilogue, inside)
 
     @cuda.jit
     def kernel(
@@ -158,7 +147,7 @@ def convolve(dtype: str, tiling: Forward, variant: Variant) -> Callable[..., Non
         for k in range(AHEAD):
             fetch_inputs(shared + k * tiling.stage, x, g, job, tiling.threads, job.first + k)
             commit_copies()
-        bias = read(ending[1].bias, min(job.channel + cuda.threadIdx.x % RUNS * RUN, g.channels - RUN), 0.0)
+        factors = end.factors(ending[1], min(job.channel + cuda.threadIdx.x % RUNS * RUN, g.channels - RUN))
         await_table()
         cuda.syncthreads()
         for tap in unroll(TAPS):
@@ -171,7 +160,7 @@ def convolve(dtype: str, tiling: Forward, variant: Variant) -> Callable[..., Non
             cuda.syncthreads()  # This row and the last sums are here, and those before them have been read.
             fetch_inputs(shared + empty, x, g, job, tiling.threads, row + AHEAD)
             commit_copies()
-            write(y, sums + last, bias, g, job, row - SIZE, ending)
+            write(y, sums + last, factors, g, job, row - SIZE, ending)
             totals[2], totals[1], totals[0] = totals[1], totals[0], zeros(ACCUMULATOR)
             if has_row(g, g.source, row) | (not variant.skips):
                 multiply(totals, weights, shared + full)
@@ -180,7 +169,7 @@ def convolve(dtype: str, tiling: Forward, variant: Variant) -> Callable[..., Non
             full, empty = following(full, tiling.stage), full
         await_all()
         cuda.syncthreads()
-        write(y, sums + last, bias, g, job, job.end - 1, ending)
+        write(y, sums + last, factors, g, job, job.end - 1, ending)
 
     return kernel
 

@@ -28,6 +28,10 @@ def build(problem: AnyPass, plan: Planner) -> None:
     is_in_use = problem.accumulate or residual is not None  # The target may be the residual.
     sums = plan.scratch(target.shape, target.dtype, target.order) if is_in_use else target
     launch_plainly(plan, f"conv.plain.{name}", sums, source, problem.weight, sums, problem.window)
+    if scales := getattr(problem, "scales", None):
+        factors = Tensors([sums, scales.reshape(scales.size, 1, 1, 1).broadcast(sums.shape)])
+        product = expr.operand(0, sums.dtype) * expr.operand(1, sums.dtype)
+        plan.run(Map(inputs=factors, results=Tensors([sums]), expr=product))
     bias = problem.bias and problem.bias.reshape(problem.bias.size, 1, 1, 1).broadcast(sums.shape)
     for term in filter(None, (bias, residual)):
         plan.run(Transform(x=term, y=sums, accumulate=True))

@@ -16,9 +16,9 @@ from numdnn.backend import accumulator_dtype
 
 from ...language import Pointer, Registers, load, registers, store, unroll, vector, within, zeros
 from ...skeletons.epilogue.geometry import Epilogue
-from ...skeletons.epilogue.kernels import finisher, per_channel
+from ...skeletons.epilogue.kernels import hook
 from ...skeletons.epilogue.quantized_geometry import Requantization, Scaling, sum_dtype
-from ...skeletons.epilogue.quantized_kernels import Terms, requantizer, terms_reader
+from ...skeletons.epilogue.quantized_kernels import requantizer, terms_reader
 from ...skeletons.sweep.kernels import reducer, share_in, share_of
 from ...skeletons.window.geometry import Axis, Filters, Volume
 from ...skeletons.window.volume_kernels import output_offset, position_of
@@ -41,18 +41,22 @@ def _line_loader(V: Any, count: int) -> Callable[..., None]:
 
 
 def _ending(dtype: str, lanes: int, formula: str | Requantization) -> tuple[Callable[..., Any], Callable[..., None]]:
-    """`begin` gives what a sum starts from, and what `finish` then needs."""
-    if isinstance(formula, str):
-        read = per_channel(dtype, lanes)[0]
-        begin = cuda.jit(lambda epilogue, channel: (read(epilogue.bias, channel, 0.0), epilogue), device=True)
-        return begin, finisher(dtype, lanes, formula)
-    V, read_terms, requantize = vector("int32", lanes), terms_reader(lanes), requantizer(formula)
+    """`begin(epilogue, channel)` gives the terms that `finish` needs."""
+    if isinstance(formula, Requantization):
+        requantize = requantizer(formula)
+
+        @cuda.jit(device=True)
+        def finish_bytes(y: Pointer, offset: int, sums: Any, terms: Any, scaling: Scaling, inside: bool) -> None:
+            store(y + offset, requantize(sums, terms, scaling), inside)
+
+        return terms_reader(lanes), finish_bytes
+    end = hook(dtype, lanes, lanes, formula)
 
     @cuda.jit(device=True)
-    def finish(y: Pointer, offset: int, sums: Any, state: tuple[Terms, Scaling], inside: bool) -> None:
-        store(y + offset, requantize(sums, state[0], state[1]), inside)
+    def finish(y: Pointer, offset: int, sums: Any, terms: Any, epilogue: Epilogue, inside: bool) -> None:
+        end.finish(y, offset, end.affine(sums, terms), epilogue, inside)
 
-    return cuda.jit(lambda scaling, channel: (zeros(V), (read_terms(scaling, channel), scaling)), device=True), finish
+    return end.factors, finish
 
 
 def convolve(dtype: str, lanes: int, length: int, chunk: int, threads: int, formula: Any) -> Callable[..., None]:
@@ -77,11 +81,11 @@ def convolve(dtype: str, lanes: int, length: int, chunk: int, threads: int, form
         share, totals = share_of(g.sweep, threads, lanes), zeros(Strip)
         outer, middle, inner = g.axes
         group, member = divmod(share.channel, filters.outputs)
-        start, state = begin(epilogue, share.channel)
+        terms = begin(epilogue, share.channel)
         for item in range(share.first, share.end, share.step):
             at = position_of(g, item, length)
             for q in unroll(length):
-                totals[q] = start
+                totals[q] = zeros(V)
             for k in range(filters.inputs):
                 plane = x + at.image * g.input_image + (group * filters.inputs + k) * g.input_channel
                 taps = weight + group * filters.group_step + member * filters.output_step + k * filters.input_step
@@ -95,7 +99,7 @@ def convolve(dtype: str, lanes: int, length: int, chunk: int, threads: int, form
                         )
             offset = output_offset(g, at, share.channel)
             for q in unroll(length):
-                finish(y, offset + q * middle.output_step, totals[q], state, at.middle + q < middle.outputs)
+                finish(y, offset + q * middle.output_step, totals[q], terms, epilogue, at.middle + q < middle.outputs)
 
     return kernel
 

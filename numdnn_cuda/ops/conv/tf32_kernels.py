@@ -28,7 +28,7 @@ from ...skeletons.contraction.pipeline_kernels import (
     window_producer,
 )
 from ...skeletons.epilogue.geometry import Epilogue
-from ...skeletons.epilogue.kernels import activation
+from ...skeletons.epilogue.kernels import hook
 from ...tensor_map import PANEL
 
 _ONE = vector("float32")
@@ -46,7 +46,7 @@ def _read(row: Pointer, step: int, column: int, room: int) -> tuple[Vector, Vect
 
 def convolve(tile: Tile, paired: bool, formula: str) -> Callable[..., None]:
     """Rows are output pixels and columns are filters. If `paired`, the result's channels are adjacent."""
-    groups, blocks, activate = tile.rows // PANEL, tile.columns // BLOCK, activation(formula, "float32").value
+    groups, blocks, end = tile.rows // PANEL, tile.columns // BLOCK, hook("float32", 1, 1, formula)
     Totals, ring = registers(ACCUMULATOR, blocks), pipeline("float32", tile, False, False, no_errand, TF32_DEPTH)
     produce = window_producer(ring, tile, False, TF32_DEPTH)
 
@@ -66,6 +66,10 @@ def convolve(tile: Tile, paired: bool, formula: str) -> Callable[..., None]:
         lower = place_of(y.rows, pixel + 8, pixels).offset + int64(channel) * step
         upper_room, lower_room = room if pixel < pixels else 0, room if pixel + 8 < pixels else 0
 
+        if epilogue.scales.wide:
+            for block in unroll(blocks):
+                near, far = _read(epilogue.scales.wide + channel, 1, block * BLOCK, room)
+                totals[block] *= join(near, near, far, far)
         if epilogue.bias.wide:
             for block in unroll(blocks):
                 near, far = _read(epilogue.bias.wide + channel, 1, block * BLOCK, room)
@@ -76,7 +80,7 @@ def convolve(tile: Tile, paired: bool, formula: str) -> Callable[..., None]:
                 below = _read(epilogue.residual + lower, step, block * BLOCK, lower_room)
                 totals[block] += join(above[0], below[0], above[1], below[1])
         for block in unroll(blocks):
-            values = activate(totals[block], epilogue.a, epilogue.b)
+            values = end.activate(totals[block], epilogue)
             for half in unroll(2):
                 column, lane = block * BLOCK + half * 8, half * 4
                 write(y.data + upper, step, column, upper_room, values[lane], values[lane + 1])

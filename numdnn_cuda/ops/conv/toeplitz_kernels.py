@@ -38,7 +38,7 @@ from ...skeletons.contraction.definition_geometry import Definition
 from ...skeletons.contraction.definition_kernels import Output, mender
 from ...skeletons.contraction.fragments import BLOCK, RUN
 from ...skeletons.epilogue.geometry import Epilogue
-from ...skeletons.epilogue.kernels import finisher, per_channel
+from ...skeletons.epilogue.kernels import hook
 from ...skeletons.sweep.geometry import ceil_div
 from ...skeletons.window.geometry import Plane
 from .toeplitz_geometry import STRIPES, Forward, Gradient, Layout, Tiles
@@ -175,7 +175,7 @@ def convolve(dtype: str, tiling: Forward, formula: str) -> Callable[..., None]:
     tall, columns, height, steps, lanes = tiling
     inputs, (fill_table, band) = _stage(dtype, tiling.inputs, lanes, tiling.threads), _bands(dtype, tiling)
     Totals, Bands, V = registers(Accumulator, tall), registers(FRAGMENT, height), vector("float32", lanes)
-    read, finish = per_channel(dtype, 1)[0], finisher(dtype, lanes, formula)
+    end = hook(dtype, 1, lanes, formula)
     mended = mender(lanes, _output)
 
     @cuda.jit(device=True)
@@ -209,7 +209,7 @@ def convolve(dtype: str, tiling: Forward, formula: str) -> Callable[..., None]:
         shared = cuda.shared.array(0, dtype)
         table, sums = shared + tiling.inputs.size, cuda.shared.array(0, "float32") + tiling.sums_start
         fetch(x, g, channel, part)
-        bias = read(epilogue.bias, channel, 0.0)
+        factors = end.factors(epilogue, channel)
         fill_table(table, (weight + channel * g.taps.channel, g))
         for tile in range(part, g.total, g.parts.value):
             await_all()
@@ -224,7 +224,7 @@ def convolve(dtype: str, tiling: Forward, formula: str) -> Callable[..., None]:
                 offset, inside = pixel_of(g.target, at, index // columns, index % columns)
                 total = load(V, sums + (index // (tall * columns) * tiling.sums_step + index % (tall * columns)))
                 first = Corner(at.image, channel, at.row + index // columns, at.column + index % columns)
-                finish(y, offset, mended(total, definition, first, inside) + bias, epilogue, inside)
+                end.finish(y, offset, end.affine(mended(total, definition, first, inside), factors), epilogue, inside)
 
     return kernel
 

@@ -214,8 +214,8 @@ def _convolve(problem: Conv, tiling: Tiling, members: int, plan: Planner) -> Non
             Divisor.of(across),
             filters,
             Definition.of(*roles, members) if members > 1 else (),
-            Epilogue.of(dtype, p.bias, p.residual, p.activation),
-            p.bias is None and p.residual is None and p.activation == IDENTITY,
+            Epilogue.of(dtype, p),
+            not (p.scales or p.bias or p.residual) and p.activation == IDENTITY,
         )
 
 

@@ -12,7 +12,7 @@ from typing import NamedTuple
 from numba import cuda, int32, int64
 
 from ...arguments import Divisor
-from ...language import WARP, Pointer, Registers, join, load, recast, registers, store, unroll, vector, zeros
+from ...language import WARP, Pointer, Registers, Vector, join, load, recast, registers, store, unroll, vector, zeros
 from ...language.hopper import (
     WARPGROUP,
     await_stores,
@@ -45,7 +45,7 @@ from ...skeletons.contraction.pipeline_kernels import (
     window_producer,
 )
 from ...skeletons.epilogue.geometry import Epilogue
-from ...skeletons.epilogue.kernels import activation, per_channel
+from ...skeletons.epilogue.kernels import Factors, hook
 from ...skeletons.sweep.geometry import ceil_div
 from ...tensor_map import PANEL
 
@@ -77,9 +77,9 @@ def convolve(dtype: str, tile: Tile, filters_transposed: bool, formula: str, bun
     gradient finds them. A `bundled` weight is padded with zeros, so its sums are mended.
     """
     groups, panels, blocks = tile.rows // PANEL, tile.columns // PANEL, tile.columns // BLOCK
-    Totals, Pair, activate = registers(ACCUMULATOR, blocks), vector("float32", 2), activation(formula, dtype).value
+    Totals, Quad, end = registers(ACCUMULATOR, blocks), vector("float32", 4), hook(dtype, 1, 1, formula)
     layout, rounds = HalfLayout.of(tile), ceil_div(tile.columns, WARPGROUP)
-    Biases, read = registers(vector("float32"), rounds), per_channel(dtype, 1)[0]
+    Pairs = registers(vector("float32", 2), rounds)
     mended = mender(ACCUMULATOR.lanes, _output if bundled else None)
 
     @cuda.jit(device=True)
@@ -102,14 +102,20 @@ def convolve(dtype: str, tile: Tile, filters_transposed: bool, formula: str, bun
         return outgoing + (block // 4 * SQUARE + row * PANEL + run * 8)
 
     @cuda.jit(device=True)
-    def finish(outgoing: Pointer, totals: Registers, biases: Pointer, has_residual: bool, epilogue: Epilogue) -> None:
+    def spread(near: Vector, far: Vector, lane: int) -> Vector:
+        """One of the two factors, for each lane of an accumulator."""
+        left, right = join(near[lane], near[lane + 2]), join(far[lane], far[lane + 2])
+        return join(left, left, right, right)
+
+    @cuda.jit(device=True)
+    def finish(outgoing: Pointer, totals: Registers, table: Pointer, has_residual: bool, epilogue: Epilogue) -> None:
         for block in unroll(blocks):
-            mine = biases + block * BLOCK + first_column()
-            near, far = load(Pair, mine), load(Pair, mine + 8)
-            value = totals[block] + join(near, near, far, far)
+            mine = table + 2 * (block * BLOCK + first_column())
+            near, far = load(Quad, mine), load(Quad, mine + BLOCK)
+            value = end.affine(totals[block], Factors(spread(near, far, 0), spread(near, far, 1)))
             if has_residual:
                 value += load_accumulator(place(outgoing, block))
-            store_accumulator(place(outgoing, block), activate(value, epilogue.a, epilogue.b))
+            store_accumulator(place(outgoing, block), end.activate(value, epilogue))
 
     @cuda.jit(device=True)
     def send(outgoing: Pointer, y: Pixels, g: Sliding, pixel: int, column: int) -> None:
@@ -140,7 +146,7 @@ def convolve(dtype: str, tile: Tile, filters_transposed: bool, formula: str, bun
         group, thread = cuda.threadIdx.x // WARPGROUP, cuda.threadIdx.x % WARPGROUP
         shared = cuda.shared.array(0, dtype)
         outgoing = shared + layout.outgoing + group * panels * SQUARE
-        biases = recast("float32", shared + layout.biases) + group * tile.columns
+        table = recast("float32", shared + layout.factors) + 2 * group * tile.columns
         arrived = recast("int64", shared + layout.arrived) + group
         if cuda.threadIdx.x == WARP:  # In group 0, beside the warp that opens the ring.
             for other in unroll(groups):
@@ -152,12 +158,13 @@ def convolve(dtype: str, tile: Tile, filters_transposed: bool, formula: str, bun
                 produce(x, weight, taps, g, tiles, across)
             return
 
-        turn, parity, has_residual, bias = Turn(0, 0), 0, bool(epilogue.residual), zeros(Biases)
+        turn, parity, has_residual, factors = Turn(0, 0), 0, bool(epilogue.residual), zeros(Pairs)
         for index in range(cuda.blockIdx.x, tiles, cuda.gridDim.x):
             down, aside = divmod(index, across)
             pixel, column, totals = down * tile.rows + group * PANEL, aside * tile.columns, zeros(Totals)
             for k in unroll(rounds):
-                bias[k] = read(epilogue.bias, min(column + k * WARPGROUP + thread, filters - 1), 0.0)
+                scale, bias = end.factors(epilogue, min(column + k * WARPGROUP + thread, filters - 1))
+                factors[k] = join(scale, bias)
             errand = _Errand(residual, has_residual, g, outgoing, arrived, pixel, column)
             turn = ring.drain(totals, turn, g.size[0] * g.size[1] * g.panels, errand)
             for block in unroll(blocks):
@@ -165,7 +172,7 @@ def convolve(dtype: str, tile: Tile, filters_transposed: bool, formula: str, bun
 
             for k in unroll(rounds):
                 if k * WARPGROUP + thread < tile.columns:
-                    store(biases + k * WARPGROUP + thread, bias[k])
+                    store(table + 2 * (k * WARPGROUP + thread), factors[k])
             if thread == 0:
                 await_stores()
             warpgroup_barrier(group + 1)
@@ -176,7 +183,7 @@ def convolve(dtype: str, tile: Tile, filters_transposed: bool, formula: str, bun
                 for block in unroll(blocks):
                     store_accumulator(place(outgoing, block), totals[block])
             else:
-                finish(outgoing, totals, biases, has_residual, epilogue)
+                finish(outgoing, totals, table, has_residual, epilogue)
             publish()
             warpgroup_barrier(group + 1)
             if thread == 0:

@@ -59,7 +59,7 @@ def _forward(problem: BatchNorm, whole: bool, plan: Planner) -> None:
             _gather_statistics(plan, p.x, view, items, statistics)
         phase = "running" if not p.training else "whole" if whole else "map"
         kernel = view.kernel("norm.forward", phase, p.activation.formula, threads=threads, resident=resident)
-        epilogue = Epilogue.of(dtype, p.bias, p.residual, p.activation)
+        epilogue = Epilogue.of(dtype, p)
         launch(plan, kernel, items.sweep.blocks, p.x, p.y, items, statistics, PerChannel.of(p.weight, dtype), epilogue)
 
 

@@ -14,7 +14,7 @@ from numba import cuda, int32, int64
 from ...language import Pointer, Registers, Vector, load, registers, scalar, store, unroll, vector, within, zeros
 from ...language.memory import advanced
 from ..epilogue.geometry import Epilogue
-from ..epilogue.kernels import activation, finisher, per_channel
+from ..epilogue.kernels import Factors, hook
 from ..epilogue.quantized_geometry import Requantization, Scaling, sum_dtype
 from ..epilogue.quantized_kernels import Terms, requantizer, terms_reader
 from .definition_geometry import Definition
@@ -117,29 +117,26 @@ class _Ending(NamedTuple):
 
 
 def _float_ending(dtype: str, lanes: int, formula: str) -> _Ending:
-    V, read_columns, read_row = vector(sum_dtype(dtype), lanes), per_channel(dtype, lanes)[0], per_channel(dtype, 1)[0]
-    activate, add_and_finish = activation(formula, dtype).value, finisher(dtype, lanes, formula)
+    V, columns, rows = (
+        vector(sum_dtype(dtype), lanes),
+        hook(dtype, lanes, lanes, formula),
+        hook(dtype, 1, lanes, formula),
+    )
 
     @cuda.jit(device=True)
-    def begin(epilogue: Epilogue, grid: Grid, column: int) -> Vector:
-        bias = zeros(V)
-        if not grid.bias_by_row:
-            bias = read_columns(epilogue.bias, column, 0.0)
-        return bias
+    def begin(epilogue: Epilogue, grid: Grid, column: int) -> Factors:
+        return Factors(zeros(V), zeros(V)) if grid.bias_by_row else columns.factors(epilogue, column)
 
     @cuda.jit(device=True)
-    def adjust(sums: Vector, bias: Vector, epilogue: Epilogue, grid: Grid, row: int) -> Vector:
-        value = sums + bias
-        if grid.bias_by_row:
-            value += read_row(epilogue.bias, row, 0.0)
-        return value
+    def adjust(sums: Vector, mine: Factors, epilogue: Epilogue, grid: Grid, row: int) -> Vector:
+        return rows.affine(sums, rows.factors(epilogue, row)) if grid.bias_by_row else columns.affine(sums, mine)
 
     @cuda.jit(device=True)
     def finish(y: Pointer, offset: int, value: Vector, epilogue: Epilogue) -> None:
         if bool(epilogue.residual) | epilogue.accumulate:
-            add_and_finish(y, offset, value, epilogue, True)
+            columns.finish(y, offset, value, epilogue, True)
         else:  # A third of the instructions, which are what bounds a shallow product.
-            store(y + offset, activate(value, epilogue.a, epilogue.b))
+            store(y + offset, columns.activate(value, epilogue))
 
     return _Ending(begin, adjust, finish)
 
@@ -177,7 +174,7 @@ def tile_writer(
     wide, pitch = sum_dtype(dtype), tile.columns + RESULT_PADDING
     V, Offset, across = vector(wide, lanes), vector("int64"), tile.columns // lanes
     begin, adjust, finish = (
-        _float_ending(dtype, lanes, formula) if isinstance(formula, str) else _integer_ending(lanes, formula)
+        _integer_ending(lanes, formula) if isinstance(formula, Requantization) else _float_ending(dtype, lanes, formula)
     )
     table = tile.rows * pitch // 2
     mended = mender(lanes, _output if bundled else None)

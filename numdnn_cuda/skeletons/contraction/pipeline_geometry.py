@@ -21,16 +21,16 @@ class HalfLayout(NamedTuple):
     """After the ring come three arrays, each with a part for every warpgroup. Their offsets are in halves."""
 
     outgoing: int  # The results, in panels.
-    biases: int  # A float32 for each column.
+    factors: int  # Two float32 for each column: its scale and its bias.
     arrived: int  # The int64 barrier of the residual.
     nbytes: int
 
     @classmethod
     def of(cls, tile: Tile) -> HalfLayout:
         groups, outgoing = tile.rows // PANEL, ring_size(tile)
-        biases = outgoing + tile.rows * tile.columns
-        arrived = biases + 2 * groups * tile.columns
-        return cls(outgoing, biases, arrived, 2 * arrived + 8 * groups)
+        factors = outgoing + tile.rows * tile.columns
+        arrived = factors + 4 * groups * tile.columns
+        return cls(outgoing, factors, arrived, 2 * arrived + 8 * groups)
 
 
 class ByteLayout(NamedTuple):

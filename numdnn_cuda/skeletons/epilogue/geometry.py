@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any, NamedTuple
 
-from numdnn.backend import IDENTITY, Activation, Tensor, accumulator_dtype
+from numdnn.backend import IDENTITY, Problem, Tensor, accumulator_dtype
 
 from ...arguments import Null, optional, real
 
@@ -24,6 +24,9 @@ class PerChannel(NamedTuple):
 
 
 class Epilogue(NamedTuple):
+    """`activation(sums * scales + bias + residual)`, which is stored or accumulated."""
+
+    scales: PerChannel
     bias: PerChannel
     residual: Any  # Laid out as the output.
     a: float  # The activation's run-time arguments.
@@ -31,13 +34,17 @@ class Epilogue(NamedTuple):
     accumulate: bool
 
     @classmethod
-    def of(
-        cls,
-        dtype: str,
-        bias: Tensor | None = None,
-        residual: Tensor | None = None,
-        activation: Activation = IDENTITY,
-        accumulate: bool = False,
-    ) -> Epilogue:
-        a, b = (real(value, dtype) for value in activation.arguments)
-        return cls(PerChannel.of(bias, dtype), optional(residual, dtype), a, b, accumulate)
+    def of(cls, dtype: str, problem: Problem | None = None) -> Epilogue:
+        """Of those fields that the problem has."""
+        scales, bias, residual = (getattr(problem, name, None) for name in ("scales", "bias", "residual"))
+        a, b = (real(value, dtype) for value in getattr(problem, "activation", IDENTITY).arguments)
+        terms = PerChannel.of(scales, dtype), PerChannel.of(bias, dtype)
+        return cls(*terms, optional(residual, dtype), a, b, getattr(problem, "accumulate", False))
+
+    @property
+    def is_scaled(self) -> bool:
+        return isinstance(self.scales.wide, Tensor)
+
+    @property
+    def adds(self) -> bool:
+        return isinstance(self.residual, Tensor) or self.accumulate

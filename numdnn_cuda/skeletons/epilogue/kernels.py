@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 from numba import cuda
 
@@ -68,15 +68,57 @@ def per_channel(dtype: str, lanes: int) -> tuple[Callable[..., Any], Callable[..
     return read, write
 
 
+class Factors(NamedTuple):
+    """An epilogue's values for some channels."""
+
+    scale: Vector
+    bias: Vector
+
+
+class Hook(NamedTuple):
+    """The steps of an epilogue. A kernel calls them in turn, wherever it keeps its sums."""
+
+    factors: Callable[[Epilogue, int], Factors]  # From a channel on.
+    affine: Callable[[Vector, Factors], Vector]
+    activate: Callable[[Vector, Epilogue], Vector]  # For a kernel that fetches its own residual, and stores.
+    finish: Callable[
+        [Pointer, int, Vector, Epilogue, bool], None
+    ]  # (y, offset, value, epilogue, inside) does all that.
+
+
 @functools.cache
-def finisher(dtype: str, lanes: int, name: str) -> Callable[..., None]:
-    """Makes `finish(y, offset, value, epilogue, inside)`, for a value that already has its bias."""
-    V, activate = vector(accumulator_dtype(dtype), lanes), activation(name, dtype).value
+def hook(dtype: str, channels: int, lanes: int, name: str, scaled: bool = True, adds: bool = True) -> Hook:
+    """For vectors of `lanes` results, of so many `channels`.
+
+    A kernel that is short of registers compiles in whether there are scales, and whether it `adds` a residual or its
+    output. The others find out as they run.
+    """
+    V, read, value_of = (
+        vector(accumulator_dtype(dtype), lanes),
+        per_channel(dtype, channels)[0],
+        activation(name, dtype)[0],
+    )
+
+    @cuda.jit(device=True)
+    def factors(epilogue: Epilogue, channel: int) -> Factors:
+        bias = read(epilogue.bias, channel, 0.0)
+        return Factors(read(epilogue.scales, channel, 1.0) if scaled else bias, bias)
+
+    @cuda.jit(device=True)
+    def affine(sums: Vector, mine: Factors) -> Vector:
+        return sums * mine.scale + mine.bias if scaled else sums + mine.bias
+
+    @cuda.jit(device=True)
+    def activate(value: Vector, epilogue: Epilogue) -> Vector:
+        return value_of(value, epilogue.a, epilogue.b)
 
     @cuda.jit(device=True)
     def finish(y: Pointer, offset: int, value: Vector, epilogue: Epilogue, inside: bool) -> None:
-        residual = load(V, epilogue.residual + offset, inside & bool(epilogue.residual))
-        previous = load(V, y + offset, inside & epilogue.accumulate)
-        store(y + offset, activate(value + residual, epilogue.a, epilogue.b) + previous, inside)
+        if adds:
+            residual = load(V, epilogue.residual + offset, inside & bool(epilogue.residual))
+            previous = load(V, y + offset, inside & epilogue.accumulate)
+            store(y + offset, activate(value + residual, epilogue) + previous, inside)
+        else:
+            store(y + offset, activate(value, epilogue), inside)
 
-    return finish
+    return Hook(factors, affine, activate, finish)
