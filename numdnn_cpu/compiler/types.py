@@ -79,7 +79,8 @@ register_model(PointerType)(lambda dmm, t: models.PrimitiveModel(dmm, t, ir.Arra
 register_model(GeometryType)(lambda dmm, t: models.PrimitiveModel(dmm, t, I64.as_pointer()))
 
 
-unpack = cgutils.unpack_tuple
+pack, unpack = cgutils.pack_array, cgutils.unpack_tuple
+variable = cgutils.alloca_once_value  # The address of a new one, with its first value.
 
 
 def first_element(

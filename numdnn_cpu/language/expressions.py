@@ -9,13 +9,25 @@ from typing import Any
 
 from llvmlite import ir
 from numba import types
-from numba.core import cgutils
 
 from numdnn.backend import FLOATS, Expr, evaluate
 
 from ..compiler.conversions import convert
 from ..compiler.fields import constant_word
-from ..compiler.types import ELEMENTS, F64, I64, Builder, Definition, Tile, constant, kernel_function, spread, unpack
+from ..compiler.types import (
+    ELEMENTS,
+    F64,
+    I64,
+    Builder,
+    Definition,
+    Tile,
+    constant,
+    kernel_function,
+    pack,
+    spread,
+    unpack,
+    variable,
+)
 from .arithmetic import CONTRACT, FORMATS, Values, comparison, exponential, intrinsic
 
 _ROUNDINGS = {"rint": "nearbyint", "floor": "floor", "ceil": "ceil", "trunc": "trunc"}
@@ -44,7 +56,7 @@ def evaluator(structure: Expr, tile: Tile, stacked: int = 0) -> Callable[..., An
             results = evaluate(structure, table | {"repeat": functools.partial(_repeat, b)}, given + known)
             if stacked:
                 results[-stacked:] = [[value for row in results[-stacked:] for value in row]]
-            return b.context.make_tuple(b, result, [cgutils.pack_array(b, values) for values in results])
+            return b.context.make_tuple(b, result, [pack(b, values) for values in results])
 
         return result, emit
 
@@ -120,7 +132,7 @@ def _instructions(b: Builder, lanes: int) -> dict[str, Callable[..., Any]]:
 
 
 def _repeat(b: Builder, term: Expr, values: Values, test: Callable[..., Values], body: Callable[..., Values]) -> Values:
-    state, mask = cgutils.alloca_once_value(b, cgutils.pack_array(b, values)), ir.IntType(values[0].type.count)
+    state, mask = variable(b, pack(b, values)), ir.IntType(values[0].type.count)
     check, again, done = (b.append_basic_block(name) for name in ("check", "again", "done"))
     b.branch(check)
     b.position_at_end(check)
@@ -128,7 +140,7 @@ def _repeat(b: Builder, term: Expr, values: Values, test: Callable[..., Values],
     lanes = b.bitcast(functools.reduce(b.or_, test(values)), mask)
     b.cbranch(b.icmp_unsigned("!=", lanes, mask(0)), again, done).set_weights([1, 99])
     b.position_at_end(again)
-    b.store(cgutils.pack_array(b, body(values)), state)
+    b.store(pack(b, body(values)), state)
     b.branch(check)
     b.position_at_end(done)
     return values

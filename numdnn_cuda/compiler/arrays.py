@@ -101,6 +101,14 @@ def element_address(b: Emitter, array: Value, index: Any) -> ir.Value:
     return _select(b, array, index)[0]
 
 
+def single_element(b: Emitter, array: Value, index: Any) -> ir.Value:
+    """Its address. The index must leave no axis."""
+    address, axes = _select(b, array, index)
+    if axes:
+        raise Mistake(f"one element of {array.type} takes {array.type.ndim} indices")
+    return address
+
+
 def get_item(b: Emitter, array: Value, index: Any) -> Value:
     """An element, or a view if axes are left. A half type reads as float32."""
     (address, axes), dtype = _select(b, array, index), array.type.dtype

@@ -13,8 +13,10 @@ from typing import Any
 from numba.core import types
 
 from . import arrays
+from .atomics import ATOMICS
 from .conversion import type_of
 from .emitter import Emitter, Primitive, primitive
+from .mathematics import FLOAT_OPERATORS
 from .operators import OPERATORS
 from .types import (
     DTYPES,
@@ -40,14 +42,14 @@ _SYMBOLS: dict[Any, str] = {
     operator.ne: "!=", operator.neg: "-", operator.pos: "+", operator.not_: "not", operator.invert: "~",
     bool: "bool", divmod: "divmod",
 }  # fmt: skip
-_DIVISIONS = (operator.floordiv, operator.mod, divmod)  # A vector's are unsigned, and a GPU has no exact fmod.
+_DIVISIONS = (operator.floordiv, operator.mod, divmod)  # A vector's are unsigned.
 _FUSIBLE = (operator.add, operator.sub, operator.mul)
 
 
 def _operator(function: Callable[..., Any], symbol: str) -> Primitive:
-    def emit(b: Emitter, *operands: Any) -> Value:
+    def emit(b: Emitter, *operands: Any) -> Any:
         divides, refusal = function in _DIVISIONS, Mistake(f"`{symbol}` does not take {described(operands)}")
-        if divides and not all(is_a(operand, types.Integer | types.Boolean) for operand in operands):
+        if divides and not all(map(is_scalar, operands)):
             raise refusal
         if any(is_a(operand, VectorType | PointerType) for operand in operands):
             return OPERATORS[function].emit(b, *operands)
@@ -57,6 +59,10 @@ def _operator(function: Callable[..., Any], symbol: str) -> Primitive:
         if (signature := b.frontend.signature(function, values)) is None:
             raise refusal
         values = [b.frontend.convert(b.builder, *pair) for pair in zip(values, signature.args, strict=True)]
+        if divides and is_a(values[0], types.Float):
+            if function is divmod:
+                return tuple(FLOAT_OPERATORS[part].emit(b, *values) for part in (operator.floordiv, operator.mod))
+            return FLOAT_OPERATORS[function].emit(b, *values)
         if function in _FUSIBLE and isinstance(signature.return_type, types.Float):  # As NVVM would fuse them.
             return OPERATORS[function].emit(b, *values)
         return b.frontend.lower(b.builder, function, signature, values)
@@ -75,9 +81,11 @@ def _whole_power(x: Any, exponent: int, one: Any) -> Any:
 
 @primitive
 def _power(b: Emitter, x: Value, exponent: Value) -> Value:
-    if not (is_scalar(x) and is_a(exponent, types.Integer)):
-        raise Mistake(f"`**` takes a number and an integer, not {described((x, exponent))}; use math.sqrt or math.exp")
+    if not (is_scalar(x) and is_scalar(exponent)):
+        raise Mistake(f"`**` takes numbers, not {described((x, exponent))}")
     kind = b.frontend.signature(operator.pow, [x, exponent]).return_type
+    if is_a(exponent, types.Float):
+        return FLOAT_OPERATORS[operator.pow].emit(b, *(b.frontend.convert(b.builder, v, kind) for v in (x, exponent)))
     base, one = (b.frontend.convert(b.builder, value, kind) for value in (x, Value(INT64, I64(1))))
     exponent = b.frontend.convert(b.builder, exponent, INT64)
     power = b.frontend.call(b.builder, _whole_power, [base, exponent, one])
@@ -211,4 +219,5 @@ ORDINARY: dict[Any, Primitive] = {
     **{dtype: _converter(dtype) for dtype in DTYPES},
     "cuda.shared.array": arrays.shared_array,
     "cuda.local.array": arrays.local_array,
+    **ATOMICS,
 }

@@ -165,18 +165,61 @@ def test_math(run, dtype):
             row[4], row[5], row[6], row[7] = math.log(v), math.log2(v), math.log1p(v), math.erf(v)
             row[8], row[9], row[10], row[11] = math.fabs(v), math.floor(v), math.ceil(v), math.trunc(v)
             row[12], row[13], row[14] = math.isnan(v), math.isinf(v), math.isfinite(v)
-            row[15], row[16] = math.copysign(2, v), max(v, float32(1))
+            row[15], row[16], row[17], row[18] = math.sin(v), math.cos(v), math.tan(v), math.pow(abs(v), float32(0.5))
+            row[19], row[20] = math.copysign(2, v), max(v, float32(1))
 
     limits = np.finfo(dtype)
     sizes = [0, limits.smallest_subnormal, limits.max, math.inf, math.nan, 1, 1 + limits.eps, 8, 0.25, 0.5]
     x = np.outer([1, -1], [*sizes, *np.geomspace(1e-9, 80, 200)]).ravel().astype(dtype)
-    run(kernel, 2, 32, x, y := np.zeros((17, x.size), dtype))
+    run(kernel, 2, 32, x, y := np.zeros((21, x.size), dtype))
     functions = [np.sqrt, np.exp, np.expm1, np.tanh, np.log, np.log2, np.log1p, np.vectorize(math.erf), np.fabs]
-    functions += [np.floor, np.ceil, np.trunc, np.isnan, np.isinf, np.isfinite]
+    functions += [np.floor, np.ceil, np.trunc, np.isnan, np.isinf, np.isfinite, np.sin, np.cos, np.tan]
+    functions += [lambda v: np.sqrt(abs(v))]
     for got, function in zip(y, [*functions, lambda v: np.copysign(2, v), lambda v: np.fmax(v, 1)], strict=True):
         with np.errstate(all="ignore"):
             wanted = function(x.astype(float)).astype(dtype)
         np.testing.assert_allclose(got, wanted, rtol=6 * limits.eps, atol=limits.tiny, err_msg=str(function))
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_floats_divide_as_in_python(run, dtype):
+    @cuda.jit
+    def kernel(pairs, y):
+        i = cuda.grid(1)
+        a, b = pairs[i, 0], pairs[i, 1]
+        y[0, i], y[1, i] = divmod(a, b)
+        y[2, i], y[3, i], y[4, i], y[5, i] = a // b, a % 3, math.fmod(a, b), a**b
+
+    pairs = np.array(list(itertools.product([-7.5, 0, 1, 6, 1e18], [-2, 0.1, 0, math.inf])), dtype)
+    run(kernel, 1, len(pairs), pairs, y := np.zeros((6, len(pairs)), dtype))
+    a, b = pairs.T
+    with np.errstate(all="ignore"):
+        np.testing.assert_array_equal(y[:5], [a // b, a % b, a // b, a % 3, np.fmod(a, b)])
+        np.testing.assert_allclose(y[5], a**b, rtol=6 * np.finfo(dtype).eps)
+
+
+@pytest.mark.parametrize(("whole", "real"), [(np.int32, np.float32), (np.int64, np.float64)])
+def test_atomics(run, whole, real):
+    @cuda.jit
+    def kernel(x, counts, sums, tickets):
+        i, mine = cuda.grid(1), cuda.shared.array(1, x.dtype)
+        mine[0] = 0
+        cuda.syncthreads()
+        tickets[i] = cuda.atomic.add(counts, 0, 1)
+        cuda.atomic.min(counts, 1, x[i])
+        cuda.atomic.or_(counts, 2, 1 << i % 5)
+        cuda.atomic.exch(counts, -1, 7)
+        cuda.atomic.sub(mine, 0, x[i])
+        cuda.atomic.max(sums, (0, i % 2), x[i])
+        cuda.atomic.min(sums[1], 0, math.nan if i == 3 else x[i])
+        cuda.syncthreads()
+        if cuda.threadIdx.x == 0:
+            cuda.atomic.add(sums, (1, 1), mine[0])
+
+    x = np.random.default_rng(0).permutation(128).astype(real) - 40
+    run(kernel, 2, 64, x, counts := np.zeros(4, whole), sums := np.zeros((2, 2), real), tickets := np.zeros(128))
+    assert counts.tolist() == [128, -40, 31, 7] and sorted(tickets) == list(range(128))
+    assert sums.tolist() == [[x[::2].max(), x[1::2].max()], [np.delete(x, 3).min(), -x.sum()]]
 
 
 SCALE = 2
