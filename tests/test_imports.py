@@ -145,6 +145,16 @@ def test_parts_keep_apart(part):
     assert found and not [(path, name) for path, name in found if re.match(RULES[part], name)]
 
 
+@pytest.mark.parametrize("package", ["numdnn_cpu", "numdnn_cuda"])
+def test_only_a_compiler_has_private_names_of_numba(package):
+    """A language writes its instructions with llvmlite's public builder."""
+    paths = [path for path in (ROOT / package).rglob("*.py") if path.parent.name != "compiler"]
+    found = {(path, name) for path in paths for name in imports(path) if name.startswith(("numba", "llvmlite"))}
+    found -= {(path, "llvmlite.ir") for path in paths if path.parent.name == "language"}
+    public = r"numba(\.(njit|cuda|types(\.\w+)?|u?int\d+|float\d+))?"
+    assert found and not [(path, name) for path, name in found if not re.fullmatch(public, name)]
+
+
 def test_the_reference_shares_no_formula_with_the_kernels():
     paths = [*ROOT.glob("numdnn/_ops/*/reference.py"), ROOT / "numdnn/_ops/elementwise/activations.py"]
     formulas = r"numdnn\.backend\.(formula|elementary|Elementary|activations)\b"
@@ -154,7 +164,8 @@ def test_the_reference_shares_no_formula_with_the_kernels():
 def test_an_op_loads_only_its_own_family_and_nothing_that_tests_it(python):
     loaded = python("import sys, numdnn; numdnn.softmax; print(*sys.modules)").split()
     assert sorted(name for name in loaded if re.fullmatch(r"numdnn\._ops\.\w+\.\w+", name)) == [
-        "numdnn._ops.elementwise.problems",  # Copies, which any call may need.
+        "numdnn._ops.elementwise.mapping",  # Copies and activations, which any call may need.
+        "numdnn._ops.elementwise.problems",
         "numdnn._ops.softmax.functions",
         "numdnn._ops.softmax.problems",
     ]

@@ -72,6 +72,11 @@ class Lowered(NamedTuple):
         """Emit a call. Kernels cannot raise, so the status is dropped."""
         return context.call_internal_no_propagate(builder, self.descriptor, self.signature, arguments)[1]
 
+    def inside(self, builder: Builder, arguments: Sequence[ir.Value]) -> ir.Value:
+        """The same from within another kernel function, which is then linked with this one."""
+        builder.context.add_linking_libs([self.library])
+        return self.call(builder.context, builder, arguments)
+
 
 class _Pipeline(compiler.CompilerBase):
     def define_pipelines(self) -> list[PassManager]:
@@ -144,9 +149,8 @@ def _callable(function: Dispatcher) -> Callable[..., Any]:
         lowered = lower(function, arguments, inlined)
 
         def emit(builder: Builder, *values: Any) -> ir.Value:
-            builder.context.add_linking_libs([lowered.library])
             packed = [cgutils.pack_array(builder, value) if isinstance(value, list) else value for value in values]
-            return lowered.call(builder.context, builder, packed)
+            return lowered.inside(builder, packed)
 
         return lowered.signature.return_type, emit
 

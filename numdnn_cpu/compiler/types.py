@@ -83,6 +83,10 @@ pack, unpack = cgutils.pack_array, cgutils.unpack_tuple
 variable = cgutils.alloca_once_value  # The address of a new one, with its first value.
 
 
+def make_tuple(builder: Builder, kind: types.Type, items: Sequence[ir.Value]) -> ir.Value:
+    return builder.context.make_tuple(builder, kind, items)
+
+
 def first_element(
     context: Any, builder: Builder, kind: types.Array, value: ir.Value, or_null: bool = False
 ) -> ir.Value:

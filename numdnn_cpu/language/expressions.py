@@ -23,6 +23,7 @@ from ..compiler.types import (
     Tile,
     constant,
     kernel_function,
+    make_tuple,
     pack,
     spread,
     unpack,
@@ -56,7 +57,7 @@ def evaluator(structure: Expr, tile: Tile, stacked: int = 0) -> Callable[..., An
             results = evaluate(structure, table | {"repeat": functools.partial(_repeat, b)}, given + known)
             if stacked:
                 results[-stacked:] = [[value for row in results[-stacked:] for value in row]]
-            return b.context.make_tuple(b, result, [pack(b, values) for values in results])
+            return make_tuple(b, result, [pack(b, values) for values in results])
 
         return result, emit
 

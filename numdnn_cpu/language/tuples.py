@@ -9,7 +9,7 @@ from llvmlite import ir
 from numba import types
 
 from ..compiler.lowering import lower
-from ..compiler.types import I64, Builder, Definition, kernel_function, pack, unpack
+from ..compiler.types import I64, Builder, Definition, kernel_function, make_tuple, pack, unpack
 
 
 def each(functions: Sequence[Any], zipped: int = 1) -> Callable[..., Any]:
@@ -25,11 +25,8 @@ def each(functions: Sequence[Any], zipped: int = 1) -> Callable[..., Any]:
         def emit(b: Builder, *values: Any) -> ir.Value:
             tuples = [unpack(b, value, len(kind)) for value, kind in zip(values[:zipped], kinds, strict=False)]
             shared = [pack(b, value) if isinstance(value, list) else value for value in values[zipped:]]
-            b.context.add_linking_libs([call.library for call in calls])
-            items = [
-                call.call(b.context, b, [I64(k), *(t[k] for t in tuples), *shared]) for k, call in enumerate(calls)
-            ]
-            return b.context.make_tuple(b, result, items)
+            items = [call.inside(b, [I64(k), *(t[k] for t in tuples), *shared]) for k, call in enumerate(calls)]
+            return make_tuple(b, result, items)
 
         return result, emit
 

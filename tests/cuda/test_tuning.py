@@ -109,7 +109,9 @@ def test_a_network_is_tuned_once_and_everything_is_given_back(graphs, capsys):
     rows = tune()
     assert {(row["source"], row["device"]) for row in rows} == {("timed", "Pretend, 20 SMs, sm_90a")}
     assert min(min(row["seconds"].values()) for row in rows) == 1e-6
-    assert not graphs.live and not graphs.library.blocks
+    pool = registry.device_named("cuda:0")._pool
+    pool.flush()  # Dropped memory waits for the next allocation.
+    assert list(graphs.live) == [pool._follower] and not graphs.library.blocks
     record._record_at.cache_clear()
     graphs.library.launches.clear()
     assert {row["source"] for row in tune()} == {"recorded"} and not graphs.library.launches
