@@ -13,7 +13,7 @@ from torch.fx import GraphModule, Node
 from torch.fx.node import map_arg
 from torch.utils._pytree import tree_leaves
 
-from ..._errors import ArgumentError, ArgumentTypeError, DeviceError, UnsupportedError
+from ..._errors import Error, UnsupportedError
 from ..._integration import Layout
 from ..._runtime.choosing import Offers, Task
 from ..._runtime.registry import device_named
@@ -26,7 +26,7 @@ from .sizes import SYMBOLIC, Sizes
 from .steps import Call, Slot, view
 from .traced import Traced, outputs_of, value_of
 
-_REFUSALS = (UnsupportedError, ArgumentError, ArgumentTypeError, DeviceError)
+_REFUSALS = (Error, TypeError, ValueError, OverflowError)  # The last three are Expr's, for types and numbers.
 _PURE = ("aten", "prims")
 
 
@@ -36,7 +36,7 @@ class Direction:
     def __init__(self, inputs: list[Slot]) -> None:
         self.inputs = inputs
         self.parts: list[Call | list[Task]] = []
-        self.results: list[Any] = []  # Slots, and constants.
+        self.results: list[Slot] = []
         self.left: list[tuple[str, str]] = []  # Each op that PyTorch runs, and why.
         self.lowered = 0  # How many others have work to do.
 
@@ -53,6 +53,7 @@ class Lowering:
         self._stage: list[Task] = []
         self._written: set[Hashable] = set()  # By that stage.
         self._offered: set[Problem] = set()
+        self.constants: dict[Slot, Any] = {}  # Among the results.
         self.homes: dict[Hashable, tuple[Slot, Layout]] = {}
         self.strides: dict[Slot, tuple[int, ...]] = {}  # Those that a view or a kernel relies on.
         self.objects: set[Slot] = set()  # Which autograd cannot save, or must not watch.
@@ -75,8 +76,13 @@ class Lowering:
             for gradient, primal in zip(results, self._traced.inputs, strict=False):
                 self._as_gradient(gradient, primal)
         self._close()
-        self._now.results = list(map_arg(results, self._given))
+        for result in map_arg(results, self._given):
+            self._now.results.append(result if type(result) is Slot else self._constant(result))
         return self._now
+
+    def _constant(self, value: Any) -> Slot:
+        self.constants[slot := self.slot()] = value
+        return slot
 
     def _admit(self, node: Node) -> Slot:
         self._slots[node] = slot = self.slot()
@@ -101,6 +107,7 @@ class Lowering:
         rule = RULES.get(node.target) or RULES.get(getattr(node.target, "overloadpacket", None))
         if rule is None:
             raise UnsupportedError(node.meta.get("numdnn_reason", "numdnn has no rule for it"))
+        require(not node.kwargs.get("pin_memory"), "its result is pinned")
         fakes = value_of(node) if isinstance(value_of(node), (tuple, list)) else [value_of(node)]
         results = [None if x is None else self._sizes.tensor(x) for x in fakes]
         site = Site(node, results, self._context)

@@ -24,6 +24,8 @@ from .steps import Call, Launch, Slot
 
 _FUSED = ("residual", "activation", "epilogue", "accumulate")
 
+_choose = partial(choose, tune=_tune)
+
 
 def planned(lowering: Lowering) -> list[list[Call | Launch]]:
     """The steps of each direction."""
@@ -48,8 +50,9 @@ def _launches(lowering: Lowering, stages: list[list[Task]]) -> list[list[Launch]
     pieces, blocks = placed(optimised(graph))
     slots: dict[Hashable, Slot] = {block: lowering.slot() for block in blocks}
     fresh = dict(lowering.homes.values()) | {slots[b]: Layout((n,), (1,), "uint8") for b, n in blocks.items()}
-    chooser = _chosen([task for stage in pieces for piece in stage for task in piece], device)
-    return [[_launch(piece, device, slots, fresh, chooser) for piece in stage if piece] for stage in pieces]
+    pieces = [[[_unforced(task, device) for task in piece] for piece in stage if piece] for stage in pieces]
+    _compile_together([piece for stage in pieces for piece in stage], device)
+    return [[_launch(piece, device, slots, fresh) for piece in stage] for stage in pieces]
 
 
 def _named(tasks: Iterable[Task]) -> tuple[list[Any], set[Any]]:
@@ -71,23 +74,20 @@ def _norm_parameters(stages: list[list[Task]]) -> set[Hashable]:
     return buffers - _named(tasks)[1]
 
 
-def _chosen(tasks: list[Task], device: Device) -> Any:
-    """A chooser for the tasks, once the kernels that any of them lacks have been compiled side by side."""
-    chooser = partial(choose, tune=_tune)
-    missing = [recipe for task in set(tasks) for recipe in missing_for(task, chooser(task[0], device, task[1]), device)]
+def _compile_together(pieces: list[list[Task]], device: Device) -> None:
+    """One plan's missing kernels compile side by side anyway. This has those of all the plans do so."""
+    tasks = dict.fromkeys(task for piece in pieces for task in piece) if pieces[1:] else {}
+    missing = [recipe for task in tasks for recipe in missing_for(task, _choose(task[0], device, task[1]), device)]
     if missing:
-        compile_missing(missing, tasks[0].options.threads)
-    return chooser
+        compile_missing(missing, pieces[0][0].options.threads)
 
 
-def _launch(
-    tasks: list[Task], device: Device, blocks: dict[Hashable, Slot], fresh: dict[Slot, Layout], chooser: Any
-) -> Launch:
+def _launch(tasks: list[Task], device: Device, blocks: dict[Hashable, Slot], fresh: dict[Slot, Layout]) -> Launch:
     """It takes from `fresh` the tensors that it is the first to name."""
     buffers, written = _named(tasks)
     buffers.sort(key=lambda buffer: blocks.get(buffer, buffer) in fresh)
     slots = [blocks.get(buffer, buffer) for buffer in buffers]
-    plan = make_plan([_unforced(task, device) for task in tasks], device, buffers, chooser)
+    plan = make_plan(tasks, device, buffers, _choose)
     own = {slot: fresh.pop(slot) for slot in slots if slot in fresh}
     launch = Launch(plan, device, slots, own, {blocks.get(buffer, buffer) for buffer in written})
     launch.problems += [_title(problem) for problem, _ in tasks]

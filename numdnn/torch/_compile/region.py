@@ -48,10 +48,10 @@ class Region:
 
     @_boxed
     def backward(self, inputs: list[Any]) -> list[Any]:
-        return inputs[0].program.backward(inputs)
+        return Program.backward(inputs)
 
     def _plan(self, settings: Settings, *values: int) -> Program:
-        traced, settings = self._traced, settings.resolved(self._fixed)
+        traced, settings = self._traced, settings.resolved(self._fixed, self._traced.device)
         sizes = Sizes(dict(zip(traced.symbols, values, strict=True)), traced.device)
         if traced.device.type == "cuda" and torch.cuda.is_current_stream_capturing():  # Nothing can be timed.
             settings = settings._replace(options=settings.options._replace(tune=False))

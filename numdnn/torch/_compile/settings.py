@@ -45,9 +45,9 @@ class Settings(NamedTuple):
         flags = torch._C._get_cudnn_benchmark(), precision("cuda", "conv"), precision("cuda", "matmul")
         return cls(current.options, torch.get_num_threads(), *flags)
 
-    def resolved(self, fixed: Mapping[str, Any]) -> Settings:
+    def resolved(self, fixed: Mapping[str, Any], device: torch.device) -> Settings:
         """With `fixed` over the thread's options, and PyTorch's settings for what both leave open."""
         chosen = self.options._replace(**fixed)
         tune = self.benchmark if chosen.tune is None else chosen.tune
-        threads = min(chosen.threads or self.threads, self.threads)
+        threads = min(chosen.threads or self.threads, self.threads) if device.type == "cpu" else chosen.threads
         return self._replace(options=chosen._replace(tune=tune, threads=threads))

@@ -12,6 +12,7 @@ from torch.fx.node import map_aggregate
 from torch.utils._pytree import tree_leaves
 
 from ..._arrays.torch import PyTorch
+from ..._errors import ArgumentTypeError
 from ..._integration import Layout
 from ...backend import Device, Plan
 from ...backend.tensor import MAX_ALIGNMENT
@@ -75,7 +76,11 @@ class Launch:
     def __call__(self, values: list[Any]) -> None:
         addresses = list(map(_address, self._given(values)))
         if reduce(or_, addresses, 0) % MAX_ALIGNMENT or not all(addresses):
-            return self._run_on_copies(values)
+            self._run_on_copies(values)
+        else:
+            self._launch(values, addresses)
+
+    def _launch(self, values: list[Any], addresses: list[int]) -> None:
         for slot, allocate in self._allocators:
             values[slot], address = allocate()
             addresses.append(address)
@@ -93,7 +98,9 @@ class Launch:
                 originals[slot] = x
                 values[slot] = view(x.data, (length,), (1,), 0).clone().as_strided(x.shape, x.stride())
                 updates += [slot] * written
-        self(values)
+        if not all(addresses := list(map(_address, self._given(values)))):
+            raise ArgumentTypeError("a compiled model was given a tensor whose values are not in memory")
+        self._launch(values, addresses)
         for slot in updates:
             originals[slot].data.copy_(values[slot])
         for slot, x in originals.items():

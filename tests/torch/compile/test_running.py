@@ -158,7 +158,7 @@ class TestOnTheReference:
         upsampling = nn.Upsample(scale_factor=2), nn.Upsample(scale_factor=2, mode="bilinear")
         stock = nn.Sequential(unit(3, 4), nn.MaxPool2d(2), *upsampling).double()
         model = compiled(copy.deepcopy(stock), dynamic=True)
-        first, second, third = random(10, 3, 7, 9), random(5, 3, 6, 8), random(6, 3, 11, 5)
+        first, second, third = random(10, 3, 7, 9), random(5, 3, 13, 7), random(6, 3, 11, 5)
         for number, x in enumerate([first, second, first, third, first, second]):
             with torch.compiler.set_stance("fail_on_recompile" if number else "default"):
                 torch.testing.assert_close(outcome(model, x), outcome(stock, x))

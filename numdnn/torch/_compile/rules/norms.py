@@ -65,6 +65,12 @@ def batch_norm_inference(site: Site, *arguments: Any) -> None:
     _batch_norm(site, *arguments[:5], False, *arguments[5:])
 
 
+@rule("native_batch_norm.default _native_batch_norm_legit.default")
+def batch_norm_undeclared(site: Site, *arguments: Any) -> None:
+    require(not arguments[5] or arguments[3] is None, "it updates its arguments")
+    _batch_norm(site, *arguments)
+
+
 @rule("_native_batch_norm_legit.no_stats")
 def batch_norm_untracked(site: Site, *arguments: Any) -> None:
     _batch_norm(site, *arguments[:3], None, None, *arguments[3:])
