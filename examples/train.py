@@ -4,7 +4,7 @@
     python examples/train.py
     python examples/train.py --device cuda --explain
 
-The model is ordinary PyTorch. The one line that concerns numdnn is the call of `convert`.
+The model is ordinary PyTorch. The one line that concerns numdnn is the call of `torch.compile`.
 """
 
 from __future__ import annotations
@@ -80,7 +80,7 @@ def main() -> None:
 
     torch.manual_seed(args.seed)
     images, held_out_images, labels, held_out_labels = digits(args.device)
-    model = numdnn.torch.convert(network().to(args.device).to(memory_format=torch.channels_last))
+    model = torch.compile(network().to(args.device), backend="numdnn")
     if args.explain:
         print(numdnn.torch.explain(model, images[:BATCH]))
     train(model, images, labels, args.epochs)

@@ -39,8 +39,10 @@ def _migrating(monkeypatch):
 def _pytorch(monkeypatch):
     torch = load("torch")
     model, x = torch.nn.Sequential(torch.nn.Conv2d(3, 4, 3), torch.nn.ReLU()), torch.ones(1, 3, 5, 5)
-    converted = run("pytorch.md", {"model": model, "x": x})["model"]
-    assert "fused" in str(numdnn.torch.explain(converted, x))
+    with numdnn.options(backend="reference"):
+        names = run("pytorch.md", {"model": model, "x": x})
+        assert "1 forward, 1 backward" in numdnn.torch.explain(names["compiled"], x)
+    assert "fused" in numdnn.torch.explain(names["model"], x)
 
 
 def _cpu(monkeypatch):

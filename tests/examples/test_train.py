@@ -25,7 +25,7 @@ def test_it_learns_the_digits():
     assert result.returncode == 0, result.stderr
     right, total = map(int, re.search(r"held-out accuracy: .* \((\d+) of (\d+)\)", result.stdout).groups())
     assert right / total > 0.97
-    assert result.stdout.count("fused with relu") == 5
+    assert re.search(r"regions +1 forward, 1 backward\n.*\n.*\nops left to PyTorch +0\n", result.stdout)
     assert "training: 100%" in result.stderr
 
 
