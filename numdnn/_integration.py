@@ -68,8 +68,8 @@ def differentiated(op: Op, tracked: tuple[bool | None, ...]) -> tuple[tuple[str,
     names = [name for name, wanted in zip(op.inputs, tracked, strict=True) if wanted and name not in op.state]
     if others := [name for name in names if name not in op.gradients]:
         raise UnsupportedError(f"{op.name}: there is no gradient for {others[0]}; stop its gradient")
-    needs = tuple(dict.fromkeys(map(argument_of, names)))
-    places = (op.inputs.index(name) for name in op.gradients if argument_of(name) in needs)
+    needs = tuple(dict.fromkeys(names if op.itemised else map(argument_of, names)))
+    places = (op.inputs.index(name) for name in op.gradients if name in needs or argument_of(name) in needs)
     return needs, tuple(place for place in places if tracked[place] is not None)
 
 

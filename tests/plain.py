@@ -22,6 +22,16 @@ def has_gradient(op):
     return hasattr(numdnn, f"{op}_backward")
 
 
+def by_name(function):
+    """The function, with any `*arrays` as one more keyword."""
+
+    def call(**arguments):
+        leading = (arguments.pop("function"), *leaves_of(arguments.pop("arrays"))) if "function" in arguments else ()
+        return function(*leading, **arguments)
+
+    return call
+
+
 def plain_case(op):
     """The op's first small float32 case that has no empty input."""
     for case in testing.cases():
@@ -48,6 +58,7 @@ _ARGUMENTS = {
         {"input_shape": (2, 2, 5)},
     ),
     "conv_backward_weight": lambda normal: ({"dy": normal(2, 3, 4), "x": normal(2, 2, 5)}, {"weight_shape": (3, 2, 2)}),
+    "elementwise": lambda normal: ({"arrays": [normal(2, 3), normal(3)]}, {"function": lambda a, b: a * np.tanh(b)}),
     "gru": _stack(3, 1),
     "lstm": _stack(4, 2),
     "rnn": _stack(1, 1),
@@ -74,8 +85,8 @@ def core_outcome(op, arrays, options):
     """The core's results as a list, and the gradients by argument of half the sum of the floats' squares."""
     entry, arrays = registry.entry(op), copy.deepcopy(arrays)
     if entry.backward is None:
-        return [*leaves_of(entry.function(**arrays, **options))], {}
-    result, saved = entry.function(**arrays, **options, save=True)
+        return [*leaves_of(by_name(entry.function)(**arrays, **options))], {}
+    result, saved = by_name(entry.function)(**arrays, **options, save=True)
     results = [*leaves_of(result)]
     gradients = entry.backward(result if results[-1].dtype.kind == "f" else results[0], saved)
     return results, {name: getattr(gradients, name) for name in entry.gradients if name in arrays}

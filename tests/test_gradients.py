@@ -38,7 +38,7 @@ CALLS = [
     ("interpolate", IMAGE, {"size": (7, 3)}),
     *(("activation", {"x": (60,)}, {"kind": kind}) for kind in KINDS),
 ]
-ELSEWHERE = ("lstm", "gru", "rnn", "concat")  # In ops/test_recurrent.py and ops/test_tensor_ops.py.
+ELSEWHERE = ("lstm", "gru", "rnn", "concat", "elementwise")  # In ops/.
 CALLS += [
     (case.op, {name: entry.shape for name, entry in case.inputs.items()}, case.attributes)
     for case in (plain_case(op) for op in ops_beyond([*ELSEWHERE, *(op for op, _, _ in CALLS)]) if has_gradient(op))

@@ -9,6 +9,7 @@ from typing import Any
 from .._errors import ArgumentError, ArgumentTypeError
 from ..backend import FLOATS, IDENTITY, Activation, Tensor, accumulator_dtype
 from ..backend.activations import DEFAULT_PARAMETERS, KINDS
+from ..backend.expr import cast
 from ..backend.window import MAX_INTEGER
 
 _LARGEST = (2 - 2**-23) * 2**127  # In float32, in which kernels compute.
@@ -37,17 +38,30 @@ def axis_index(axis: Any, ndim: int) -> int:
     return integer("axis", axis, -count, count - 1) % count
 
 
-def activation_named(value: Any, name: str = "activation") -> Activation:
-    """From None, a kind, or `(kind, parameter)`."""
+def activation_named(value: Any, dtype: str, name: str = "activation") -> Activation:
+    """From None, a kind, `(kind, parameter)`, or a traced function, which is then of values of `dtype`."""
     if value is None:
         return IDENTITY
     kind, *rest = value if isinstance(value, tuple) and value else (value,)
+    if kind == "function" and rest and isinstance(rest[0], tuple):
+        from .elementwise.ufuncs import expression  # Most programs never need it.
+
+        return Activation(kind, cast(expression(rest[0], [dtype], name), accumulator_dtype(dtype)))
     if kind not in KINDS:
         error = ArgumentError if isinstance(kind, str) else ArgumentTypeError
-        raise error(f"{name}={value!r} must be one of {', '.join(KINDS)}")
+        raise error(f"{name}={value!r} must be one of {', '.join(KINDS)}, or a function")
     if len(rest) > (kind in DEFAULT_PARAMETERS):
         raise ArgumentError(f"{name}={value!r}: only {' and '.join(DEFAULT_PARAMETERS)} take a parameter, and only one")
     return Activation(kind, real(f"the parameter of {name}", rest[0]) if rest else DEFAULT_PARAMETERS.get(kind, 0.0))
+
+
+def traced_activation(value: Any, subject: str) -> Any:
+    """An `activation=` as an op's attribute: a function becomes `("function", trace)`."""
+    if not callable(value):
+        return value
+    from .elementwise.tracing import trace
+
+    return "function", trace(value, 1, subject)
 
 
 def check_float(tensor: Tensor) -> None:

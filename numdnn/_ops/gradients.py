@@ -11,6 +11,7 @@ from .._runtime.calling import execute
 from .._runtime.description import Description, Op, Pullback, argument_of
 from .._runtime.saved import Saved, unchanged
 from ..backend import IDENTITY, Activation, Order, Tensor
+from ..backend.planner import scratch
 from ..backend.tensor import Shape
 from .elementwise.mapping import activating
 
@@ -112,8 +113,11 @@ def accumulating_gradient(call: Description, form: Form | None) -> tuple[Tensor 
 
 
 def activate_saving(call: Description, form: Form, y: Tensor, activation: Activation, accumulate: bool) -> Tensor:
-    """Plan `y = activation(z)` for a new array `z`, which the caller computes first and then saves."""
-    z = call.kept(*form)
+    """Plan `y = activation(z)` for an array `z`, which the caller computes first and then saves.
+
+    If nothing is saved, `z` is `y` itself.
+    """
+    z = call.kept(*form) if call.saving else scratch(*form) if accumulate else y
     call.run_last(activating(activation, z, call.staged(y, form.order, True) if accumulate else y))
     return z
 

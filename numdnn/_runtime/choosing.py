@@ -5,6 +5,7 @@ from __future__ import annotations
 import warnings
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from fnmatch import fnmatchcase
+from functools import partial
 from typing import NamedTuple
 
 from .._errors import ArgumentError, UnsupportedError
@@ -54,7 +55,10 @@ class Offers:
             reason = f"does not understand {', '.join(unknown)}" if known else f"has no {self.problem.op}"
             self.all.append(Refusal(name, reason))
             return
-        for offer in provider.propose(self.problem, self.device):
+        problem, finish = ("function" not in known and self.problem.without_function()) or (self.problem, None)
+        for offer in provider.propose(problem, self.device):
+            if finish and isinstance(offer, Candidate):
+                offer = offer._replace(build=partial(_and_then, offer, finish))
             self.all.append(offer)
             if isinstance(offer, Candidate):
                 self.candidates.setdefault(offer.name, offer)
@@ -100,6 +104,11 @@ class Offers:
     def _unsupported(self, subject: str, refusals: list[Refusal]) -> UnsupportedError:
         reasons = "; ".join(f"{name}: {reason}" for name, reason in refusals)
         return UnsupportedError(f"{subject} `{self.problem}` ({reasons or 'no backend proposed one'})")
+
+
+def _and_then(candidate: Candidate, problem: Problem, planner: Planner) -> None:
+    candidate.build(planner)
+    planner.run(problem)
 
 
 def proposals(problem: Problem, device: Device, backend: str | None = None) -> Iterator[Candidate | Refusal]:

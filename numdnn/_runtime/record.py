@@ -10,6 +10,7 @@ import dataclasses
 import errno
 import functools
 import os
+import re
 import warnings
 from collections.abc import Iterator
 from pathlib import Path
@@ -24,6 +25,7 @@ FORMAT = 1
 
 _SHORTEST, _LONGEST = 1e-12, 1e12  # Seconds. Between them, any two times have a finite ratio.
 _LINES_NAMED = 3  # In a warning.
+_NUMBER = re.compile(r"\b(float32|float64|int64)\((-?\d[-+.\de]*|-?inf|nan)\)")  # In an Expr.
 
 _only: Record | None = None
 
@@ -45,9 +47,9 @@ class NewerFormatError(ValueError):
 
 
 def problem_text(problem: Problem) -> str:
-    """Its line without its real-valued fields, such as a momentum, which may change at each step and cost no time."""
+    """Its line without its real numbers, such as a momentum, which may change at each step and cost no time."""
     reals = {entry.name: entry.default for entry in dataclasses.fields(problem) if isinstance(entry.default, float)}
-    return str(dataclasses.replace(problem, **reals))
+    return _NUMBER.sub(r"\1(0)", str(dataclasses.replace(problem, **reals)))
 
 
 def format_line(key: Key, entry: Entry) -> bytes:

@@ -11,8 +11,8 @@ from .activations import IDENTITY, Activation, Formula, formula
 from .cache import Recipe, machine_code
 from .contract import ENTRY_POINT_GROUP, Backend, Candidate, Device, Memory, Proposals, Refusal
 from .elementary import Arithmetic, Elementary
-from .evaluator import evaluate, separated
-from .expr import Expr
+from .evaluator import evaluate
+from .expr import Expr, separated
 from .families import Families
 from .plan import Launch, Plan, Step
 from .planner import Planner

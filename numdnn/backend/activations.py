@@ -7,6 +7,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from .elementary import Arithmetic, Elementary
+from .expr import Expr, separated
 
 CLAMPS = {"identity": (-math.inf, math.inf), "relu": (0.0, math.inf), "relu6": (0.0, 6.0)}
 DEFAULT_PARAMETERS = {"leaky_relu": 0.01, "elu": 1.0}
@@ -22,20 +23,29 @@ _SATURATED = 20.0  # PyTorch takes softplus(x) for x from here on.
 
 
 class Activation(NamedTuple):
-    """An activation in a problem: one of the kinds or "identity", and the parameter of leaky_relu or elu."""
+    """An activation in a problem: one of the kinds or "identity", and the parameter of leaky_relu or elu.
+
+    A Conv's may also be a "function", whose parameter is an Expr of operand 0. Only a backend that lists "function"
+    among the Conv's fields meets one.
+    """
 
     kind: str
-    parameter: float = 0.0
+    parameter: Any = 0.0
 
     @property
-    def formula(self) -> str:
-        """What a kernel compiles in. Identity, relu and relu6 are all "clamp"."""
-        return "clamp" if self.kind in CLAMPS else self.kind
+    def function(self) -> Expr | None:
+        return self.parameter if self.kind == "function" else None
 
     @property
-    def arguments(self) -> tuple[float, float]:
-        """The run-time values `a` and `b` of the formula: a clamp's bounds, or the parameter."""
-        return CLAMPS.get(self.kind, (self.parameter, 0.0))
+    def formula(self) -> Any:
+        """What a kernel compiles in: a name, or a function's structure. Identity, relu and relu6 are all "clamp"."""
+        return separated(self.function, 1)[0] if self.function else "clamp" if self.kind in CLAMPS else self.kind
+
+    @property
+    def arguments(self) -> tuple[Any, float]:
+        """The run-time values `a` and `b` of the formula: a clamp's bounds, the parameter, or a function's numbers."""
+        a = separated(self.function, 1)[1] if self.function else self.parameter
+        return CLAMPS.get(self.kind, (a, 0.0))
 
     @property
     def gradient_arguments(self) -> tuple[float, float]:
@@ -49,11 +59,13 @@ class Activation(NamedTuple):
         return self.kind in CLAMPS or (self.kind == "leaky_relu" and self.parameter >= 0)
 
     def __str__(self) -> str:
-        return f"{self.kind}:{self.parameter}" if self.kind in DEFAULT_PARAMETERS else self.kind
+        return f"{self.kind}:{self.parameter}" if self.kind in DEFAULT_PARAMETERS or self.function else self.kind
 
     @classmethod
     def parse(cls, text: str) -> Activation:
         kind, _, parameter = text.partition(":")
+        if kind == "function":
+            return cls(kind, Expr.parse(parameter))
         if kind not in (*KINDS, "identity"):
             raise ValueError(f"expected one of {', '.join(KINDS)}")
         return cls(kind, float(parameter or DEFAULT_PARAMETERS.get(kind, 0.0)))

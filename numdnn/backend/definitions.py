@@ -29,6 +29,8 @@ def loop(term: Expr) -> tuple[Expr, Expr]:
 @functools.cache
 def _definition(op: str, detail: str, kinds: tuple[str, ...]) -> Expr:
     operands = [operand(*each) for each in enumerate(kinds)]
+    if op == "named":
+        return operands[0]
     if op == "cast":
         return _cast(operands[0], detail)
     if op in ("activate", "slope"):
@@ -140,7 +142,9 @@ _OF_FLOATS: _Table = {
     "trunc": lambda x: copysign(apply("floor", abs(x)), x),
     "expm1": real.expm1,
     "log": real.log,
+    "log2": real.log2,
     "log1p": real.log1p,
+    "arctan2": real.arctan2,
     "erf": real.erf,
     "power": real.power,
     "sin": functools.partial(real.sine, "sin"),
@@ -148,6 +152,7 @@ _OF_FLOATS: _Table = {
 }
 _LOOPS: dict[str, Callable[..., tuple[Expr, Expr]]] = {
     "fmod": _fmod_step,
+    "power": real.any_power,
     "sin": functools.partial(real.far_sine, "sin"),
     "cos": functools.partial(real.far_sine, "cos"),
 }

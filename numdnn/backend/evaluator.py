@@ -21,28 +21,9 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from .definitions import definition, loop
-from .expr import Expr, operand
+from .expr import Expr
 
 Instructions = Mapping[str, Callable[..., Any]]
-
-
-def separated(expr: Expr, first: int) -> tuple[Expr, tuple[Expr, ...]]:
-    """The structure, which is a kernel's key, and the numbers that are its operands from `first` on.
-
-    Each use of a number is an operand, so the structure is the same when two numbers happen to be equal.
-    """
-    numbers: list[Expr] = []
-    new: dict[Expr, Expr] = {}
-
-    def used(term: Expr) -> Expr:
-        if term.op != "number":
-            return new[term]
-        numbers.append(term)
-        return operand(first + len(numbers) - 1, term.type)
-
-    for term in expr.terms():
-        new[term] = Expr(term.op, term.type, tuple(map(used, term.arguments)), term.detail)
-    return used(expr), tuple(numbers)
 
 
 def evaluate(expr: Expr, instructions: Instructions, operands: Sequence[Any]) -> list[Any]:

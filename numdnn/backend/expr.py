@@ -7,10 +7,12 @@ import threading
 import weakref
 from collections import Counter
 from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
-from .activations import Activation
 from .tensor import FLOATS, ITEMSIZES, accumulator_dtype
+
+if TYPE_CHECKING:
+    from .activations import Activation
 
 TYPES = ("bool", "int64", "float32", "float64")  # That terms are computed in. Each holds the values of those before.
 
@@ -30,13 +32,14 @@ def _each(names: str, primitive: Primitive) -> dict[str, Primitive]:
 PRIMITIVES = {
     **_each("negative absolute sign", Primitive(1, "int64")),
     **_each("add subtract multiply maximum minimum floor_divide remainder fmod", Primitive(2, "int64")),
-    **_each("sqrt exp expm1 log log1p sin cos erf floor ceil rint trunc", Primitive(1, "float32")),
-    **_each("divide power copysign", Primitive(2, "float32")),
+    **_each("sqrt exp expm1 log log2 log1p sin cos erf floor ceil rint trunc", Primitive(1, "float32")),
+    **_each("divide power copysign arctan2", Primitive(2, "float32")),
     **_each("less less_equal equal not_equal", Primitive(2, "int64", is_test=True)),
     **_each("bitwise_and bitwise_or bitwise_xor", Primitive(2, "bool", "int64")),
     **_each("left_shift right_shift", Primitive(2, "int64", "int64")),
     "invert": Primitive(1, "bool", "int64"),
     "where": Primitive(3, "bool"),
+    "named": Primitive(1, "bool"),  # Its argument. The detail keeps a number apart from others that are equal today.
     # The two functions of an activation's `formula`, which is the term's detail.
     "activate": Primitive(3, "float32"),
     "slope": Primitive(4, "float32"),
@@ -82,7 +85,9 @@ class Expr:
         return self
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Expr, (self.op, self.type, self.arguments, self.detail)
+        """As a list, since a tree may be deeper than Python's stack."""
+        places = {term: place for place, term in enumerate(self.terms())}
+        return _rebuilt, ([(t.op, t.type, [places[argument] for argument in t.arguments], t.detail) for t in places],)
 
     @property
     def results(self) -> tuple[Expr, ...]:
@@ -162,20 +167,22 @@ class Expr:
 
     def __repr__(self) -> str:
         """Such as `multiply(float32[0],float32(0.25))`. A shared term is named where it first stands."""
-        uses, names = Counter(argument for term in self.terms() for argument in term.arguments), {}
-
-        def text(term: Expr) -> str:
-            if term in names:
-                return names[term]
-            if not term.arguments:
-                return {"operand": f"{term.type}[{term.detail}]", "index": "index"}.get(
-                    term.op, f"{term.type}({term.detail})"
-                )
-            head = term.detail if term.op == "cast" else f"{term.op}.{term.detail}" if term.detail else term.op
-            call = f"{head}({','.join(map(text, term.arguments))})"
-            return call if uses[term] < 2 else f"({names.setdefault(term, f't{len(names)}')}:={call})"
-
-        return text(self)
+        uses = Counter(argument for term in self.terms() for argument in term.arguments)
+        names: dict[Expr, str] = {}
+        words, pending = [], list[Expr | str]([self])
+        while pending:
+            if isinstance(term := pending.pop(), str) or term in names:
+                words.append(term if isinstance(term, str) else names[term])
+            elif not term.arguments:
+                leaves = {"operand": f"{term.type}[{term.detail}]", "index": "index"}
+                words.append(leaves.get(term.op, f"{term.type}({term.detail})"))
+            else:
+                head = term.detail if term.op == "cast" else f"{term.op}.{term.detail}" if term.detail else term.op
+                shared = uses[term] > 1
+                words.append(f"({names.setdefault(term, f't{len(names)}')}:={head}(" if shared else f"{head}(")
+                listed = [part for argument in term.arguments for part in (",", argument)][1:]
+                pending += ["))" if shared else ")", *reversed(listed)]
+        return "".join(words)
 
     @staticmethod
     def parse(text: str) -> Expr:
@@ -225,12 +232,33 @@ def where(condition: Term, chosen: Term, other: Term) -> Expr:
 
 
 def activated(activation: Activation, x: Expr) -> Expr:
+    if activation.function:
+        return activation.function.given({0: x})
     return apply("activate", x, *activation.arguments, detail=activation.formula)
 
 
 def sloped(activation: Activation, dy: Expr, x: Expr) -> Expr:
-    """`dy` times the slope at `x`."""
+    """`dy` times the slope of a built-in activation at `x`."""
     return apply("slope", dy, x, *activation.gradient_arguments, detail=activation.formula)
+
+
+def separated(expr: Expr, first: int) -> tuple[Expr, tuple[Expr, ...]]:
+    """The structure, which is a kernel's key, and the numbers that are its operands from `first` on.
+
+    Each use of a number is an operand, so the structure is the same when two numbers happen to be equal.
+    """
+    numbers: list[Expr] = []
+    new: dict[Expr, Expr] = {}
+
+    def used(term: Expr) -> Expr:
+        if term.op != "number":
+            return new[term]
+        numbers.append(term)
+        return operand(first + len(numbers) - 1, term.type)
+
+    for term in expr.terms():
+        new[term] = Expr(term.op, term.type, tuple(map(used, term.arguments)), term.detail)
+    return used(expr), tuple(numbers)
 
 
 def uniform(seed: Expr) -> Expr:
@@ -240,6 +268,13 @@ def uniform(seed: Expr) -> Expr:
         high = apply("bitwise_and", apply("right_shift", bits, shift), (1 << 64 - shift) - 1)
         bits = apply("bitwise_xor", bits, high) * factor
     return apply("bitwise_and", apply("right_shift", bits, 64 - _BITS), (1 << _BITS) - 1) * 2.0**-_BITS
+
+
+def _rebuilt(rows: list[tuple[str, str, list[int], Any]]) -> Expr:
+    terms: list[Expr] = []
+    for op, kind, places, detail in rows:
+        terms.append(Expr(op, kind, tuple(terms[place] for place in places), detail))
+    return terms[-1]
 
 
 def _type_of(term: Term) -> str:

@@ -79,6 +79,10 @@ class Problem:
             if entry.default is MISSING or value != entry.default:
                 yield entry.name, value
 
+    def without_function(self) -> tuple[Problem, Problem] | None:
+        """If its activation is a function: the problem without that, and the Map that then finishes the work."""
+        return None
+
     def __str__(self) -> str:
         return " ".join([self.op, *(f"{name}={value}" for name, value in self.used_fields())])
 
@@ -110,7 +114,7 @@ class Problem:
         problem = problem.with_tensors({name: replace(t, buffer=name) for name, t in problem.tensors.items()})
         try:
             for name, value in (dict(problem.used_fields()) | problem.tensors).items():
-                _check_field(name, value, problem.writes(name))
+                _check_field(name, value, problem.writes(name), op == "conv")
             problem._check()
         except ValueError as error:
             raise ArgumentError(f"problem {op} is inconsistent: {error}") from None
@@ -154,11 +158,13 @@ def problem_kinds() -> dict[str, type[Problem]]:
     return _KINDS
 
 
-def _check_field(name: str, value: Any, written: bool) -> None:
+def _check_field(name: str, value: Any, written: bool, takes_function: bool) -> None:
     if isinstance(value, Tensor):
         require(value.size and is_addressable(value), f"{name}={value} is empty, or too large to address")
         require(value.alignment >= value.itemsize, f"{name}={value} is not aligned to its elements")
         require(not (written and overlaps_itself(value)), f"{name}={value} is written, and overlaps itself")
+    elif isinstance(value, Activation) and value.function:
+        require(takes_function, f"{name} cannot be a function")
     elif isinstance(value, float | Activation):
         require(
             math.isfinite(value.parameter if isinstance(value, Activation) else value), f"{name}={value} must be finite"

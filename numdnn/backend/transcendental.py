@@ -1,4 +1,4 @@
-"""Logarithms, powers, sines and erf as Exprs, each good to a few units in the last place.
+"""Logarithms, powers, angles and erf as Exprs, each good to a few units in the last place.
 
 Where a sum must be exact, so are the products in it. It then does not matter whether a backend fuses the two.
 """
@@ -21,6 +21,7 @@ _ERF_TERMS, _ERF_SERIES_RANGE = {"float32": 6, "float64": 13}, 0.5  # Beyond it,
 _SATURATING = 1e30  # An even exponent that takes any base but 1 to 0 or infinity.
 _NEAR_BITS = {"float32": 12, "float64": 20}  # An angle is near if it has fewer quarter turns than these can count.
 _UNKNOWN = 2.0  # No sine.
+_UNKNOWN_POWER = -11184811 * 2.0**-123  # Any rare number. A power that is this becomes its neighbour.
 _PI_BITS = 1280
 
 
@@ -87,6 +88,22 @@ def log(x: Expr) -> Expr:
     return _or_limit(x, exponent * high + (f - (s * (f - _atanh_tail(s, _TERMS[x.type])) - exponent * low)))
 
 
+def log2(x: Expr) -> Expr:
+    mantissa, exponent = parts(x)
+    return _or_limit(x, exponent + apply("log", mantissa) * (1 / math.log(2)))
+
+
+def arctan2(y: Expr, x: Expr) -> Expr:
+    small, large = apply("minimum", abs(x), abs(y)), apply("maximum", abs(x), abs(y))
+    ratio = where(apply("equal", small, large), where(small > 0.0, 1.0, small), small / large)
+    is_steep = ratio > math.sqrt(2) - 1
+    t = where(is_steep, (ratio - 1.0) / (ratio + 1.0), ratio)
+    angle = t - t * t * t * polynomial(t * t, [(-1) ** k / (2 * k + 3) for k in range(2 * _TERMS[x.type] - 2)])
+    angle = where(is_steep, angle + math.pi / 4, angle)
+    angle = where(abs(y) > abs(x), math.pi / 2 - angle, angle)
+    return copysign(where(copysign(number(1, x.type), x) < 0.0, math.pi - angle, angle), y)
+
+
 def log1p(x: Expr) -> Expr:
     whole = x + 1.0
     lost = where((whole > 0.0) & (whole < math.inf), (x - (whole - 1.0)) / whole, 0.0)
@@ -115,6 +132,15 @@ def _exact_power(x: Expr, y: Expr) -> Expr:
 
 
 def power(x: Expr, y: Expr) -> Expr:
+    """The common exponents are products, and only another one takes the long way."""
+    result = number(_UNKNOWN_POWER, x.type)
+    for exponent, product in enumerate((1.0, x, x * x, x * x * x, (x * x) * (x * x))):
+        result = where(apply("equal", y, exponent), product, result)
+    return instruction("repeat", result, x, y, detail="power")
+
+
+def any_power(known: Expr, x: Expr, y: Expr) -> tuple[Expr, Expr]:
+    """Whether the result is still unknown, and the result."""
     y = where(abs(y) > _SATURATING, copysign(number(_SATURATING, y.type), y), y)
     if x.type == "float64":
         size = _exact_power(abs(x), y)
@@ -123,7 +149,8 @@ def power(x: Expr, y: Expr) -> Expr:
     is_whole = apply("equal", apply("rint", y), y)
     is_odd = is_whole & apply("not_equal", apply("rint", y * 0.5), y * 0.5)
     result = where((x < 0.0) & is_finite(x) & ~is_whole, math.nan, where(is_odd, copysign(size, x), size))
-    return where(apply("equal", y, 0.0) | apply("equal", x, 1.0), 1.0, result)
+    result = where(apply("equal", result, _UNKNOWN_POWER), result * (1 + 2.0 ** (1 - DIGITS[x.type])), result)
+    return apply("equal", known, _UNKNOWN_POWER), where(apply("equal", y, 0.0) | apply("equal", x, 1.0), 1.0, result)
 
 
 @functools.cache

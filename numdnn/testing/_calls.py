@@ -132,7 +132,12 @@ class _Forward:
             settings |= {"out": tuple(arrays[name] for name in self._outs), "accumulate": case.accumulate}
         if self._save:
             settings["save"] = True
-        results, kept = getattr(numdnn, case.op)(**{name: arrays[name] for name in case.inputs}, **settings), {}
+        inputs, op = {name: arrays[name] for name in case.inputs}, getattr(numdnn, case.op)
+        if "function" in settings:  # The arrays follow it, and have no names.
+            results = op(settings.pop("function"), *inputs.values(), **settings)
+        else:
+            results = op(**inputs, **settings)
+        kept = {}
         if self._save:
             results, self.saved = results
             kept = {f"saved[{index}]": array for index, array in enumerate(self.saved._arrays) if array is not None}

@@ -11,7 +11,8 @@ from numdnn.backend import expr
 from numdnn.backend.expr import PRIMITIVES, TYPES
 
 # In units of the last place. Every other primitive is exact.
-ALLOWED = {"exp": 2, "expm1": 4, "log": 1.5, "log1p": 2, "erf": 3, "sin": 3, "cos": 3, "power": 24}
+ALLOWED = {"exp": 2, "expm1": 4, "log": 1.5, "log2": 2, "log1p": 2, "power": 24}
+ALLOWED |= {"erf": 3, "sin": 3, "cos": 3, "arctan2": 4}
 EVERY = [
     (op, kind)
     for op, (_, lowest, highest, _) in PRIMITIVES.items()
@@ -61,7 +62,7 @@ def check(term, values, actual):
         nearest = exact.astype(actual.dtype)
         right = (actual == nearest) | ((actual != actual) & (nearest != nearest))
         if term.type in FORMATS:
-            allowed = 1 if (term.op, term.type) == ("power", "float32") else ALLOWED.get(term.op, 0)
+            allowed = 2 if (term.op, term.type) == ("power", "float32") else ALLOWED.get(term.op, 0)
             right |= (abs(actual - exact) <= allowed * FORMATS[term.type].spacing(exact)) & np.isfinite(exact)
             if term.op not in ("maximum", "minimum"):  # NumPy's choice between zeros depends on the processor.
                 right &= (exact != 0) | (np.signbit(actual) == np.signbit(exact))

@@ -73,6 +73,7 @@ FLOAT_OPS = {
     "transform": lambda x, **o: numdnn.transform(x, order="channels_first", scale=0.5, **o),
     "add": lambda x, **o: numdnn.add(x, _new(x, x.shape[1], 1), **o),
     "multiply": lambda x, **o: numdnn.multiply(x, _new(x, x.shape[1], 1), **o),
+    "elementwise": lambda x, **o: numdnn.elementwise(lambda x, w: x * w - 1, x, _new(x, x.shape[1], 1), **o),
     "sum": lambda x, **o: numdnn.sum(x, 2, **o),
     "concat": lambda x, **o: numdnn.concat([x[:, :, 1:], x[:, :, :1]], 2, **o),
     "lstm": lambda x, **o: _recurrent(numdnn.lstm, 4, x, **o),

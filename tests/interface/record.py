@@ -123,18 +123,24 @@ def _name(promise):
     first, *rest = promise.split()
     if first == "command":
         return [word for word in rest[1:3] if not word.startswith("<")][-1]
+    if first == "revision":
+        return rest[2]  # The family.
     return (first if "." in first else rest[-1]).rpartition(".")[2]
 
 
 def unannounced(lost, changelog=None):
-    """The lost promises that no upgrade step in the changelog names. Stored data must open, so none excuses that."""
+    """The lost promises that no upgrade step in the changelog names. Stored data must open, so none excuses that.
+
+    The text of a problem is no longer needed once the problem itself is gone: a record's lines for it are passed over.
+    """
     if changelog is None:
         changelog = "".join(page.read_text("utf-8") for page in ROOT.glob("CHANGELOG.md"))
     sections = (section.partition("\n") for section in re.split(r"^#+ ", changelog, flags=re.MULTILINE))
     entries = (f"{heading} {entry}" for heading, _, body in sections for entry in re.split(r"\n(?=[-|\n])", body))
     steps = " ".join(entry for entry in entries if "upgrad" in entry.lower())
     named = set(re.findall(r"[\w-]+", " ".join(re.findall(r"`([^`]*)`", steps))))
-    return sorted(promise for promise in lost if _is_stored(promise) or _name(promise) not in named)
+    stored = {promise for promise in lost if _is_stored(promise) and promise.split()[0] not in lost}
+    return sorted(promise for promise in lost if promise in stored or _name(promise) not in named)
 
 
 def recorded(part):

@@ -7,11 +7,11 @@ import numdnn
 from numdnn._ops import registry
 
 from ..interop.calls import assert_close
-from ..plain import core_outcome, plain_arguments
+from ..plain import by_name, core_outcome, plain_arguments
 
 # test_ops.py shows the same of the other layers.
 FOLDS = {"add", "concat", "dequantize", "group_norm", "interpolate", "layer_norm", "multiply", "quantize", "rms_norm"}
-FOLDS |= {"quantized_conv", "quantized_linear", "sum", "transform"}
+FOLDS |= {"quantized_conv", "quantized_linear", "sum", "transform", "elementwise"}
 
 
 def squares(results):
@@ -25,7 +25,7 @@ def test_values_and_gradients_are_the_cores(op, jax, ops, normal):
         results, gradients = core_outcome(op, arrays, options)
 
     def loss(moving):
-        ours = jax.tree.leaves(getattr(ops, op)(**arrays | moving, **options))[: len(results)]
+        ours = jax.tree.leaves(by_name(getattr(ops, op))(**arrays | moving, **options))[: len(results)]
         return squares(ours), ours
 
     (_, ours), actual = jax.jit(jax.value_and_grad(loss, has_aux=True))({name: arrays[name] for name in gradients})
@@ -39,7 +39,7 @@ def test_vmap_gives_what_a_loop_gives_in_one_call(op, jax, ops, normal):
     (arrays, options), first = plain_arguments(op, normal), registry.entry(op).arrays[0]
     samples = [arrays[first], jax.tree.map(np.flip, arrays[first])]
     stacked = jax.tree.map(lambda *x: np.stack(x, -1), *samples)
-    mapped = jax.jit(jax.vmap(lambda x: getattr(ops, op)(**arrays | {first: x}, **options), -1)).lower(stacked)
+    mapped = jax.jit(jax.vmap(lambda x: by_name(getattr(ops, op))(**arrays | {first: x}, **options), -1)).lower(stacked)
     with numdnn.options(backend="reference"):
         expected = zip(*(core_outcome(op, arrays | {first: x}, options)[0] for x in samples), strict=True)
     for ours, theirs in zip(jax.tree.leaves(mapped.compile()(stacked)), expected, strict=False):

@@ -17,7 +17,7 @@ from numdnn._runtime.nesting import form_of, leaves_of, rebuild
 from numdnn.backend import Problem, Tensor
 from numdnn.backend.tensor import dense_strides
 
-from ..plain import ops_beyond, plain_case
+from ..plain import by_name, ops_beyond, plain_case
 
 pytestmark = pytest.mark.usefixtures("reference")
 
@@ -60,6 +60,7 @@ CALLS = {
     "copy": {"x": X, "out": -X},
     "dequantize": {"x": BYTES, "scale": ramp(2), "zero_point": ramp(2, dtype="int32"), "axis": 1},
     "devices": {},
+    "elementwise": {"function": np.multiply, "arrays": [X, ramp(4)]},
     "empty": {"shape": (2, 3)},
     "group_norm": {"x": X, "num_groups": 2, **AFFINE},
     "gru": recurrent(3, ramp(1, 2, 2)),
@@ -100,7 +101,7 @@ def call(name, arguments):
     if name == "options":
         with numdnn.options(**arguments):
             return None
-    return getattr(numdnn, name)(**arguments)
+    return by_name(getattr(numdnn, name))(**arguments)
 
 
 def mapped(function, nest):

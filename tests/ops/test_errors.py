@@ -67,7 +67,7 @@ WRONG = [
     ("conv", {"padding": ((1, 1, 1), 1)}, ValueError, r"\(before, after\) pair"),
     ("conv", {"channel_axis": 2}, ValueError, "channel_axis=2"),
     ("conv", {"activation": "swish"}, ValueError, "activation='swish' must be one of relu"),
-    ("conv", {"activation": max}, TypeError, "activation="),
+    ("conv", {"activation": 3}, TypeError, "activation="),
     ("conv_transpose", {"output_padding": 1}, ValueError, "output_padding=1"),
     ("conv_transpose", {"padding": 4}, ValueError, "leaves no output"),
     ("conv_transpose", {"weight": ones(3, 4, 3, 3)}, ValueError, "x has 4 channels"),

@@ -8,7 +8,7 @@ from numdnn._ops import registry
 from numdnn._runtime.nesting import form_of, leaves_of, rebuild
 
 from ..interop.calls import assert_close
-from ..plain import core_outcome, plain_arguments
+from ..plain import by_name, core_outcome, plain_arguments
 
 pytestmark = pytest.mark.usefixtures("reference")
 
@@ -23,7 +23,7 @@ def test_values_and_gradients_are_the_cores(op, paddle, ops, normal):
         )
         for name, nest in arrays.items()
     }
-    ours = [*leaves_of(getattr(ops, op)(**tensors, **options))]
+    ours = [*leaves_of(by_name(getattr(ops, op))(**tensors, **options))]
     for actual, expected in zip(ours, results, strict=True):
         assert_close(actual.numpy(), expected)
     if gradients:

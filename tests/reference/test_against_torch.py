@@ -132,8 +132,9 @@ def assert_close(actual, expected):
     np.testing.assert_allclose(actual, expected, rtol=1e-9, atol=1e-10 * min(scale, 100), strict=True)
 
 
-# The ops that take nested arguments have comparisons of their own, in ops/.
+# The ops that take nested arguments or functions have comparisons of their own, in ops/.
 FLOAT_CASES = [case for case in testing.cases() if case.tiny and not case.calls and "quantize" not in case.op]
+FLOAT_CASES = [case for case in FLOAT_CASES if not case.name.startswith("elementwise/")]
 
 
 @pytest.mark.parametrize("case", FLOAT_CASES, ids=lambda case: case.name)

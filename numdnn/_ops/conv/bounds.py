@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import numpy as np
 
-from ..._numbers import Values
+from ..._numbers import FORMATS, Values
 from ..._runtime.reference import solve
 from ...backend import Problem
 from ...testing._terms import Terms, activated
+from ..elementwise.bounds import errors_of
 from . import reference as convolutions
 from .problems import Conv, ConvBackwardInput, ConvBackwardWeight
 
@@ -17,7 +18,10 @@ def conv(problem: Conv, terms: Terms) -> Values:
     error = convolutions.before_activation(problem, terms.doubts("x", "bias", "residual") | factors)
     if problem.activation.kind == "identity":
         return {"y": error}
-    return {"y": activated(problem.activation, convolutions.before_activation(problem, terms.values), error, terms)}
+    z = convolutions.before_activation(problem, terms.values)
+    if function := problem.activation.function:  # A backend may store `z`, and leave the function to a Map.
+        return {"y": errors_of(function, [z], [error + FORMATS[problem.y.dtype].spacing(z) / 2], z.shape, terms)[0]}
+    return {"y": activated(problem.activation, z, error, terms)}
 
 
 def conv_backward_input(problem: ConvBackwardInput, terms: Terms) -> Values:

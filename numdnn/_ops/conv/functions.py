@@ -9,7 +9,15 @@ from ..._runtime.calling import execute
 from ..._runtime.description import Description, Op
 from ...backend import Tensor
 from ...backend.tensor import Shape
-from ..arguments import activation_named, check_float, check_given, check_matches, check_per_channel, integer
+from ..arguments import (
+    activation_named,
+    check_float,
+    check_given,
+    check_matches,
+    check_per_channel,
+    integer,
+    traced_activation,
+)
 from ..gradients import Form, LayerGradients, with_gradient
 from ..registry import register
 from ..spatial import Axes
@@ -42,9 +50,9 @@ def conv(
     padding: an integer, one for each axis, a `(before, after)` pair for each axis, "valid" or "same".
     groups: the number of separate blocks of channels. With `C` of them the convolution is depthwise.
     residual: None, or an array like the result. `out` may be exactly it.
-    activation: None, or a `kind` of `activation`.
+    activation: None, or a `kind` of `activation`, which may be a function.
     """
-    attributes = (stride, padding, dilation, groups, channel_axis, activation)
+    attributes = (stride, padding, dilation, groups, channel_axis, traced_activation(activation, "conv: activation"))
     return execute(_CONV, (x, weight, bias, residual), attributes, out, accumulate, save)
 
 
@@ -158,7 +166,7 @@ def _describe(
     check_float(x)
     layer = layer_of(Axes.of(x, channel_axis), x, x.shape, check_given("weight", weight, x).shape, *geometry)
     check_per_channel(bias, weight.shape[0], x.dtype)
-    layer = layer._replace(activation=activation_named(activation))
+    layer = layer._replace(activation=activation_named(activation, x.dtype))
     call.batched(x, residual)
     layers.forward(call, layer, x, weight, bias, residual)
 

@@ -16,6 +16,7 @@ from ..spatial import Axes
 from .problems import Conv, ConvBackwardInput, ConvBackwardWeight
 
 _PIXEL_AXES = 4  # The batch, and three spatial axes.
+_EPILOGUE_TERMS, _LONG = 32, {"sin", "cos", "fmod", "remainder", "floor_divide"}
 
 
 class Layer(NamedTuple):
@@ -69,13 +70,21 @@ def _as_pixels(tensor: Tensor, rows: Tensor) -> Tensor:
     return tensor.view(five(rows.shape, tensor.shape[-1], 1), five(rows.strides, tensor.strides[-1], 0))
 
 
+def suits_an_epilogue(activation: Activation) -> bool:
+    """A product has a copy of its epilogue for each register of its tile, so a long function is better as a Map."""
+    if not activation.function:
+        return True
+    ops = [term.op for term in activation.function.terms() if term.op not in ("number", "named")]
+    return "operand" in ops and len(ops) <= _EPILOGUE_TERMS and _LONG.isdisjoint(ops)
+
+
 def forward(
     call: Description, layer: Layer, x: Tensor, weight: Tensor, bias: Tensor | None, residual: Tensor | None
 ) -> None:
     check_matches(residual, layer.y.shape, x.dtype)
     y, accumulate = call.accumulating_result(*layer.y, may_be=("residual",))
     fused = layer.activation
-    if not can_fuse(call, fused, y, accumulate):
+    if not can_fuse(call, fused, y, accumulate) or not suits_an_epilogue(fused):
         y, accumulate, fused = activate_saving(call, layer.y, y, fused, accumulate), False, IDENTITY
     if layer.transposed:
         convolve_backwards(call, layer, x, weight, y, accumulate, bias)

@@ -9,12 +9,14 @@ import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 
-from ...backend._rules import check_geometry, or_wider
+from ...backend._rules import check_geometry, or_wider, require
 from ...backend.activations import IDENTITY, Activation
+from ...backend.expr import operand
+from ...backend.planner import scratch
 from ...backend.problem import Problem
-from ...backend.tensor import FLOATS, Tensor, accumulator_dtype
+from ...backend.tensor import FLOATS, Tensor, Tensors, accumulator_dtype
 from ...backend.window import Window
-from ..elementwise.problems import Transform, Zero
+from ..elementwise.problems import Map, Transform, Zero
 
 _MOST_FILLS = 64  # With more phases that no tap reaches, all of `dx` is filled at once.
 
@@ -41,7 +43,20 @@ class Conv(Problem):
     def flops(self) -> int:
         return 2 * self.y.size * math.prod(self.weight.shape[2:])
 
+    def without_function(self) -> tuple[Problem, Problem] | None:
+        if not self.activation.function:
+            return None
+        y = self.y
+        z = scratch(y.shape, y.dtype, y.order) if self.accumulate else y
+        term = self.activation.function + operand(1, y.dtype) if self.accumulate else self.activation.function
+        finish = Map(inputs=Tensors([z, y] if self.accumulate else [z]), results=Tensors([y]), expr=term)
+        return replace(self, y=z, activation=IDENTITY, accumulate=False), finish
+
     def _check(self) -> None:
+        if function := self.activation.function:
+            x = operand(0, self.x.dtype)
+            leaves = {term for term in function.terms() if term.op in ("operand", "index")}
+            require(leaves <= {x} and function.type == x.type, f"the activation must be a {x.type} function of {x}")
         check_geometry(self, self.window, "x", "weight", "y")
         self._expect("x", None, FLOATS)
         self._expect("weight", None, [self.x.dtype])

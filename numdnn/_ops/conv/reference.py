@@ -11,11 +11,13 @@ import numpy as np
 from ..._numbers import Values, per_channel
 from ...backend import Window
 from ..elementwise import activations
+from ..elementwise.evaluation import evaluate
 from .problems import Conv, ConvBackwardInput, ConvBackwardWeight
 
 
 def conv(problem: Conv, values: Values) -> Values:
-    return {"y": activations.value(problem.activation, before_activation(problem, values))}
+    z, function = before_activation(problem, values), problem.activation.function
+    return {"y": evaluate(function, [z], z.shape)[0] if function else activations.value(problem.activation, z)}
 
 
 def before_activation(problem: Conv, values: Values) -> np.ndarray:

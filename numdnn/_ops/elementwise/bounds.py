@@ -49,18 +49,24 @@ def _named(errors: list[np.ndarray]) -> Values:
 
 
 def _errors(problem: Map | Reduce, places: range, terms: Terms) -> list[np.ndarray]:
-    """A term's error is its own rounding, and how far it moves when each argument is off by that one's error."""
     shape, names = (*problem.inputs, *problem.results)[0].shape, [f"inputs.{place}" for place in places]
-    values, errors = values_of(problem.expr, [terms.values[name] for name in names], shape), dict[Expr, np.ndarray]()
+    return errors_of(problem.expr, [terms.values[n] for n in names], [terms.errors[n] for n in names], shape, terms)
+
+
+def errors_of(
+    expr: Expr, inputs: list[np.ndarray], given: list[np.ndarray], shape: tuple[int, ...], terms: Terms
+) -> list[np.ndarray]:
+    """A term's error is its own rounding, and how far it moves when each argument is off by that one's error."""
+    values, errors = values_of(expr, inputs, shape), dict[Expr, np.ndarray]()
     for term, value in values.items():
         arguments = [values[argument] for argument in term.arguments]
-        error = terms.errors[names[term.detail]] if term.op == "operand" else _own(term, value, arguments, terms)
+        error = given[term.detail] if term.op == "operand" else _own(term, value, arguments, terms)
         for place, doubt in enumerate(errors[argument] for argument in term.arguments):
             if doubt.any():
                 moved = (_moved(term, arguments, place, side * doubt) for side in (-1, 1))
                 error = error + np.where(doubt > 0, np.fmax(*(abs(other - value * 1.0) for other in moved)), 0.0)
         errors[term] = np.where(np.isnan(error), 0.0, error)
-    return [np.broadcast_to(errors[result], shape) for result in problem.expr.results]
+    return [np.broadcast_to(errors[result], shape) for result in expr.results]
 
 
 def _moved(term: Expr, arguments: list[np.ndarray], place: int, change: np.ndarray) -> np.ndarray:

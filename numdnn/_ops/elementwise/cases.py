@@ -7,6 +7,8 @@ from collections.abc import Iterator
 from functools import partial
 from typing import Any
 
+import numpy as np
+
 from ..._runtime.calling import execute
 from ..._runtime.description import Description, Op
 from ...backend import FLOATS, Tensor, Tensors
@@ -14,7 +16,7 @@ from ...backend.activations import KINDS
 from ...backend.expr import operand
 from ...testing._calls import Arrays, Call, Operands
 from ...testing._case import Case, Input, named, normal, repeating, sprinkled, whole
-from ...testing._rows import row, unary
+from ...testing._rows import conv, row, unary
 from .problems import MapEach
 
 activation = partial(unary, "activation", "activation")
@@ -39,6 +41,7 @@ def table() -> Iterator[Case]:
     yield from _activations()
     yield from _transforms()
     yield from _batches()
+    yield from _functions()
 
 
 def _activations() -> Iterator[Case]:
@@ -110,3 +113,48 @@ def _batch_calls(case: Case) -> Iterator[Call]:
     make = Operands(case)
     inputs = make.inputs()
     yield Call("transform", function, inputs | make.outs(Call("", function, inputs).results))
+
+
+def _gated(x: Any, gate: Any) -> Any:
+    return x * np.tanh(gate) + 0.5 * np.maximum(x, gate)
+
+
+def _masked(x: Any, mask: Any, count: Any) -> Any:
+    return np.where(mask & (count % 3 > 0), np.log1p(x * x) * count, np.clip(x, -0.5, 1))
+
+
+def _hashed(a: Any, b: Any) -> Any:
+    return (a * 31 + b // 7) ^ (a >> 2)
+
+
+def _wavy(x: Any, y: Any) -> Any:
+    return np.sin(x) * abs(y) ** 1.5 + np.arctan2(x, y)
+
+
+def _leaning(x: Any) -> Any:
+    return 0.75 * np.maximum(x, 0.2 * x) - 0.4
+
+
+def function(python: Any, *inputs: Input, **options: Any) -> Case:
+    words = (word for entry in inputs for word in (entry.shape or "scalar", entry.dtype, entry.layout))
+    name = named("elementwise", python.__name__.strip("_"), *words, **options)
+    return row(name, "elementwise", {f"x{at}": entry for at, entry in enumerate(inputs)}, function=python, **options)
+
+
+def _functions() -> Iterator[Case]:
+    image, single = (2, 16, 3, 5), partial(Input, dtype="float32")
+    yield function(_gated, single(image), single(image))
+    yield function(_gated, single(image, layout="last"), single((2, 16, 1, 1)), accumulate=True)
+    yield function(_gated, single((7, 1)), single((3, 1, 5)), out="strided", dy="transposed")
+    yield function(_gated, single((5, 1028), layout="flipped"), single(()), needs=("arrays[1]",))
+    yield function(_gated, single(image), single(image), in_place="x1", gradients=False)
+    yield function(_gated, single((0, 3)), single((3,)))
+    yield function(_gated, Input((3, 347), "bfloat16"), Input((347,), "bfloat16"))
+    flags, counts = Input((3, 1), "bool", fill=whole(0, 1)), Input((347,), "int32", fill=whole(-9, 9))
+    yield function(_masked, Input((3, 347), "float16"), flags, counts)
+    yield function(_hashed, Input((3, 347), "int64", fill=whole(-(2**40), 2**40)), counts, gradients=False)
+    yield function(np.less, single((3, 347)), counts, gradients=False)
+    yield function(_wavy, Input((3, 347), "float64", fill=normal(0, 20)), Input((347,), "float64"))
+    for shape, outputs, size, groups in (((2, 16, 9, 11), 24, 3, 1), ((2, 16, 7, 9), 16, 3, 16)):
+        options: dict[str, Any] = {"padding": 1, "groups": groups, "bias": True, "activation": _leaning}
+        yield conv("elementwise", shape, outputs, size, residual=groups == 1, gradients=False, **options)

@@ -9,10 +9,11 @@ from ..._errors import ArgumentError, ArgumentTypeError
 from ..._runtime.calling import execute
 from ..._runtime.description import Description, Op
 from ...backend import FLOATS, Activation, Tensor
-from ..arguments import activation_named, check_float, check_matches, real
+from ..arguments import activation_named, check_float, check_matches, real, traced_activation
 from ..gradients import Form, accumulating_gradient, can_fuse, gradient, wanted, with_gradient
 from ..registry import register
 from ..spatial import Axes
+from .custom import elementwise, op_of
 from .mapping import activating, sloping
 from .problems import Transform
 
@@ -25,8 +26,9 @@ def activation(x: Any, kind: Any, *, out: Any = None, accumulate: bool = False, 
     x: an array with any number of axes. `out` may be exactly it, unless the call must save it.
     kind: "relu", "relu6", "leaky_relu", "elu", "sigmoid", "tanh", "gelu", "gelu_tanh", "silu", "hardswish",
         "hardsigmoid", "softplus" or "mish". Two take a parameter: `("leaky_relu", 0.1)`, `("elu", 0.5)`.
+        Or a function of one value, as `elementwise` takes.
     """
-    return execute(_ACTIVATION, (x,), (kind,), out, accumulate, save)
+    return execute(_ACTIVATION, (x,), (traced_activation(kind, "activation: kind"),), out, accumulate, save)
 
 
 def transform(
@@ -52,7 +54,7 @@ def transform(
 
 def _describe_activation(call: Description, x: Tensor, kind: Any) -> None:
     check_float(x)
-    function, form = activation_named("" if kind is None else kind, "kind"), Form(x.shape, x.dtype, x.order)
+    function, form = activation_named("" if kind is None else kind, x.dtype, "kind"), Form(x.shape, x.dtype, x.order)
     y = call.result(*form, may_be=("x",))
     if not (keeps_result := can_fuse(call, function, y)):
         call.protects("x")
@@ -102,3 +104,4 @@ _TRANSFORM = with_gradient(Op("transform", _describe_transform, ("x",)), _descri
 
 register(activation, _ACTIVATION, note="`out` may be exactly `dy`.")
 register(transform, _TRANSFORM)
+register(elementwise, op_of(1), note="They are a tuple, as `out` is, and `needs` may give their places.")

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 
 from ..._runtime.description import Description
 from ...backend import Activation, Expr, Tensor, Tensors
+from ...backend.derivatives import gradients
 from ...backend.expr import activated, operand, sloped, together
 from ...backend.tensor import Shape
 from .problems import Map, Reduce, Zero
@@ -63,7 +64,9 @@ def activating(activation: Activation, x: Tensor, y: Tensor) -> Map | Reduce:
 
 def sloping(activation: Activation, dy: Tensor, x: Tensor, dx: Tensor) -> Map | Reduce:
     """`dx` is `dy` times the slope at `x`."""
-    return problem_of(dx.shape, [dy, x], (dx, sloped(activation, *operands(dy, x))))
+    given, z = operands(dy, x)
+    term = gradients(activated(activation, z), given, [z])[0] if activation.function else sloped(activation, given, z)
+    return problem_of(dx.shape, [dy, x], (dx, term))
 
 
 def _with_rank(tensor: Tensor, rank: int) -> Tensor:

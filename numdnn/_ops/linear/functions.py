@@ -8,7 +8,7 @@ from ..._errors import ArgumentError
 from ..._runtime.calling import execute
 from ..._runtime.description import Description, Op
 from ...backend import Tensor, Window
-from ..arguments import activation_named, check_float, check_given, check_per_channel
+from ..arguments import activation_named, check_float, check_given, check_per_channel, traced_activation
 from ..conv import layer as layers
 from ..gradients import Form, LayerGradients, with_gradient
 from ..registry import register
@@ -31,8 +31,9 @@ def linear(
     weight: `(out, in)`, of the dtype of `x`.
     bias: None, or `(out,)`.
     residual: None, or an array like the result. `out` may be exactly it.
-    activation: None, or a `kind` of `activation`.
+    activation: None, or a `kind` of `activation`, which may be a function.
     """
+    activation = traced_activation(activation, "linear: activation")
     return execute(_LINEAR, (x, weight, bias, residual), (activation,), out, accumulate, save)
 
 
@@ -48,7 +49,7 @@ def _describe(
     check_shapes(x, check_given("weight", weight, x))
     check_per_channel(bias, weight.shape[0], x.dtype)
     y = Form((*x.shape[:-1], weight.shape[0]), x.dtype, x.order)
-    layer = layers.Layer(None, Window(), 1, Form(x.shape, x.dtype, x.order), y, activation_named(activation))
+    layer = layers.Layer(None, Window(), 1, Form(x.shape, x.dtype, x.order), y, activation_named(activation, x.dtype))
     call.stackable((x, residual), activation)
     layers.forward(call, layer, x, weight, bias, residual)
 

@@ -9,7 +9,7 @@ from ..._runtime.calling import execute
 from ..._runtime.description import Description, Op, flag
 from ...backend import IDENTITY, Activation, Tensor
 from ...backend.planner import scratch
-from ..arguments import activation_named, check_float, check_matches, check_per_channel, real
+from ..arguments import activation_named, check_float, check_matches, check_per_channel, real, traced_activation
 from ..dense import read_dense, write_dense
 from ..elementwise.mapping import sloping
 from ..gradients import Form, LayerGradients, activate_saving, can_fuse, with_gradient
@@ -45,10 +45,11 @@ def batch_norm(
     momentum: the batch's share in the updated running statistics.
     eps: at least 0.
     residual: None, or an array like `x`. `out` may be exactly it.
-    activation: None, or a `kind` of `activation`.
+    activation: None, or a `kind` of `activation`, which may be a function.
     """
     arrays = (x, running_mean, running_var, weight, bias, residual)
     op = _TRAINING if (training if type(training) is bool else flag("batch_norm: training", training)) else _INFERENCE
+    activation = traced_activation(activation, "batch_norm: activation")
     return execute(op, arrays, (training, momentum, eps, activation, channel_axis), out, accumulate, save)
 
 
@@ -70,7 +71,8 @@ def _running(call: Description, statistic: Tensor | None, training: bool) -> Ten
 def _describe(call: Description, x: Tensor, *arguments: Any) -> None:
     running_mean, running_var, weight, bias, residual, training, momentum, eps, activation, channel_axis = arguments
     check_float(x)
-    axes, training, activation = Axes.of(x, channel_axis, 0), flag("training", training), activation_named(activation)
+    axes, training = Axes.of(x, channel_axis, 0), flag("training", training)
+    activation = activation_named(activation, x.dtype)
     momentum, eps = real("momentum", momentum), real("eps", eps, 0.0)
     channels, form = axes.canonical(x).shape[1], Form(x.shape, x.dtype, axes.order(x))
     for tensor in (running_mean, running_var, weight, bias):
@@ -88,7 +90,7 @@ def _describe(call: Description, x: Tensor, *arguments: Any) -> None:
 
     y = call.result(*form, may_be=("residual",))
     # Without a residual, the gradient computes the activation's input again from x.
-    fused = residual is None or can_fuse(call, activation, y)
+    fused = not activation.function and (residual is None or can_fuse(call, activation, y))
     if not fused:
         y = activate_saving(call, form, y, activation, False)
     statistics = new_statistics(call, x, 2, channels)
@@ -109,7 +111,7 @@ def _describe(call: Description, x: Tensor, *arguments: Any) -> None:
                 activation=activation if fused else IDENTITY,
             )
         )
-    gate = None if residual is None or activation == IDENTITY else y
+    gate = None if fused and (residual is None or activation == IDENTITY) else y
     norm = _Norm(axes, form, training, activation, residual is not None, fused)
     call.save((x, gate, statistics, weight, bias), norm)
 

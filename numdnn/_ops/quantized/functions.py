@@ -5,17 +5,20 @@ from __future__ import annotations
 import math
 import numbers
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 from ..._arrays.library import dtype_name
 from ..._errors import ArgumentError, ArgumentTypeError
 from ..._runtime.calling import execute
 from ..._runtime.description import Description, Op
-from ...backend import Tensor, Window
+from ...backend import IDENTITY, Tensor, Window
 from ...backend._rules import REALS, SCALES
-from ..arguments import activation_named, axis_index, check_matches, integer, real
+from ...backend.planner import scratch
+from ..arguments import activation_named, axis_index, check_matches, integer, real, traced_activation
 from ..conv.functions import layer_of
 from ..conv.layer import Layer, fold, grouped
+from ..elementwise.mapping import activating
 from ..gradients import Form
 from ..linear.functions import check_shapes
 from ..registry import register
@@ -98,6 +101,7 @@ def quantized_conv(
     """
     scales, scale = _split(weight_scale)
     geometry = (stride, padding, dilation, groups, channel_axis)
+    activation = traced_activation(activation, "quantized_conv: activation")
     attributes = (geometry, activation, scale, x_scale, x_zero_point, y_scale, y_zero_point)
     return execute(_CONV, (x, weight, bias, scales), attributes, out, accumulate)
 
@@ -123,6 +127,7 @@ def quantized_linear(
     bias, x_scale, weight_scale, x_zero_point, y_scale, y_zero_point, activation: as in `quantized_conv`.
     """
     scales, scale = _split(weight_scale)
+    activation = traced_activation(activation, "quantized_linear: activation")
     attributes = (activation, scale, x_scale, x_zero_point, y_scale, y_zero_point)
     return execute(_LINEAR, (x, weight, bias, scales), attributes, out, accumulate)
 
@@ -212,21 +217,27 @@ def _run(call: Description, layer: Layer, x: Tensor, weight: Tensor, bias: Any, 
     scale = _scale("x_scale", x_scale) * (1.0 if scales else _scale("weight_scale", weight_scale))
     y = call.result(*layer.y._replace(dtype="float32" if y_scale is None else x.dtype))
     x, y = fold(call, layer, x, output=y)
-    call.run(
-        QuantizedConv(
-            x=x,
-            weight=grouped(weight, layer.groups),
-            bias=bias,
-            y=y,
-            window=layer.window,
-            activation=activation_named(activation),
-            scales=scales,
-            scale=scale,
-            x_zero_point=integer("x_zero_point", x_zero_point, *RANGES[x.dtype]),
-            y_scale=1.0 if y_scale is None else _scale("y_scale", y_scale),
-            y_zero_point=integer("y_zero_point", y_zero_point, *RANGES[x.dtype]),
-        )
+    conv = QuantizedConv(
+        x=x,
+        weight=grouped(weight, layer.groups),
+        bias=bias,
+        y=y,
+        window=layer.window,
+        activation=activation_named(activation, "float32"),
+        scales=scales,
+        scale=scale,
+        x_zero_point=integer("x_zero_point", x_zero_point, *RANGES[x.dtype]),
+        y_scale=1.0 if y_scale is None else _scale("y_scale", y_scale),
+        y_zero_point=integer("y_zero_point", y_zero_point, *RANGES[x.dtype]),
     )
+    if not conv.activation.function:
+        call.run(conv)
+        return
+    reals = y if y_scale is None else scratch(y.shape, "float32", y.order)
+    call.run(replace(conv, y=reals, activation=IDENTITY, y_scale=1.0, y_zero_point=0))
+    call.run(activating(conv.activation, reals, reals))
+    if reals is not y:
+        call.run(Quantize(x=reals, y=y, scale=conv.y_scale, zero_point=conv.y_zero_point))
 
 
 _QUANTIZE = Op("quantize", _rescaling(Quantize, REALS, RANGES), ("x", "scale", "zero_point"))

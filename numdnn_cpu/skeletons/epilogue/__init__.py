@@ -6,6 +6,7 @@ from numdnn.backend import Planner, Tensor
 from numdnn.backend.problems.conv import Conv
 from numdnn.backend.problems.quantized import QuantizedConv
 
+from ...encoding import number_words
 from ...launch import Absent
 from ..blocking import channel_vector, strides_of
 from .geometry import Epilogue, Scaling
@@ -14,7 +15,9 @@ from .geometry import Epilogue, Scaling
 def epilogue(conv: Conv) -> Epilogue:
     scaling = Scaling(conv.scale, 1 / conv.y_scale, conv.y_zero_point) if isinstance(conv, QuantizedConv) else Scaling()
     residual = conv.residual is not None, strides_of(conv.residual)
-    return Epilogue(*conv.activation.arguments, conv.accumulate, *residual, scaling)
+    a, b = conv.activation.arguments
+    arguments = (0.0, b, number_words(a)) if conv.activation.function else (a, b, ())
+    return Epilogue(*arguments, conv.accumulate, *residual, scaling)
 
 
 def ending(conv: Conv) -> tuple[str, ...]:

@@ -16,6 +16,7 @@ class Scaling(NamedTuple):
 class Epilogue(NamedTuple):
     a: float  # The activation's arguments.
     b: float
+    numbers: tuple[int, ...]  # Or those of a function.
     accumulate: bool
     has_residual: bool
     residual: Strides

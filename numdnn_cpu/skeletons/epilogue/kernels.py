@@ -2,13 +2,15 @@
 
 import functools
 from collections.abc import Callable
+from typing import Any
 
 from numba import njit
 
-from numdnn.backend import Arithmetic, Formula, formula
+from numdnn.backend import Arithmetic, Expr, Formula, formula
 from numdnn.backend.problems.quantized import ROUNDER
 
 from ...language import Pointer, Tile, Values, cast, exp, full, load, polynomial, store, where
+from ...language.expressions import evaluator
 from .geometry import Epilogue
 
 
@@ -24,15 +26,19 @@ def load_or(T: Tile, default: float, vector: Pointer, start: int, count: int) ->
 
 
 @functools.cache
-def epilogue(T: Tile, activation: str) -> Callable[..., None]:
-    """Every load comes before any store, so rows may repeat and `y` may be the residual."""
-    activate = activation_formula(activation, T.element).value
+def epilogue(T: Tile, activation: Any) -> Callable[..., None]:
+    """Every load comes before any store, so rows may repeat and `y` may be the residual.
+
+    `activation` is a formula: a name, or the structure of a function.
+    """
+    is_function = isinstance(activation, Expr)
+    activate = evaluator(activation, T) if is_function else activation_formula(activation, T.element).value
 
     @njit
     def finish(sums: Values, y: Pointer, residual: Pointer, count: int, e: Epilogue) -> None:
         if e.has_residual:
             sums += load(T, residual, count)
-        sums = activate(sums, e.a, e.b)
+        sums = activate((sums,), e.numbers)[0] if is_function else activate(sums, e.a, e.b)
         if e.accumulate:
             sums += load(T, y, count)
         store(y, sums, count)

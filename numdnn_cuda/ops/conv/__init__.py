@@ -16,6 +16,8 @@ from . import bundle, depthwise, fold, gemm, halo, plain, strip, tf32, toeplitz,
 from .fold import Proposer
 from .roles import FILTERS_LAST, AnyPass, Roles, build_named
 
+UNDERSTANDS = {"conv": "function"}
+
 
 def propose(problem: Problem, gpu: Gpu) -> Proposals:
     assert isinstance(problem, AnyPass)

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from numdnn.backend import IDENTITY, Problem, Tensor, accumulator_dtype
 
-from ...arguments import Null, optional, real
+from ...arguments import Null, optional, passed, real
 
 
 class PerChannel(NamedTuple):
@@ -29,7 +29,7 @@ class Epilogue(NamedTuple):
     scales: PerChannel
     bias: PerChannel
     residual: Any  # Laid out as the output.
-    a: float  # The activation's run-time arguments.
+    a: Any  # The activation's run-time arguments.
     b: float
     accumulate: bool
 
@@ -37,7 +37,8 @@ class Epilogue(NamedTuple):
     def of(cls, dtype: str, problem: Problem | None = None) -> Epilogue:
         """Of those fields that the problem has."""
         scales, bias, residual = (getattr(problem, name, None) for name in ("scales", "bias", "residual"))
-        a, b = (real(value, dtype) for value in getattr(problem, "activation", IDENTITY).arguments)
+        arguments = getattr(problem, "activation", IDENTITY).arguments
+        a, b = (tuple(map(passed, one)) if isinstance(one, tuple) else real(one, dtype) for one in arguments)
         terms = PerChannel.of(scales, dtype), PerChannel.of(bias, dtype)
         return cls(*terms, optional(residual, dtype), a, b, getattr(problem, "accumulate", False))
 

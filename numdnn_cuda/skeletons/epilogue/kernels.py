@@ -8,11 +8,12 @@ from typing import Any, NamedTuple
 
 from numba import cuda
 
-from numdnn.backend import Formula, accumulator_dtype, formula
+from numdnn.backend import Expr, Formula, accumulator_dtype, formula
 
 from ...compiler.elementary import arithmetic
 from ...language import Pointer, Vector, gather, load, maximum, minimum, registers, store, unroll, vector, zeros
 from ...language.elementary import logistic
+from ...language.expressions import evaluate
 from .geometry import Epilogue, PerChannel
 
 
@@ -28,8 +29,10 @@ def _silu_gradient(dy: Vector, x: Vector, a: float, b: float) -> Vector:
 
 
 @functools.cache
-def activation(name: str, dtype: str) -> Formula:
+def activation(name: str | Expr, dtype: str) -> Formula:
     """The contract's formula, but with the hardware's two-instruction clamp, or "identity" to leave even that out."""
+    if isinstance(name, Expr):  # A function, whose numbers are `a`. Its gradient is a Map's work.
+        return Formula(cuda.jit(lambda x, a, b: evaluate(name, (x,), a)[0], device=True), NotImplemented)
     if name == "identity":
         return Formula(cuda.jit(lambda x, a, b: x, device=True), cuda.jit(lambda dy, x, a, b: dy, device=True))
     if name == "silu" and dtype != "float64":  # With exact divisions, arithmetic would bound a fused norm.
