@@ -1,5 +1,6 @@
 """The ops that `torch.nn.functional` lacks come from the registry, with numdnn's signatures."""
 
+import numpy as np
 import pytest
 import torch
 from torch.nn import functional as F
@@ -16,6 +17,14 @@ CALLS = {
     "multiply": (lambda a, b: N.multiply(a, b[0]), lambda a, b: a * b[0]),
     "sum": (lambda a, b: N.sum(a + b, 1), lambda a, b: (a + b).sum(1)),
     "concat": (lambda a, b: N.concat([a, b.detach(), b], 1), lambda a, b: torch.cat([a, b.detach(), b], 1)),
+    "elementwise": (
+        lambda a, b: N.elementwise(lambda a, b, n: np.where(n, a * np.tanh(b), 2.0), a, b[0], a > 0),
+        lambda a, b: torch.where(a > 0, a * b[0].tanh(), 2.0),
+    ),
+    "function": (
+        lambda a, b: N.conv(a, b[..., :1], activation=lambda x: 0.5 * x * x),
+        lambda a, b: 0.5 * F.conv1d(a, b[..., :1]) ** 2,
+    ),
     "conv": (lambda a, b: N.conv(a, b[..., :1], activation="silu"), lambda a, b: F.silu(F.conv1d(a, b[..., :1]))),
 }
 
@@ -30,7 +39,7 @@ def test_every_op_is_there():
 def test_results_and_gradients(name, compiles):
     ours, theirs = CALLS[name]
     if compiles:
-        ours = torch.compile(ours, fullgraph=name != "concat", dynamic=True, backend="aot_eager")
+        ours = torch.compile(ours, fullgraph=name not in ("concat", "elementwise", "function"), dynamic=True, backend="aot_eager")
     for size in (4, 5):
         tensors = random(2, 3, size), random(2, 3, size)
         results = ours(*tensors), theirs(*tensors)

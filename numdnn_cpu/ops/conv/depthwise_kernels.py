@@ -23,7 +23,7 @@ from ...language import (
     row_products,
     strided,
 )
-from ...skeletons.epilogue.kernels import epilogue, load_or, requantizer
+from ...skeletons.epilogue.kernels import Affine, epilogue, load_or, requantizer, scaled
 from ...skeletons.indexing import Row, offset, peel, row_at
 from ...skeletons.window.geometry import Axis, Sliding
 from ...skeletons.window.kernels import inside, output_row, source, source_row
@@ -110,8 +110,9 @@ def patches(height: int, width: int, lanes: int, dtype: str, stride: int, transp
 
     @njit
     def kernel(
-        item: int, g: Patches, x: Pointer, weights: Pointer, bias: Pointer, residual: Pointer, y: Pointer
-    ) -> None:
+        item: int, g: Patches, x: Pointer, weights: Pointer, bias: Pointer, residual: Pointer, y: Pointer,
+        affine: Affine,
+    ) -> None:  # fmt: skip
         window, e, H, W = g.window, g.epilogue, g.window.height, g.window.width
         rest, channel, end_channel = peel(item, g.channels)
         rest, begin, end = peel(rest, g.pixels)
@@ -131,7 +132,8 @@ def patches(height: int, width: int, lanes: int, dtype: str, stride: int, transp
                     load_or(T, 0.0, bias, channel + c, lanes),
                     load(TAPS, strided(TAPS, weights + 9 * c, lanes)),
                 )
-                finish(add_products(sums, load(INPUTS, inputs + c), taps), targets + c, addends + c, lanes, e)
+                sums = scaled(T, add_products(sums, load(INPUTS, inputs + c), taps), affine, channel + c, lanes)
+                finish(sums, targets + c, addends + c, lanes, e)
 
     return kernel
 
@@ -166,7 +168,7 @@ def sliding(
     @njit
     def kernel(
         item: int, g: Depthwise, x: Pointer, weights: Pointer, bias: Pointer, residual: Pointer, y: Pointer,
-        lines: Pointer,
+        affine: Affine, lines: Pointer,
     ) -> None:  # fmt: skip
         window, axis, e, channels = g.window, g.window.width, g.epilogue, g.channels.size
         rest, first_channel, end_channel = peel(item, g.channels)
@@ -191,6 +193,7 @@ def sliding(
                         sums = add_products(sums, pixels, taps)
                 targets = cropped(T, y + c, window.y.width, w, 1, axis.outputs)
                 if is_float:
+                    sums = scaled(T, sums, affine, c, count)
                     finish(sums, targets, padded(T, residual + c, e.residual.width, w, 1, axis.outputs), count, e)
                 else:
                     finish(sums, targets, residual, bias, c, count, e)

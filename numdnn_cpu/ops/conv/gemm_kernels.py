@@ -23,7 +23,7 @@ from ...language import (
     viewed,
 )
 from ...skeletons.contraction.kernels import Ahead, multiplier
-from ...skeletons.epilogue.kernels import epilogue, load_or, requantizer
+from ...skeletons.epilogue.kernels import Affine, epilogue, load_or, requantizer, scaled
 from ...skeletons.geometry import Strides
 from ...skeletons.indexing import block_of, offset, peel
 from ...skeletons.window.geometry import Sliding
@@ -205,7 +205,7 @@ def forward(shape: Shape, dtype: str, skips: bool, activation: str, quantized: s
     @njit
     def kernel(
         item: int, g: Gemm, x: Pointer, panels: Pointer, bias: Pointer, residual: Pointer, y: Pointer,
-        weights: Pointer, lists: Pointer, table: Pointer, partial: Pointer, packed: Pointer,
+        affine: Affine, weights: Pointer, lists: Pointer, table: Pointer, partial: Pointer, packed: Pointer,
     ) -> None:  # fmt: skip
         if g.panels_outermost:
             item = item % g.pixels.blocks * g.panels.blocks + item // g.pixels.blocks
@@ -239,6 +239,7 @@ def forward(shape: Shape, dtype: str, skips: bool, activation: str, quantized: s
                     if number < last:
                         store(waiting, sums)
                     elif is_float:
+                        sums = scaled(T, sums, affine, channel, count)
                         residuals = indirect(T, residual + channel, addends + m)
                         finish(sums, indirect(T, y + channel, outputs + m), residuals, count, g.epilogue)
                     else:

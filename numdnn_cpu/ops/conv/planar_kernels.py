@@ -4,7 +4,7 @@ from numba import njit
 
 from ...language import Kernel, Pointer, Tile, full, load, prefetch, prefetch_to_write, splat, strided
 from ...skeletons.contraction.kernels import multiplier
-from ...skeletons.epilogue.kernels import epilogue
+from ...skeletons.epilogue.kernels import Affine, epilogue, scaled_planes
 from ...skeletons.indexing import offset, peel, row_at
 from ...skeletons.window.kernels import block_stager, clip, source, source_row, stagers
 from ...variants import Shape
@@ -49,7 +49,7 @@ def gemm(shape: Shape, dtype: str, activation: str) -> Kernel:
     @njit
     def kernel(
         item: int, g: PlanarGemm, x: Pointer, weights: Pointer, bias: Pointer, residual: Pointer, y: Pointer,
-        panel: Pointer,
+        affine: Affine, panel: Pointer,
     ) -> None:  # fmt: skip
         window, e, depth = g.window, g.epilogue, g.window.taps * g.inputs
         rest, first_output, end_output = peel(item, g.outputs)
@@ -69,7 +69,7 @@ def gemm(shape: Shape, dtype: str, activation: str) -> Kernel:
                 steps, upcoming = min(depth - k, CHAIN), (ahead + k * rows, rows)
                 sums += multiply(full(T, 0.0), filters + k, left, 1, panel + k * columns, steps, upcoming)
             residuals = strided(T, residual + channel * e.residual.channel, e.residual.channel, left)
-            finish(sums, targets, residuals, end - begin, e)
+            finish(scaled_planes(T, sums, affine, channel, left), targets, residuals, end - begin, e)
 
     return kernel
 
@@ -85,7 +85,7 @@ def depthwise(shape: Shape, dtype: str, activation: str) -> Kernel:
     @njit
     def kernel(
         item: int, g: PlanarDepthwise, x: Pointer, weights: Pointer, bias: Pointer, residual: Pointer, y: Pointer,
-        staged: Pointer,
+        affine: Affine, staged: Pointer,
     ) -> None:  # fmt: skip
         blocks, window, e = g.staging, g.staging.window, g.epilogue
         rest, left, right = peel(item, blocks.columns)
@@ -104,6 +104,7 @@ def depthwise(shape: Shape, dtype: str, activation: str) -> Kernel:
                     sums = splat(T, bias + channel) if bias else full(T, 0.0)
                     for tap in range(window.taps):
                         sums += load(T, pixels + blocks.taps[tap]) * splat(T, filters + tap)
+                    sums = scaled_planes(T, sums, affine, channel, 1)
                     residuals = strided(T, addends + w, e.residual.height, bottom - h)
                     finish(sums, strided(T, outputs + w, window.y.height, bottom - h), residuals, right - w, e)
 

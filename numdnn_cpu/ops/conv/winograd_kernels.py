@@ -28,7 +28,7 @@ from ...language import (
     strided,
 )
 from ...skeletons.contraction.kernels import multiplier
-from ...skeletons.epilogue.kernels import epilogue, load_or
+from ...skeletons.epilogue.kernels import Affine, epilogue, load_or, scaled
 from ...skeletons.indexing import block_of, offset, peel
 from ...variants import Shape
 from .gemm_kernels import packer
@@ -36,7 +36,7 @@ from .geometry import Winograd, WinogradFilters, WinogradGradient
 from .winograd_guard_kernels import corner, direct_convolver, gradient_mender, output_judge, patch_judge, weigh
 
 Matrix = list[list[Fraction]]
-Results = tuple[Pointer, Pointer, Pointer]  # Bias, residual and `y`.
+Results = tuple[Pointer, Pointer, Pointer, Affine]  # Bias, residual, `y` and any scales.
 
 _TAPS = 3
 # Where the polynomials are evaluated, besides infinity. These round far less than the usual 0, ±1, ±2.
@@ -183,7 +183,7 @@ def forward(shape: Shape, dtype: str, size: int, activation: str) -> Kernel:
 
     @njit
     def write(patch: int, sums: Pointer, channel: int, results: Results, g: Winograd) -> None:
-        (bias, residual, y), window, e = results, g.window, g.epilogue
+        (bias, residual, y, affine), window, e = results, g.window, g.epilogue
         ((image, _, top), left), width = corner(patch, size, g), window.width.outputs
         for row in range(min(size, window.height.outputs - top)):
             line = (image, 0, top + row)
@@ -192,16 +192,17 @@ def forward(shape: Shape, dtype: str, size: int, activation: str) -> Kernel:
                 targets = cropped(SIZE, y + (offset(window.y, line) + c), window.y.width, left, 1, width)
                 residuals = padded(SIZE, residual + (offset(e.residual, line) + c), e.residual.width, left, 1, width)
                 prefetch_to_write(targets + size * window.y.width)
-                finish(values + load_or(SIZE, 0.0, bias, c, g.outputs - c), targets, residuals, g.outputs - c, e)
+                values = scaled(SIZE, values + load_or(SIZE, 0.0, bias, c, g.outputs - c), affine, c, g.outputs - c)
+                finish(values, targets, residuals, g.outputs - c, e)
 
     @njit
     def kernel(
         item: int, g: Winograd, x: Pointer, panels: Pointer, bias: Pointer, residual: Pointer, y: Pointer,
-        weights: Pointer, even: Pointer, spoilt: Pointer, table: Pointer, packed: Pointer, spectra: Pointer,
-        products: Pointer,
+        affine: Affine, weights: Pointer, even: Pointer, spoilt: Pointer, table: Pointer, packed: Pointer,
+        spectra: Pointer, products: Pointer,
     ) -> None:  # fmt: skip
         block, first_panel, end_panel = peel(item, g.panels)
-        (begin, end), results, evens, unevens = block_of(g.patches, block), (bias, residual, y), 0, 0
+        (begin, end), results, evens, unevens = block_of(g.patches, block), (bias, residual, y, affine), 0, 0
         peaks, sums, scales = local(HALF), local(SUMS), local(T)
         for patch in range(begin, end):
             transform_input(patch, x, g.inputs, spectra + evens * g.pitch, g.plane, peaks, g)

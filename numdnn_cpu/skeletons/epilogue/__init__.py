@@ -1,4 +1,4 @@
-"""What every convolution does with its sums: bias, residual, activation and scaling."""
+"""What every convolution does with its sums: scales, bias, residual, activation and requantising."""
 
 from __future__ import annotations
 
@@ -25,9 +25,10 @@ def ending(conv: Conv) -> tuple[str, ...]:
     return (conv.activation.formula, conv.y.dtype) if isinstance(conv, QuantizedConv) else (conv.activation.formula,)
 
 
-def operands(plan: Planner, conv: Conv, weights: Tensor | Absent) -> list[Tensor | Absent]:
+def operands(plan: Planner, conv: Conv, weights: Tensor | Absent) -> list[Tensor | Absent | list[Tensor | Absent]]:
     """The first pointers of every forward kernel."""
-    second = conv.residual or Absent(conv.y.dtype)
+    bias, absent = (channel_vector(plan, vector, conv.x) for vector in (conv.bias, None))
     if isinstance(conv, QuantizedConv):
-        second = channel_vector(plan, conv.scales, conv.y)
-    return [conv.x, weights, channel_vector(plan, conv.bias, conv.x), second, conv.y]
+        return [conv.x, weights, bias, channel_vector(plan, conv.scales, conv.y), conv.y, []]
+    first, affine = (absent, [conv.scales, bias]) if conv.scales else (bias, [absent, absent])
+    return [conv.x, weights, first, conv.residual or Absent(conv.y.dtype), conv.y, affine]

@@ -9,9 +9,11 @@ from numba import njit
 from numdnn.backend import Arithmetic, Expr, Formula, formula
 from numdnn.backend.problems.quantized import ROUNDER
 
-from ...language import Pointer, Tile, Values, cast, exp, full, load, polynomial, store, where
+from ...language import Pointer, Tile, Values, cast, exp, full, load, polynomial, splat, store, strided, where
 from ...language.expressions import evaluator
 from .geometry import Epilogue
+
+Affine = tuple[Pointer, Pointer]  # Any scales, and then the bias. Without scales the sums begin as the bias instead.
 
 
 @functools.cache
@@ -23,6 +25,23 @@ def activation_formula(name: str, dtype: str) -> Formula:
 def load_or(T: Tile, default: float, vector: Pointer, start: int, count: int) -> Values:
     """A part of an optional vector, such as a bias, in every row."""
     return load(T, vector + start, count) if vector else full(T, default)
+
+
+@njit
+def scaled(T: Tile, sums: Values, affine: Affine, channel: int, count: int) -> Values:
+    """Of sums whose columns are the channels from `channel` on."""
+    scales, bias = affine
+    return sums * load(T, scales + channel, count) + load_or(T, 0.0, bias, channel, count) if scales else sums
+
+
+@njit
+def scaled_planes(T: Tile, sums: Values, affine: Affine, channel: int, count: int) -> Values:
+    """Of sums whose first `count` rows are the channels from `channel` on. The other rows are of the last of those."""
+    scales, bias = affine
+    if not scales:
+        return sums
+    sums *= splat(T, strided(T, scales + channel, 1, count))
+    return sums + splat(T, strided(T, bias + channel, 1, count)) if bias else sums
 
 
 @functools.cache
