@@ -55,16 +55,24 @@ def to_save(step: Step, arrays: Inputs) -> Inputs:
     return arrays
 
 
-class _Link(NamedTuple):
+class Form(NamedTuple):
+    """What is the same about a link each time that it runs."""
+
     op: Op
     attributes: Attributes
     twin: Twin | None
     options: Options
     pullback: Pullback
     tracked: tuple[bool | None, ...]  # Whether each input needs a gradient. None for an absent one.
-    first_saved: int  # Where its own begin among the node's saved arrays.
     shape: torch.Size  # Of `x`.
-    unsaved: dict[str, Any]  # Its other inputs, such as a bias, which are small and which only the twin needs.
+    unsaved: list[int]  # The other inputs, such as a bias, which are small and which only the twin needs.
+    weights: int
+
+
+class _Link(NamedTuple):
+    form: Form
+    first_saved: int  # Where its own begin among the node's saved arrays.
+    unsaved: list[Any]
 
 
 @functools.cache
@@ -78,7 +86,7 @@ class Chain:
     def __init__(self) -> None:
         self.result: Any = None
         self.has_room = True
-        self._links: list[_Link] = []
+        self.links: list[_Link] = []
         self._saved: list[Any] = []
         self._tracked: list[Tensor] = []  # The inputs that need gradients.
         self._weights = 0
@@ -88,20 +96,27 @@ class Chain:
         op, inputs, attributes, twin, _ = step
         x, options = inputs[0], options_for(twin, inputs[0], options)
         result, saved = execute(within_threads(options, x), op, inputs, attributes, True)
-        self.result = result if op.gather is None else tuple(leaves_of(result))
         tracked = [None if tensor is None else tensor.requires_grad for tensor in inputs]
-        self._tracked += itertools.compress(inputs, tracked)
-        if self._links:
-            tracked[0] = True
-        unsaved = {op.inputs[at]: inputs[at] for at in _unsaved(op.inputs, saved._pullback.op.inputs)} if twin else {}
-        first = len(self._saved)
-        self._saved += to_save(step, saved._arrays)
+        tracked[0] = tracked[0] or bool(self.links)
+        pullback, arrays, unsaved = saved._pullback, to_save(step, saved._arrays), []
         if twin and twin.saves_inputs:
-            self._saved, unsaved = [*self._saved, *inputs], {}
-        self._links.append(_Link(op, attributes, twin, options, saved._pullback, (*tracked,), first, x.shape, unsaved))
-        if op.name == "conv":
-            self._weights += inputs[1].numel()
-            self.has_room = self._weights < _MOST_WEIGHTS
+            arrays = (*arrays, *inputs)
+        elif twin:
+            unsaved = _unsaved(op.inputs, pullback.op.inputs)
+        weights = inputs[1].numel() if op.name == "conv" else 0
+        form = Form(op, attributes, twin, options, pullback, (*tracked,), x.shape, unsaved, weights)
+        return self.add(form, inputs, result if op.gather is None else tuple(leaves_of(result)), arrays)
+
+    def add(self, form: Form, inputs: Inputs, result: Any, saved: Inputs) -> Chain:
+        """Take in a step that has run."""
+        tracked = itertools.compress(inputs, form.tracked)
+        if self.links:
+            next(tracked)
+        self._tracked += tracked
+        self.links.append(_Link(form, len(self._saved), [inputs[at] for at in form.unsaved]))
+        self._saved += saved
+        self._weights += form.weights
+        self.result, self.has_room = result, self._weights < _MOST_WEIGHTS
         return self
 
     def finish(self) -> Any:
@@ -110,10 +125,10 @@ class Chain:
         Autograd holds a node's `dy` until the node is done. That adds nothing to the peak of memory after a
         convolution, whose saved input is freed at once, but would after a norm. So a last norm is a node of its own.
         """
-        links, saved, tracked, last = self._links, self._saved, self._tracked, self._links[-1]
-        if len(links) == 1 or last.op.name == "conv":
+        links, saved, tracked, last = self.links, self._saved, self._tracked, self.links[-1]
+        if len(links) == 1 or last.form.op.name == "conv":
             return _record((links, saved, self.result), *tracked)
-        earlier, (x, *own) = len(tracked) + 1 - last.tracked.count(True), saved[last.first_saved :]
+        earlier, (x, *own) = len(tracked) + 1 - last.form.tracked.count(True), saved[last.first_saved :]
         x = _record((links[:-1], saved[: last.first_saved], x), *tracked[:earlier])
         return _record(([last._replace(first_saved=0)], (x, *own), self.result), x, *tracked[earlier:])
 
@@ -134,7 +149,7 @@ class Numdnn(Function):
         if not present:
             return (None,) * len(ctx.needs_input_grad)
         links, saved = ctx.links, list(ctx.saved_tensors)
-        if any(map(needs_pytorch, present)) and (links[0].twin or torch.is_grad_enabled()):
+        if any(map(needs_pytorch, present)) and (links[0].form.twin or torch.is_grad_enabled()):
             return None, *_recomputed(links, saved, given)
         ctx.maybe_clear_saved_tensors()  # So that each link's are freed when it is done.
         gradients: list[Tensor] = []
@@ -142,9 +157,9 @@ class Numdnn(Function):
             if link is not links[-1]:
                 given = (gradients.pop(0),)
             try:
-                gradients[:0] = _gradients(link, saved[link.first_saved :], given, len(links) > 1)
+                gradients[:0] = _gradients(link.form, saved[link.first_saved :], given, len(links) > 1)
             except REFUSALS:  # As of a gradient that is batched, or that is zeros with no memory.
-                if link.options.algorithm or link.twin is None:
+                if link.form.options.algorithm or link.form.twin is None:
                     raise
                 gradients[:0] = _recomputed([link], saved, given)
             del saved[link.first_saved :]
@@ -160,8 +175,8 @@ def needs_pytorch(dy: Any) -> bool:
     return torch.is_grad_enabled() or type(dy) not in PLAIN or watcher() is not None
 
 
-def _gradients(link: _Link, saved: list[Any], given: Sequence[Any], is_chained: bool) -> list[Any]:
-    op, attributes, _, options, pullback, tracked = link[:6]
+def _gradients(form: Form, saved: list[Any], given: Sequence[Any], is_chained: bool) -> list[Any]:
+    op, attributes, _, options, pullback, tracked = form[:6]
     dy = given[0] if given[0] is not None else next(gradient for gradient in given if gradient is not None)
     options, saved = within_threads(options, dy), saved[: _saved_count(pullback.op.inputs)]
     needs, places = differentiated(op, tracked)
@@ -196,25 +211,25 @@ def _match_strides(gradient: Tensor, weight: Tensor) -> None:
 
 def _recomputed(links: list[_Link], saved: list[Any], given: Sequence[Any]) -> Sequence[Any]:
     """The gradients of some links, from PyTorch's ops on their saved inputs."""
-    first, differentiable, dy = links[0], torch.is_grad_enabled(), next(dy for dy in given if dy is not None)
+    first, differentiable, dy = links[0].form, torch.is_grad_enabled(), next(dy for dy in given if dy is not None)
     if first.twin is None:
         raise UnsupportedError(f"numdnn.torch.functional.{first.op.name} has no second derivative")
     with torch.autocast(dy.device.type, enabled=False):
         if first.twin.slope is not None:
             return [first.twin.slope(dy, *saved, *first.attributes)]
         with torch.enable_grad():
-            x, variables = _inputs(first, saved)[0], []
+            x, variables = _inputs(links[0], saved)[0], []
             if x is None:  # The gradient does not depend on it.
                 x = torch.zeros(first.shape, dtype=dy.dtype, device=dy.device, requires_grad=True)
             for link in links:
                 inputs = [x, *_inputs(link, saved)[1:]]
-                for at in range(link is not first, len(inputs)):
-                    if link.tracked[at]:  # A view keeps the history, and does not call the tensor's hooks.
+                for at in range(link is not links[0], len(inputs)):
+                    if link.form.tracked[at]:  # A view keeps the history, and does not call the tensor's hooks.
                         own = inputs[at]
                         inputs[at] = own.view_as(own) if own.requires_grad else own.detach().requires_grad_()
                         variables.append(inputs[at])
-                assert link.twin is not None
-                x = link.twin.function(*inputs, *link.attributes)
+                assert link.form.twin is not None
+                x = link.form.twin.function(*inputs, *link.form.attributes)
         pairs = [pair for pair in zip(leaves_of(x), given, strict=True) if pair[1] is not None]
         ys, dys = zip(*pairs, strict=True)
         return torch.autograd.grad(ys, variables, dys, create_graph=differentiable, allow_unused=True)
@@ -222,8 +237,9 @@ def _recomputed(links: list[_Link], saved: list[Any], given: Sequence[Any]) -> S
 
 def _inputs(link: _Link, saved: list[Any]) -> list[Any]:
     """A link's inputs again, with copies of any running statistics."""
-    if link.twin and link.twin.saves_inputs:
-        return saved[-len(link.op.inputs) :]
-    names = [name.removeprefix("the saved ") for name in link.pullback.op.inputs[1:]]
-    known = {name: tensor.clone() for name, tensor in link.unsaved.items() if tensor is not None}
-    return list(map((known | dict(zip(names, saved[link.first_saved :], strict=False))).get, link.op.inputs))
+    form, inputs = link.form, link.form.op.inputs
+    if form.twin and form.twin.saves_inputs:
+        return saved[-len(inputs) :]
+    names = [name.removeprefix("the saved ") for name in form.pullback.op.inputs[1:]]
+    known = {inputs[at]: x.clone() for at, x in zip(form.unsaved, link.unsaved, strict=True) if x is not None}
+    return list(map((known | dict(zip(names, saved[link.first_saved :], strict=False))).get, inputs))

@@ -13,10 +13,12 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from .._runtime.options import current
 from ._autocast import cast_together, narrow_dtype
 from ._autograd import Chain, saving_hooks
 from ._context import is_eager, needs_gradient, oddity, watcher
-from ._serving import attempt, in_pytorch, note, translated
+from ._repeats import learn, repeats_for
+from ._serving import attempt, in_pytorch, note, translated, witness
 from ._steps import ACTIVATION_AT, Step
 from ._stock import Stock, activation_of, counter_of
 
@@ -44,8 +46,10 @@ class _Run:
     def __init__(self, stretch: Stretch, x: Tensor) -> None:
         self.stretch, self.at, self.x = stretch, 0, x
         # Hooks on saved tensors are other code. Nor could they offload a layer at a time from a shared node.
-        self.may_batch = is_eager() and not saving_hooks()
-        self.casts_ahead = is_eager() and narrow_dtype(x) is not None
+        eager, dtype = is_eager(), narrow_dtype(x)
+        self.may_batch, self.casts_ahead = eager and not saving_hooks(), eager and dtype is not None
+        is_routine = self.may_batch and witness.seen is None and current.recorder is None
+        self.repeats = repeats_for(dtype) if is_routine else None
         self.chain: Chain | None = None  # If there is one, `x` is its result, and has no history yet.
         self.casts: dict[int, Tensor] = {}
         self.counters: dict[int, Tensor] = {}
@@ -73,6 +77,8 @@ class _Run:
         self.at += 1
         if type(module) is nn.Identity:
             return
+        if self.chain is not None and not self.chain.has_room:
+            self.settled()
         if self.chain is None and oddity(self.x):
             self.x = module.forward(self.released())
             return
@@ -84,17 +90,27 @@ class _Run:
             self.x = module.forward(self.released())
             return
         self._count_later(counter_of(module, stock))
-        others = arguments[1:]
+        given, key, follower = arguments, None, self.stretch[self.at][0] if self.at < len(self.stretch) else None
         if self.casts_ahead and stock.function.startswith(_CAST):
-            others = self._cast(others[0]), *others[1:]
-        step: Any = translated(stock.translate, arguments[0], *others)
-        if self.chain is not None and not (self.chain.has_room and _is_link(step) and step.inputs[0] is self.x):
+            given = arguments[0], self._cast(arguments[1]), *arguments[2:]
+        activation = activation_of(follower)
+        inplace = activation is not None and follower.__dict__.get("inplace", False)
+        if self.repeats is not None and given[0] is self.x:
+            key = id(module), stock.function, self.x.shape, self.chain is None, activation, bool(inplace)
+            repeat = self.repeats.get(key)
+            if repeat is not None and (result := repeat.run(given, self.chain)) is not None:
+                self.at += repeat.is_fused
+                self.x, self.chain = (result, None) if repeat.form is None else (result.result, result)
+                return
+        step: Any = translated(stock.translate, *given)
+        if self.chain is not None and not (_is_link(step) and step.inputs[0] is self.x):
             is_copy = isinstance(step, str) or step.inputs[0] is not self.x
             self.settled()
+            key = None
             if is_copy:  # It was made of a value with no history.
                 arguments = stock.arguments(module, self.x)
-                step = translated(stock.translate, arguments[0], *others)
-        result = step if isinstance(step, str) else self._attempt(module, step)
+                step = translated(stock.translate, arguments[0], *given[1:])
+        result = step if isinstance(step, str) else self._attempt(module, step, activation, inplace, key, given)
         if isinstance(result, str):
             note(module, "PyTorch", result)
             self.released()
@@ -115,14 +131,11 @@ class _Run:
             self.casts = cast_together(itertools.filterfalse(oddity, coming))
         return self.casts.pop(id(weight), weight)
 
-    def _attempt(self, module: nn.Module, step: Step) -> Any:
-        follower, activation, remark = None, None, ""
-        if self.at < len(self.stretch) and step.after is None and step.op.name in ACTIVATION_AT:
-            follower = self.stretch[self.at][0]
-            activation = activation_of(follower)
+    def _attempt(self, module: nn.Module, step: Step, activation: Any, inplace: bool, key: Any, given: Any) -> Any:
+        remark, activation = "", activation if step.after is None and step.op.name in ACTIVATION_AT else None
         if activation is not None:
             kind = activation if isinstance(activation, str) else activation[0]
-            obstacle = _obstacle(step, kind, getattr(follower, "inplace", False))
+            obstacle = _obstacle(step, kind, inplace)
             remark = f"not fused with {kind}, {obstacle}" if obstacle else f"fused with {kind}"
             step, activation = (step, None) if obstacle else (step.activated(activation), activation)
         chain = self.chain
@@ -133,8 +146,12 @@ class _Run:
             return result
         note(module, "numdnn", remark)
         if activation is not None:
-            note(follower, "numdnn", "fused into the layer before it")
+            note(self.stretch[self.at][0], "numdnn", "fused into the layer before it")
             self.at += 1
+        if self.repeats is not None and key is not None and (chain is not None or not needs_gradient(step.inputs)):
+            learn(
+                self.repeats, key, given, step, None if chain is None else chain.links[-1].form, activation is not None
+            )
         self.chain = chain
         return result if chain is None else chain.result
 
