@@ -17,7 +17,7 @@ def sources(tmp_path_factory):
     leftovers = shutil.ignore_patterns("__pycache__", "build", "*.egg-info")
     for name in ("numdnn", "numdnn_cpu", "numdnn_cuda", "examples"):
         shutil.copytree(ROOT / name, copy / name, ignore=leftovers)
-    for name in ("pyproject.toml", "MANIFEST.in", "README.md", "LICENSE"):
+    for name in ("pyproject.toml", "MANIFEST.in", "README.md", "CHANGELOG.md", "LICENSE"):
         shutil.copy(ROOT / name, copy)
     return copy
 

@@ -43,6 +43,18 @@ def test_the_cpu_backend_takes_what_it_leaves(monkeypatch, capsys):
     assert [name.partition("/")[0] for name in chosen] == ["online", "softmax"]
 
 
+def test_it_is_captured_and_tuned_beside_the_cpu_backend(normal, monkeypatch, capsys):
+    monkeypatch.setenv("NUMDNN_LOG", "1")
+    x = normal(7, 333)
+    wanted = np.exp(2 * x) / np.exp(2 * x).sum(1, keepdims=True)
+    replay = numdnn.capture(lambda x: numdnn.softmax(numdnn.add(x, x)), x)
+    np.testing.assert_allclose(replay(x), wanted, rtol=1e-5)
+    assert "online/scalar" in capsys.readouterr().err
+    with numdnn.options(tune=True):
+        np.testing.assert_allclose(numdnn.softmax(2 * x), wanted, rtol=1e-5)
+    assert "timed 2 algorithms for softmax" in capsys.readouterr().err
+
+
 @pytest.mark.parametrize("where", ["emulated", pytest.param("real", marks=pytest.mark.gpu)])
 def test_it_has_a_kernel_for_a_gpu(where):
     if where == "emulated":
