@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -95,14 +97,26 @@ def _replaces(site: Site, place: int, old: Tensor) -> bool:
     return argument.op == "placeholder" and old.is_dense() and readers == copies != []
 
 
+@contextmanager
+def _input_gradient(site: Site, x: Tensor, rows: bool = False) -> Iterator[Tensor | None]:
+    """Where to write it. PyTorch traces some as wide as the weight."""
+    dx = site.wanted(0)
+    if dx is None or (dx.dtype == x.dtype and (dx.is_dense() or not rows)):
+        yield dx
+    else:
+        yield (own := scratch(x.shape, x.dtype, None if rows else dx.order))
+        site.copy(own, dx)
+
+
 @rule("native_batch_norm_backward")
 def batch_norm_backward(site: Site, dy: Tensor, x: Tensor, weight: Any, *others: Any) -> None:
     running_mean, running_var, mean, rstd, training, eps, _ = others
     if not training:
         mean, rstd = running_mean, scratch(running_var.shape, accumulator_dtype(x.dtype))
         site.map(rstd, lambda variance: 1.0 / apply("sqrt", variance + eps), running_var)
-    fields = _images(dy=dy, x=x, dx=site.wanted(0)) | _vectors(site, weight=weight)
-    _differentiate(site, BatchNormBackward, mean, rstd, x.shape[1], training=training, **fields)
+    with _input_gradient(site, x) as dx:
+        fields = _images(dy=dy, x=x, dx=dx) | _vectors(site, weight=weight)
+        _differentiate(site, BatchNormBackward, mean, rstd, x.shape[1], training=training, **fields)
 
 
 @rule("native_group_norm")
@@ -114,8 +128,9 @@ def group_norm(site: Site, x: Tensor, weight: Any, bias: Any, *others: Any) -> N
 
 @rule("native_group_norm_backward")
 def group_norm_backward(site: Site, dy: Tensor, x: Tensor, mean: Tensor, rstd: Tensor, weight: Any, *_: Any) -> None:
-    fields = _images(dy=dy, x=x, dx=site.wanted(0)) | _vectors(site, weight=weight)
-    _differentiate(site, GroupNormBackward, mean, rstd, *mean.shape, **fields)
+    with _input_gradient(site, x) as dx:
+        fields = _images(dy=dy, x=x, dx=dx) | _vectors(site, weight=weight)
+        _differentiate(site, GroupNormBackward, mean, rstd, *mean.shape, **fields)
 
 
 def _rows(site: Site, shape: tuple[int, ...], **tensors: Any) -> dict[str, Any]:
@@ -133,9 +148,7 @@ def layer_norm(site: Site, x: Tensor, shape: tuple[int, ...], weight: Any, bias:
 
 @rule("native_layer_norm_backward")
 def layer_norm_backward(site: Site, dy: Tensor, x: Tensor, shape: tuple[int, ...], *others: Any) -> None:
-    (mean, rstd, weight, _, _), dx = others, site.wanted(0)
-    rows = dx if dx is None or dx.is_dense() else scratch(dx.shape, dx.dtype)
-    fields = _rows(site, shape, dy=dy, x=x, dx=rows) | _vectors(site, weight=weight)
-    _differentiate(site, LayerNormBackward, mean, rstd, mean.size, **fields)
-    if dx and rows and rows is not dx:
-        site.copy(rows, dx)
+    mean, rstd, weight, _, _ = others
+    with _input_gradient(site, x, rows=True) as dx:
+        fields = _rows(site, shape, dy=dy, x=x, dx=dx) | _vectors(site, weight=weight)
+        _differentiate(site, LayerNormBackward, mean, rstd, mean.size, **fields)
