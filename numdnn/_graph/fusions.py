@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 from .._ops.conv.problems import Conv, ConvBackwardInput
 from .._ops.elementwise.problems import Map
+from .._ops.group_norm.problems import GroupNorm, GroupNormBackward
 from .._ops.norm.problems import BatchNorm, BatchNormBackward
 from .._ops.pool.problems import MaxPool, MaxPoolBackward
 from ..backend import IDENTITY, Activation, Expr, Tensor
@@ -73,7 +74,8 @@ def into_epilogue(draft: Draft, first: Node, then: Node, tensor: Tensor) -> Any:
     activation = _activation_of(after.expr) if after.expr.op == "activate" else None
     term = after.expr.arguments[0] if activation else after.expr
     changes = {"y": reindexed(layer.y, tensor, after.results[0]), "activation": activation or IDENTITY}
-    if (addend := _addend(after, term, tensor)) and (added := reindexed(layer.y, tensor, addend)):
+    addend = None if isinstance(layer, GroupNorm) else _addend(after, term, tensor)
+    if addend and (added := reindexed(layer.y, tensor, addend)):
         if not any(added.strides[:1] + added.strides[2:]) and layer.bias is None:
             changes["bias"] = added.view(added.shape[1:2], added.strides[1:2])
         elif layer.residual is None and not is_broadcast(added) and innermost(added) == innermost(layer.y):
@@ -112,6 +114,29 @@ def recompute_gate(draft: Draft, first: Node, then: Node, tensor: Tensor) -> Any
         return None
     statistics_stay = all(draft.producer(t, then) is first for t in (norm.mean, norm.rstd))
     return statistics_stay and draft.fuse([then], replace(norm, y=None, bias=forward.bias))
+
+
+def slope_into_group_norm(draft: Draft, first: Node, then: Node, tensor: Tensor) -> Any:
+    """Both of those at once, since group norm's gradient always finds the activation's input from `x`."""
+    slope, norm = first.problem, then.problem
+    activation = _activation_of(slope.expr) if slope.expr.op == "slope" else None
+    if not activation or tensor is not norm.dy or norm.activation != IDENTITY:
+        return None
+    views = [reindexed(tensor, slope.results[0], t) for t in _operands(slope, slope.expr.arguments[:2]) or ()]
+    if not views or not views[0] or not views[1] or not draft.is_private(tensor, first, then):
+        return None
+    source = draft.producer(views[1], first)
+    if not source or not isinstance(forward := source.problem, GroupNorm) or not coincide(forward.y, views[1]):
+        return None
+    if forward.activation != IDENTITY and not (forward.activation == activation and activation.slope_shows_in_output):
+        return None
+    if not all(coincide(getattr(forward, name), getattr(norm, name)) for name in ("x", "mean", "rstd", "weight")):
+        return None
+    if not all(draft.can_reread(t, source, then) for t in (forward.x, forward.weight, forward.bias) if t):
+        return None
+    if is_broadcast(views[0]) or any(draft.producer(t, then) is not source for t in (norm.mean, norm.rstd)):
+        return None
+    return draft.fuse([first, then], replace(norm, dy=views[0], bias=forward.bias, activation=activation))
 
 
 def compact_indices(draft: Draft, first: Node, then: Node, tensor: Tensor) -> Any:
@@ -164,7 +189,8 @@ def accumulate_gradient(draft: Draft, first: Node, then: Node, tensor: Tensor) -
 FUSIONS = [
     Fusion(Map, BatchNormBackward, slope_into_norm),
     Fusion(BatchNorm, BatchNormBackward, recompute_gate),
-    Fusion(Conv | BatchNorm, Map, into_epilogue),
+    Fusion(Map, GroupNormBackward, slope_into_group_norm),
+    Fusion(Conv | BatchNorm | GroupNorm, Map, into_epilogue),
     Fusion(MaxPool, MaxPoolBackward, compact_indices),
     Fusion(ConvBackwardInput, Map, accumulate_gradient),
 ]

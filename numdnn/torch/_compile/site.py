@@ -47,7 +47,7 @@ class Context(NamedTuple):
     traced: Traced
     sizes: Sizes
     settings: Settings
-    unrounded: dict[Hashable, Tensor]  # For a buffer of a norm's statistics, the wider values that it was rounded from.
+    originals: dict[Hashable, Tensor]  # For the buffer of a norm's result, what that was cast from.
 
 
 def require(condition: object, reason: str) -> None:
@@ -58,7 +58,7 @@ def require(condition: object, reason: str) -> None:
 class Site:
     def __init__(self, node: Node, results: list[Any], context: Context) -> None:
         self.node, self.results = node, results  # They are scratch, laid out as eager PyTorch would have them.
-        self.traced, self.sizes, self._settings, self.unrounded = context
+        self.traced, self.sizes, self._settings, self._originals = context
         self.tasks: list[Task] = []
         self._options = self._settings.options
 
@@ -92,6 +92,17 @@ class Site:
 
     def copy(self, x: Tensor, result: Tensor) -> Tensor:
         return self.map(result, lambda x: x, x) if result.size else result
+
+    def recast(self, original: Tensor, result: Tensor) -> None:
+        """Fill a whole result that PyTorch traces in another dtype. A rule that wants the first can go back to it."""
+        self._originals[self.copy(original, result).buffer] = original
+
+    def original(self, x: Tensor, dtype: str) -> Tensor:
+        """What `x` was recast from, if that has this dtype and the same layout."""
+        original = self._originals.get(x.buffer)
+        if original is None or original.dtype != dtype or x.offset or x.size != original.size:
+            return x
+        return original.view(x.shape, x.strides)
 
     def dense(self, x: Any, dtype: str | None = None, order: Order | None = None) -> Any:
         """`x`, or a copy if it has gaps, another order or another dtype. None stays None."""

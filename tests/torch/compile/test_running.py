@@ -182,6 +182,15 @@ class TestOnTheReference:
             torch.testing.assert_close(outcome(model, x)["gradients"], fused)
             assert int(summary(model, x)["launches"].split()[0]) > int(launches.split()[0])
 
+    @pytest.mark.parametrize("activation", [nn.SiLU(), nn.LeakyReLU(0.1, inplace=True)], ids=["silu", "leaky_relu"])
+    def test_an_instance_norm_takes_in_its_activation(self, activation):
+        stock = nn.Sequential(nn.Conv2d(3, 4, 1), nn.InstanceNorm2d(4, affine=True), activation, nn.Conv2d(4, 2, 1))
+        nn.init.normal_(stock[1].bias)
+        model, x = assert_as_eager(stock, x := torch.randn(2, 3, 4, 4), tolerance=1e-4), x.requires_grad_()
+        with torch.autocast("cpu", torch.bfloat16):
+            lines = numdnn.torch.explain(model, x).splitlines()
+        assert len([line for line in lines if line.startswith("group_norm") and " + " in line]) == 2
+
     def test_a_tensor_subclass(self):
         from torch.testing._internal.two_tensor import TwoTensor
 

@@ -39,7 +39,7 @@ def as_strided(site: Site, x: Tensor, shape: Any, strides: Any, offset: int | No
 
 @rule("clone _to_copy lift_fresh_copy")
 def copy(site: Site, x: Tensor, *_: Any) -> None:
-    site.copy(x, site.result)
+    site.copy(site.original(x, site.result.dtype), site.result)
 
 
 RULES[torch.ops.prims.convert_element_type] = copy

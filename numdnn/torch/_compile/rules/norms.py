@@ -38,12 +38,12 @@ def _normalise(site: Site, kind: type[Problem], shape: tuple[int, ...], **fields
     _run(site, kind, mean=statistics[0], rstd=statistics[1], **fields)
     for wide, result in zip(statistics, site.results[1:3], strict=True):
         if result.size and result.dtype != dtype:
-            site.unrounded[site.copy(wide, result.reshape(*shape)).buffer] = wide
+            site.recast(wide, result.reshape(*shape))
 
 
 def _differentiate(site: Site, kind: type[Problem], mean: Tensor, rstd: Tensor, *shape: int, **fields: Any) -> None:
     dtype = accumulator_dtype(fields["x"].dtype)
-    mean, rstd = (site.dense(site.unrounded.get(x.buffer, x), dtype).reshape(*shape) for x in (mean, rstd))
+    mean, rstd = (site.dense(site.original(x, dtype), dtype).reshape(*shape) for x in (mean, rstd))
     dweight, dbias = (tensor and tensor.reshape(tensor.size) for tensor in map(site.wanted, (1, 2)))
     _run(site, kind, mean=mean, rstd=rstd, dweight=dweight, dbias=dbias, **fields)
 
@@ -105,7 +105,7 @@ def _input_gradient(site: Site, x: Tensor, rows: bool = False) -> Iterator[Tenso
         yield dx
     else:
         yield (own := scratch(x.shape, x.dtype, None if rows else dx.order))
-        site.copy(own, dx)
+        (site.recast if own.strides == dx.strides else site.copy)(own, dx)
 
 
 @rule("native_batch_norm_backward")
