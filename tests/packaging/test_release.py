@@ -12,7 +12,7 @@ ROOT = Path(__file__).parents[2]
 ONE_PROBLEM = """
 
 def common_problems(dtype, minimal):
-    return [Problem.parse("transform x=float32[2]:[1] y=float32[2]:[1] scale=2.0")]
+    return _problems_of("activation", (_stand_in((2,), dtype, None, constant=True),), {"kind": "relu"})
 """
 WITHOUT_A_COMPILER = """
     import sys, numpy, numdnn

@@ -10,7 +10,6 @@ from email import message_from_bytes
 from pathlib import Path
 from zipfile import ZipFile
 
-import numpy as np
 import pytest
 
 import numdnn
@@ -96,7 +95,7 @@ def test_a_standalone_backend_shadows_the_bundled_copy(install, python):
 
 def test_code_compiled_into_a_backends_folder_is_found_after_a_move(install, python, tmp_path):
     site, staged = install("numdnn"), install("numdnn_cpu", folder=tmp_path / "staged")
-    (tmp_path / "problems").write_text("transform x=float64[2]:[1] y=float64[2]:[1] scale=2.0\n")
+    (tmp_path / "problems").write_text(python(f"import sys; sys.stderr = sys.stdout; {RELU}", NUMDNN_LOG=1))
     variant = numdnn.backends()["cpu"].describe()["supported variants"].split(", ")[0]
     words = ["compile", "problems", "--target", variant, "--output", str(staged / "numdnn_cpu")]
     python(COMMAND.format(words), PYTHONPATH=site, NUMDNN_BACKEND_PATH=staged)
@@ -110,7 +109,7 @@ def test_with_no_backend_an_op_names_the_command_that_installs_one(install, pyth
     shutil.rmtree(next(site.glob("*.dist-info")))
     program = f"""
         import sys, numpy, numdnn
-        sys.path.remove({str(Path(np.__file__).parents[1])!r})
+        sys.path[:] = [{str(site)!r}, *(path for path in sys.path if not path.endswith("-packages"))]
         numdnn._runtime.discovery.SYSTEM_DIRECTORY = "/nonexistent"
         try:
             numdnn.softmax(numpy.ones(2))
