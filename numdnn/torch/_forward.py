@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import inspect
+import sys
 import weakref
 from collections.abc import Iterator
-from types import FunctionType
+from types import FrameType, FunctionType
 from typing import Any
 
 from torch import nn
+from torch.compiler import is_dynamo_compiling
 from torch.nn import functional as F
 from torch.nn.modules import module as _hooks
 
@@ -20,6 +22,7 @@ from ._stretch import run_stretch
 
 SEQUENTIAL = genuine(nn.Sequential, "forward")
 
+_MODULES_GLOBALS = vars(_hooks)
 _ITERATE = nn.Sequential.__iter__
 _CALL, _CALL_INNER = genuine(nn.Module, "_wrapped_call_impl"), genuine(nn.Module, "_call_impl")
 
@@ -45,7 +48,7 @@ class Forward(Bound):
     __name__ = "forward"
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        module = self.__self__
+        module = self.__self__ if is_dynamo_compiling() else self._called(sys._getframe(1))
         theirs = type(module).forward
         if theirs is SEQUENTIAL and len(args) == 1 and not kwargs and not watcher():
             return _sequential(module, args[0])
@@ -64,6 +67,17 @@ class Forward(Bound):
         if theirs is not SEQUENTIAL:
             note(module, "PyTorch", result)
         return in_pytorch(theirs, module, *args, **kwargs)
+
+    def _called(self, caller: FrameType) -> Any:
+        """The module that is being called. It is another if this one's `__dict__` was copied to it by hand."""
+        module = caller.f_locals.get("self") if caller.f_globals is _MODULES_GLOBALS else None
+        if isinstance(module, nn.Module) and module is not self.reference():
+            own = vars(module)
+            inherited = {n: m for n, m in own.items() if isinstance(m, Bound) and m.reference is self.reference}
+            if "__reduce_ex__" in inherited:  # One that was given only `forward` is meant to call the original.
+                own.update({name: type(method)(module) for name, method in inherited.items()})
+                return module
+        return self.__self__
 
     # Exporters, and libraries that choose which arguments to pass, read these.
     @property
@@ -133,9 +147,11 @@ def _untouched(module: Any) -> Stock | None:
 
 def _is_only_forward(module: nn.Module, converted: bool) -> bool:
     """Whether calling a module just calls its `forward`, which is numdnn's or else its class's."""
-    forward, kind = module.__dict__.get("forward"), type(module)
+    own, kind = module.__dict__, type(module)
+    forward = own.get("forward")
     is_expected = type(forward) is Forward and forward.reference() is module if converted else forward is None
-    return is_expected and kind.__call__ is _CALL and kind._call_impl is _CALL_INNER and not has_hooks(module)
+    is_stock = kind.__call__ is _CALL and kind._call_impl is _CALL_INNER and "_call_impl" not in own
+    return is_expected and is_stock and not has_hooks(module)
 
 
 def has_hooks(module: nn.Module) -> bool:

@@ -56,7 +56,8 @@ CLASSES: set[type] = set()
 
 
 def _add(kind: type, function: str, arguments: Any = None, translate: Any = None, methods: str = "") -> None:
-    functions = [(owner, function, genuine(owner, function)) for owner in (F, torch) if hasattr(owner, function)]
+    places = (F, function), (torch, function), (torch, f"{function}_")
+    functions = [(owner, name, genuine(owner, name)) for owner, name in places if hasattr(owner, name)]
     own = tuple([(name, genuine(kind, name)) for name in methods.split()])
     STOCK[genuine(kind, "forward")] = Stock(own, tuple(functions), function, arguments, translate)
     CLASSES.add(kind)

@@ -73,7 +73,19 @@ def wrapped(module):
     module.forward = lambda x: inner(x).square()
 
 
+def rebuilt(container, at, kind):
+    """Put another module in a layer's place, with a copy of its attributes."""
+    module = object.__new__(kind)
+    vars(module).update(vars(container[at]))
+    container[at] = module
+
+
 CHANGES = {
+    "copied attributes": lambda m: rebuilt(m[1], 0, Halved),
+    "container's copied attributes": lambda m: rebuilt(m, 1, Shortened),
+    "lent forward": lambda m: setattr(m[0][0], "forward", m[1][0].forward),
+    "_call_impl": lambda m: setattr(m[1][2], "_call_impl", torch.sin),
+    "container's _call_impl": lambda m: setattr(m[1], "_call_impl", torch.sin),
     "_conv_forward": lambda m: setattr(m[1][0], "_conv_forward", lambda x, w, b: F.conv2d(x, w.flip(2), b)),
     "class": lambda m: setattr(m[1][0], "__class__", Halved),
     "another stock class": lambda m: setattr(m[1][2], "__class__", nn.SiLU),
@@ -132,7 +144,7 @@ def test_a_change_to_the_model(models, change):
     [
         (nn.Conv2d, "forward"), (nn.Conv2d, "_conv_forward"), (nn.BatchNorm2d, "forward"), (nn.ReLU, "forward"),
         (nn.Sequential, "forward"), (nn.Conv2d, "__call__"), (nn.Module, "_call_impl"), (F, "conv2d"),
-        (F, "batch_norm"), (F, "relu"), (torch, "batch_norm"),
+        (F, "batch_norm"), (F, "relu"), (torch, "batch_norm"), (torch, "relu_"),
     ],
 )  # fmt: skip
 def test_a_patch_of_pytorch(models, owner, name, monkeypatch):
@@ -237,6 +249,24 @@ def test_another_use(models, use):
         use(model)
     torch.testing.assert_close(*([[p.grad for p in m.parameters()], m.state_dict()] for m in models))
     assert_same(*models, X)
+
+
+def test_a_list_that_changes_in_place(models):
+    for model in models:
+        model[1][0].padding = [1, 1]
+    for padding in (1, 1, 0):
+        for model in models:
+            model[1][0].padding[0] = padding
+        assert_same(*models, X)
+
+
+def test_a_copy_of_a_norms_attributes_has_a_mode_of_its_own(models):
+    originals = [model[1][1] for model in models]
+    for model in models:
+        rebuilt(model[1], 1, nn.BatchNorm2d)
+        model[1][1].eval().register_forward_hook(lambda *_: None)
+    assert_same(*models, X)
+    assert_same(*originals, X)
 
 
 def test_copies(models):

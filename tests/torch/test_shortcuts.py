@@ -6,7 +6,10 @@ from torch.nn import functional as F
 
 import numdnn
 from numdnn._runtime import calling, state
+from numdnn.torch import _stretch
 from numdnn.torch import functional as N
+
+from .networks import assert_same, pair, unit
 
 pytestmark = pytest.mark.usefixtures("reference")
 
@@ -27,6 +30,23 @@ def test_a_repeated_step_takes_one_until_the_plans_are_forgotten(planned):
         if forget:
             state.calls.clear()
     assert planned == ["conv", "conv_backward"] * 2
+
+
+@pytest.mark.parametrize("training", [False, True])
+def test_a_stretch_is_translated_again_only_after_a_change(training, monkeypatch):
+    models, x = pair(torch.nn.Sequential(unit(2, 2), unit(2, 2)).train(training)), torch.randn(2, 2, 3, 3).double()
+    assert_same(*models, x)
+    calls, original = [], _stretch.translated
+    monkeypatch.setattr(_stretch, "translated", lambda *given: calls.append(given) or original(*given))
+    assert_same(*models, x)
+    assert not calls
+    for model in models:
+        model[1][1].eps = 0.5
+    assert_same(*models, x)
+    assert len(calls) == 1
+    with numdnn.options(precision="strict"):
+        assert_same(*models, x)
+    assert len(calls) == 5
 
 
 def test_other_tensors_of_the_same_input_shape(planned):

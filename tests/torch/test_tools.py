@@ -112,6 +112,28 @@ def test_onnx():
     assert graphs[0] == graphs[1]
 
 
+@pytest.mark.filterwarnings("ignore")
+def test_onnx_through_dynamo():
+    pytest.importorskip("onnxscript")
+    programs = [torch.onnx.export(model.float().eval(), (X.float(),), dynamo=True, verbose=False) for model in models()]
+    stock, ours = ([node.op_type for node in program.model_proto.graph.node] for program in programs)
+    assert ours == stock
+
+
+def test_tensor_parallelism(monkeypatch, request):
+    from torch.distributed.tensor import init_device_mesh, parallel
+
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    torch.distributed.init_process_group("gloo", store=torch.distributed.HashStore(), rank=0, world_size=1)
+    request.addfinalizer(torch.distributed.destroy_process_group)
+    mesh, results = init_device_mesh("cpu", (1,)), []
+    for model in pair(nn.Sequential(nn.Linear(4, 4), nn.ReLU(), nn.Linear(4, 2))):
+        parallel.parallelize_module(model, mesh, {"0": parallel.ColwiseParallel(), "2": parallel.RowwiseParallel()})
+        result = step(model, X[0, 0])
+        results.append([result["y"], result["dx"], *[gradient.full_tensor() for gradient in result["gradients"]]])
+    torch.testing.assert_close(*results)
+
+
 def test_flops_are_counted():
     with FlopCounterMode(display=False) as counter:
         convert(nn.Linear(6, 6))(torch.ones(2, 6))
