@@ -135,10 +135,10 @@ class Draft:
             and all(self.is_undisturbed(tensor, between, but, by_reads=True) for tensor in node.writes)
         )
 
-    def can_reread(self, tensor: Tensor, first: Node, then: Node) -> bool:
-        """Whether `then` would find in it what `first` did."""
+    def can_reread(self, tensor: Tensor, first: Node, then: Node, left: bool = False) -> bool:
+        """Whether `then` would find in it what `first` did, or what that `left` there."""
         is_there = is_own(tensor) or tensor.buffer in self._readable[then.stage]
-        return is_there and self.is_undisturbed(tensor, (first.place, then.place), (then,))
+        return is_there and self.is_undisturbed(tensor, (first.place, then.place), (then, first) if left else (then,))
 
     def allows(self, problem: Problem, options: Options) -> bool:
         """Whether it is a valid problem, which spoils none of its own inputs, and which some backend takes."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any
@@ -58,8 +59,8 @@ def results_of(problem: Map | Reduce) -> list[tuple[Tensor, Expr]]:
 
 
 def fuse_maps(draft: Draft) -> None:
-    """Each Map or Reduce takes in the Maps that make its inputs."""
-    for node in draft.nodes(Map | Reduce | Transform):
+    """Each Map or Reduce takes in the Maps that make its inputs. Nothing takes in a Reduce, so those come last."""
+    for node in itertools.chain(draft.nodes(Map | Transform), draft.nodes(Reduce)):
         latest: Node | None = node
         while latest is not None:
             inputs = as_map(latest.problem).inputs

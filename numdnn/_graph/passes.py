@@ -14,6 +14,7 @@ from .graph import Graph
 from .layouts import choose_layouts
 from .maps import assembled, batch_maps, fuse_maps, restore_copies, results_of
 from .norms import NORM_FUSIONS
+from .shortcuts import SHORTCUTS
 from .views import is_own
 
 _OPTIONAL = ("dx", "dweight", "dbias", "dresidual", "indices")  # Results whose absence changes no other.
@@ -48,6 +49,8 @@ PASSES: list[Callable[[Draft], None]] = [
     read_in_place,
     prune,
     partial(apply_fusions, table=FUSIONS),
+    partial(apply_fusions, table=SHORTCUTS),
+    prune,
     choose_layouts,
     read_in_place,  # A change of order may now be a plain copy.
     prune,

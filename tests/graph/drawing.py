@@ -13,10 +13,10 @@ class Program:
     def __init__(self, seed, dtype, activations=ACTIVATIONS):
         self._seed, self._dtype, self._activations = seed, dtype, activations
 
-    def inputs(self):
-        random = np.random.default_rng(self._seed)
+    def inputs(self, device):
+        self._device, random = device, np.random.default_rng(self._seed)
         arrays = [random.normal(size=(2, 4, 4, 8)).astype(self._dtype).transpose(0, 3, 1, 2) for _ in range(2)]
-        return [numdnn.asarray(x if random.integers(2) else np.ascontiguousarray(x)) for x in arrays]
+        return [numdnn.asarray(x if random.integers(2) else np.ascontiguousarray(x), device) for x in arrays]
 
     def __call__(self, *inputs):
         self._random, self._values, self._tape = np.random.default_rng(self._seed), list(inputs), []
@@ -37,7 +37,7 @@ class Program:
         return self._values[-1] if self._random.integers(4) else self._pick(self._values)
 
     def _array(self, *shape, scale=1.0):
-        return (self._random.normal(size=shape) * scale).astype(self._dtype)
+        return numdnn.asarray((self._random.normal(size=shape) * scale).astype(self._dtype), self._device)
 
     def _like(self, x, axis=None):
         """An earlier value of its shape, on all axes but `axis`."""
@@ -55,8 +55,8 @@ class Program:
         return self._taped("conv", [x], x, weight, padding=size // 2, groups=groups)
 
     def _norm(self, x):
-        mean, weight, bias = self._array(3, x.shape[1])
-        self.state += [mean, variance := np.ones_like(mean)]
+        mean, weight, bias = (self._array(x.shape[1]) for _ in range(3))
+        self.state += [mean, variance := numdnn.asarray(np.ones(x.shape[1], self._dtype), self._device)]
         return self._taped("batch_norm", [x], x, mean, variance, weight, bias, training=self._pick([True, True, False]))
 
     def _activation(self, x):

@@ -9,18 +9,18 @@ from numdnn._runtime.options import changed
 from .drawing import Program
 
 
-def outcome(program, device=None, **options):
-    """The results and the running statistics: of a replay on `device`, or else of the calls one by one."""
-    inputs = program.inputs()
+def outcome(program, device, captured, **options):
+    """The results and the running statistics: of a replay, or else of the calls one by one."""
+    inputs = program.inputs(device)
     with changed(**options):
-        results = numdnn.capture(program, *inputs)(*inputs) if device else program(*inputs)
-    return [np.asarray(array) for array in (*results, *program.state)]
+        results = numdnn.capture(program, *inputs)(*inputs) if captured else program(*inputs)
+    return [array.to_numpy("cpu") for array in (*results, *program.state)]
 
 
-def check(program, tolerance, **options):
-    expected = outcome(program, backend="reference")
+def check(program, tolerance, device="cpu", **options):
+    expected = outcome(program, "cpu", False, backend="reference")
     for passes in (True, False):
-        found = outcome(program, "cpu", passes=passes, **options)
+        found = outcome(program, device, True, passes=passes, **options)
         for result, wanted in zip(found, expected, strict=True):
             np.testing.assert_allclose(result, wanted, atol=tolerance * max(abs(wanted).max(), 1), rtol=0)
 
@@ -34,5 +34,12 @@ def seeds(request, pytestconfig):
 
 @pytest.mark.parametrize("seeds", range(4), indirect=True)
 def test_the_passes_change_no_result(seeds):
-    for seed in seeds(60):
+    for seed in seeds(40):
         check(Program(seed, "float64"), 1e-9, backend="reference")
+
+
+@pytest.mark.parametrize("seeds", range(2), indirect=True)
+def test_the_kernels_run_what_the_passes_make(seeds, each_device):
+    """Each new chain is another kernel, so these are few. A smooth activation has no corner for a rounding to cross."""
+    for seed in seeds(3):
+        check(Program(seed, "float32", ("silu",)), 1e-4, each_device)

@@ -99,6 +99,31 @@ def test_a_norm_takes_in_its_activation_in_both_directions(kind, planned, normal
     assert backward.y is None and backward.dweight is None
 
 
+def test_a_norm_between_casts_reads_and_writes_halves(planned, normal):
+    def step(x, dy):
+        y, saved = numdnn.layer_norm(numdnn.transform(x, dtype="float32"), 8, save=True)
+        dx = numdnn.layer_norm_backward(numdnn.transform(dy, dtype="float32"), saved).x
+        return numdnn.transform(y, dtype="float16"), numdnn.transform(dx, dtype="float16")
+
+    assert ops(planned(step, *normal(2, 5, 8, dtype="float16"))) == "layer_norm layer_norm_backward"
+
+
+def test_a_mean_is_one_sum(planned, normal):
+    assert ops(planned(lambda x: (numdnn.transform(numdnn.sum(x, 0), scale=1 / 6),), normal(6, 8))) == "reduce"
+
+
+@pytest.mark.parametrize(("training", "last_op"), [(True, "map"), (False, "reduce")])
+def test_the_gradient_of_a_bias_before_a_training_norm_reads_no_image(training, last_op, planned, normal):
+    def step(x, dy):
+        _, saved = numdnn.batch_norm(x, *np.ones((4, 8), "float32"), training=training, save=True)
+        gradients = numdnn.batch_norm_backward(dy, saved)
+        return *gradients[:3], numdnn.sum(gradients.x, (0, 2))
+
+    x, dy = normal(2, 4, 8, 3)
+    dy[1, 2, 0] = np.nan
+    assert planned(step, x, dy)[-1].op == last_op
+
+
 def test_an_input_gradient_is_added_to_the_shortcuts(planned, normal):
     weight = normal(8, 8, 1)
 
