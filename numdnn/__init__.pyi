@@ -40,6 +40,8 @@ def conv_transpose_backward(dy: Any, saved: Any, needs: Any = None, *, out: Any 
 from numdnn._ops.memory import copy as copy
 from numdnn._ops.quantized.functions import dequantize as dequantize
 from numdnn._runtime.registry import devices as devices
+from numdnn._ops.elementwise.custom import elementwise as elementwise
+def elementwise_backward(dy: Any, saved: Any, needs: Any = None, *, out: Any = None, accumulate: bool = False) -> Any: ...
 from numdnn._ops.memory import empty as empty
 from numdnn._ops.group_norm.functions import group_norm as group_norm
 def group_norm_backward(dy: Any, saved: Any, needs: Any = None, *, out: Any = None, accumulate: bool = False) -> Any: ...

@@ -16,7 +16,7 @@ from .arguments import Signature
 from .target import Target
 
 _PACKAGE = Path(__file__).parent
-_SKELETONS = ("contraction", "epilogue", "reduction")  # Those that have whole kernels.
+_SKELETONS = ("contraction", "epilogue", "moments", "reduction")  # Those that have whole kernels.
 
 
 @dataclass(frozen=True)

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from dataclasses import replace
 from typing import Any
 
 from .._ops.conv.problems import Conv
 from .._ops.elementwise.problems import Map
-from .._ops.norm.problems import BatchNorm
+from .._ops.norm.problems import BatchNorm, Moments
 from ..backend import IDENTITY, Tensor, Tensors
 from ..backend.expr import apply, operand, together
 from ..backend.planner import scratch
@@ -50,3 +51,45 @@ def _factors(conv: Conv, norm: BatchNorm) -> Map:
 
 
 NORM_FUSIONS = [Fusion(Conv, BatchNorm, into_scales)]
+
+
+def share_moments(draft: Draft) -> None:
+    """A channel's moments are found once, and by the convolution that makes it if that can.
+
+    Norms that read the leading channels of one concatenation, as DenseNet's do, share one array of them.
+    """
+    readers = defaultdict(list)
+    for node in draft.nodes(BatchNorm):
+        if node.problem.training and not node.problem.moments:
+            x = node.problem.x
+            readers[x.buffer, x.offset, x.strides, x.dtype, x.shape[0], x.shape[2:]].append(node)
+    for nodes in readers.values():
+        _share_moments(draft, nodes)
+
+
+def _share_moments(draft: Draft, nodes: list[Node]) -> None:
+    first, known = nodes[0], 0
+    moments = scratch((2, max(node.problem.x.shape[1] for node in nodes)), first.problem.mean.dtype)
+    since = first.place
+    for node in nodes:
+        x = node.problem.x
+        given, fresh = replace(node.problem, moments=moments.slice(1, 0, x.shape[1])), x.shape[1] - known
+        if known and not draft.is_undisturbed(x.slice(1, 0, known), (since, node.place), ()):
+            return
+        if not draft.allows(given, node.options):
+            return
+        if fresh > 0:
+            rest = Moments(x=x.slice(1, known, fresh), moments=moments.slice(1, known, fresh))
+            if not _into_producer(draft, rest, node):
+                if len(nodes) == 1 or not draft.allows(rest, node.options):
+                    return
+                draft.add_before(rest, node)
+        draft.rewrite({node: given})
+        known, since = max(known, x.shape[1]), node.place
+
+
+def _into_producer(draft: Draft, problem: Moments, reader: Node) -> Node | None:
+    node = draft.producer(problem.x, reader)
+    if node and type(node.problem) is Conv and not node.problem.moments and coincide(node.problem.y, problem.x):
+        return draft.fuse([node], replace(node.problem, moments=problem.moments))
+    return None

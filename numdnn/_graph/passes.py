@@ -13,7 +13,7 @@ from .fusions import FUSIONS, apply_fusions
 from .graph import Graph
 from .layouts import choose_layouts
 from .maps import assembled, batch_maps, fuse_maps, restore_copies, results_of
-from .norms import NORM_FUSIONS
+from .norms import NORM_FUSIONS, share_moments
 from .shortcuts import SHORTCUTS
 from .views import is_own
 
@@ -60,6 +60,7 @@ PASSES: list[Callable[[Draft], None]] = [
     join_copies,
     read_in_place,
     prune,
+    share_moments,
     fuse_maps,
     prune,
     batch_maps,

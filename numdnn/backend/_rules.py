@@ -5,7 +5,7 @@ from __future__ import annotations
 import operator
 from typing import TYPE_CHECKING
 
-from .tensor import FLOATS, ITEMSIZES, accumulator_dtype
+from .tensor import FLOATS, ITEMSIZES, Tensor, accumulator_dtype
 from .window import Window, window_counts
 
 if TYPE_CHECKING:
@@ -43,11 +43,17 @@ def check_geometry(problem: Problem, window: Window, x: str, weight: str, y: str
     require(all(map(operator.le, tensors[y].shape[2:], counts)), f"{y} is larger than the {counts} windows of {x}")
 
 
+def check_moments(problem: Problem, images: Tensor) -> None:
+    problem._expect("moments", (2, images.shape[1]), [accumulator_dtype(images.dtype)])
+    moments = problem.tensors.get("moments")
+    require(not moments or moments.slice(0, 0, 1).is_dense(), "each row of moments must be dense")
+
+
 def check_norm(problem: Problem, shape: Pattern, statistics: Pattern, dense: bool = False) -> None:
     """Any norm, or its gradient. The data have `shape`, and the parameters run along its axis 1."""
     tensors, x = problem.tensors, problem.tensors["x"]
     data = [name for name in ("y", "residual", "dy", "dx", "dresidual") if name in tensors]
-    vectors = tensors.keys() - {"x", "mean", "rstd", *data}
+    vectors = tensors.keys() - {"x", "mean", "rstd", "moments", *data}
     problem._expect("x", shape, FLOATS, dense)
     problem._expect(" ".join(data), x.shape, [x.dtype], dense)
     problem._expect(" ".join(sorted(vectors)), x.shape[1:2], or_wider(x.dtype), dense=True)

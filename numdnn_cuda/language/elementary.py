@@ -18,6 +18,12 @@ def logistic(b: Emitter, x: Value) -> Value:
 
 
 @primitive
+def reciprocal(b: Emitter, x: Value) -> Value:
+    """Of a normal float32, to one unit in the last place. Division calls a subroutine, which serialises `wgmma`."""
+    return Value(x.type, approximate(b, "rcp", x.ir))
+
+
+@primitive
 def rough_log(b: Emitter, x: Value) -> Value:
     """Of a positive number in float32's range: the hardware's estimate, refined by Newton's method."""
     estimate = approximate(b, "lg2", cast(b, x.ir, x.type.dtype, "float32"))

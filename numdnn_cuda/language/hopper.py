@@ -10,7 +10,7 @@ from typing import Any
 from ..compiler.conversion import SIGNS
 from ..compiler.emitter import Emitter, Primitive, operand_list, primitive
 from ..compiler.operators import slot
-from ..compiler.types import I16, I64, Value
+from ..compiler.types import I16, I32, I64, INT32, Value
 
 WARPGROUP = 128
 
@@ -65,6 +65,12 @@ def load_windows(b: Emitter, panel: Value, layout: Value, barrier: Value, corner
     offsets = [b.trunc(offset.ir, I16) for offset in reversed(tap)]
     operands = [value.ir for value in (panel, layout, barrier, *corner)]
     b.ptx(f"{text} [$0], [$1, {operand_list(3, 4)}], [$2], {operand_list(7, 2)};", [], *operands, *offsets)
+
+
+@primitive
+def thread_afresh(b: Emitter) -> Value:
+    """`cuda.threadIdx.x`. What is worked out from it stays in its loop, and holds no registers during a product."""
+    return Value(INT32, b.ptx("mov.u32 $0, %tid.x;", [I32])[0])
 
 
 def _update(b: Emitter, total: Value, text: str, *operands: Any) -> None:

@@ -9,6 +9,7 @@ from ..._runtime.reference import solve
 from ...backend import Problem
 from ...testing._terms import Terms, activated
 from ..elementwise.bounds import errors_of
+from ..norm.bounds import moment_errors
 from . import reference as convolutions
 from .problems import Conv, ConvBackwardInput, ConvBackwardWeight
 
@@ -16,12 +17,16 @@ from .problems import Conv, ConvBackwardInput, ConvBackwardWeight
 def conv(problem: Conv, terms: Terms) -> Values:
     factors = {name: abs(terms.values[name]) for name in ("weight", "scales") if name in terms.values}
     error = convolutions.before_activation(problem, terms.doubts("x", "bias", "residual") | factors)
-    if problem.activation.kind == "identity":
+    if problem.activation.kind != "identity":
+        z = convolutions.before_activation(problem, terms.values)
+        if function := problem.activation.function:  # A backend may store `z`, and leave the function to a Map.
+            error = errors_of(function, [z], [error + FORMATS[problem.y.dtype].spacing(z) / 2], z.shape, terms)[0]
+        else:
+            error = activated(problem.activation, z, error, terms)
+    if not problem.moments:
         return {"y": error}
-    z = convolutions.before_activation(problem, terms.values)
-    if function := problem.activation.function:  # A backend may store `z`, and leave the function to a Map.
-        return {"y": errors_of(function, [z], [error + FORMATS[problem.y.dtype].spacing(z) / 2], z.shape, terms)[0]}
-    return {"y": activated(problem.activation, z, error, terms)}
+    y = terms.results["y"]
+    return {"y": error, "moments": moment_errors(y, error + FORMATS[problem.y.dtype].spacing(y), terms.unit)}
 
 
 def conv_backward_input(problem: ConvBackwardInput, terms: Terms) -> Values:

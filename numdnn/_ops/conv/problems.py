@@ -9,7 +9,7 @@ import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 
-from ...backend._rules import check_geometry, or_wider, require
+from ...backend._rules import check_geometry, check_moments, or_wider, require
 from ...backend.activations import IDENTITY, Activation
 from ...backend.expr import operand
 from ...backend.planner import scratch
@@ -23,10 +23,13 @@ _MOST_FILLS = 64  # With more phases that no tap reaches, all of `dx` is filled 
 
 @dataclass(frozen=True, kw_only=True)
 class Conv(Problem):
-    """`y = activation(conv(x, weight) * scales + bias + residual)`, or `y +=` that. `y` may be exactly `residual`."""
+    """`y = activation(conv(x, weight) * scales + bias + residual)`, or `y +=` that. `y` may be exactly `residual`.
+
+    `moments` receives those of `y` as it is stored, as from the problem Moments. It rules out accumulating.
+    """
 
     op = "conv"
-    outputs = ("y",)
+    outputs = ("y", "moments")
 
     x: Tensor
     weight: Tensor
@@ -38,6 +41,7 @@ class Conv(Problem):
     accumulate: bool = False
     precision: str = "default"  # Or "tf32", or "strict", which forbids Winograd.
     scales: Tensor | None = field(default=None, metadata={"since": 2})  # Dense, and of the accumulator's dtype.
+    moments: Tensor | None = field(default=None, metadata={"since": 2})
 
     @property
     def flops(self) -> int:
@@ -63,6 +67,8 @@ class Conv(Problem):
         self._expect("y residual", self.y.shape, [self.x.dtype])
         self._expect("bias", self.y.shape[1:2], or_wider(self.x.dtype))
         self._expect("scales", self.y.shape[1:2], [accumulator_dtype(self.x.dtype)], dense=True)
+        check_moments(self, self.y)
+        require(not (self.moments and self.accumulate), "it cannot both accumulate and give moments")
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -8,16 +8,18 @@ from typing import Any
 
 import numpy as np
 
-from ..._numbers import Values, per_channel
+from ..._numbers import Values, per_channel, rounded
 from ...backend import Window
 from ..elementwise import activations
 from ..elementwise.evaluation import evaluate
+from ..norm.reference import CHANNELS
 from .problems import Conv, ConvBackwardInput, ConvBackwardWeight
 
 
 def conv(problem: Conv, values: Values) -> Values:
     z, function = before_activation(problem, values), problem.activation.function
-    return {"y": evaluate(function, [z], z.shape)[0] if function else activations.value(problem.activation, z)}
+    y = evaluate(function, [z], z.shape)[0] if function else activations.value(problem.activation, z)
+    return {"y": y, "moments": np.stack(CHANNELS.moments(rounded(y, problem.y.dtype)))} if problem.moments else {"y": y}
 
 
 def before_activation(problem: Conv, values: Values) -> np.ndarray:

@@ -8,7 +8,7 @@ from ..._numbers import FORMATS, Values, magnitude
 from ...backend import Activation
 from ...testing._terms import Terms, activated, sloped
 from ..elementwise import activations
-from .problems import BatchNorm, BatchNormBackward
+from .problems import BatchNorm, BatchNormBackward, Moments
 from .reference import CHANNELS, Sets, channel_sums, parameters
 
 
@@ -51,6 +51,17 @@ def gradient_errors(sets: Sets, terms: Terms, last: Activation, training: bool =
         dunit = dunit + means[0] + normalised * means[1] + error * means[2]
     dx = sets.spread(abs(values["rstd"])) * dunit
     return {"dx": dx, "dweight": channel_sums(products), "dbias": channel_sums(doubt), "dresidual": dresidual}
+
+
+def moment_errors(x: np.ndarray, error: np.ndarray, unit: float) -> np.ndarray:
+    """Of values that may each be off by `error`."""
+    deviation, mean = abs(x - CHANNELS.average(x)), CHANNELS.means(unit * magnitude(x) + error)
+    off = error + CHANNELS.spread(mean)
+    return np.stack([mean, CHANNELS.means(unit * deviation**2 + off * (2 * deviation + off))])
+
+
+def moments(problem: Moments, terms: Terms) -> Values:
+    return {"moments": moment_errors(terms.values["x"], terms.errors["x"], terms.unit)}
 
 
 def batch_norm(problem: BatchNorm, terms: Terms) -> Values:

@@ -4,12 +4,31 @@ Per-channel tensors are `(C,)` and contiguous. `mean` and `rstd` have the accumu
 of the others has that or the data's.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
-from ...backend._rules import IMAGES, check_norm, require
+from ...backend._rules import IMAGES, check_moments, check_norm, require
 from ...backend.activations import IDENTITY, Activation
 from ...backend.problem import Problem
-from ...backend.tensor import Tensor
+from ...backend.tensor import FLOATS, Tensor
+
+
+@dataclass(frozen=True, kw_only=True)
+class Moments(Problem):
+    """The two rows of `moments` are each channel's mean and its biased variance, in the accumulator's dtype.
+
+    Where the sum of the squared deviations overflows, the variance may be infinite or NaN.
+    """
+
+    op = "moments"
+    outputs = ("moments",)
+    since = 2
+
+    x: Tensor
+    moments: Tensor
+
+    def _check(self) -> None:
+        self._expect("x", IMAGES, FLOATS)
+        check_moments(self, self.x)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -19,6 +38,8 @@ class BatchNorm(Problem):
     In training the statistics are the batch's, and the running ones, if given, move towards them
     (the variance unbiased). Otherwise they are the running ones, which are only read. Either way
     `mean` and `rstd = 1 / sqrt(variance + eps)` receive what was used.
+
+    `moments` are those of `x`, if they are known already. A variance there that is not finite is worked out again.
     """
 
     op = "batch_norm"
@@ -37,9 +58,12 @@ class BatchNorm(Problem):
     momentum: float = 0.1
     eps: float = 1e-5
     activation: Activation = IDENTITY
+    moments: Tensor | None = field(default=None, metadata={"since": 2})
 
     def _check(self) -> None:
         _check_batch(self)
+        check_moments(self, self.x)
+        require(self.training or not self.moments, "only training uses moments")
         absent = [self.running_mean, self.running_var].count(None)
         require(absent in (0, 2 * self.training), "it needs both running statistics, or in training neither")
 

@@ -10,7 +10,7 @@ import numpy as np
 from ..._numbers import Values, per_channel
 from ...backend import Activation
 from ..elementwise import activations
-from .problems import BatchNorm, BatchNormBackward
+from .problems import BatchNorm, BatchNormBackward, Moments
 
 
 class Sets(NamedTuple):
@@ -64,10 +64,16 @@ def channel_sums(array: np.ndarray) -> np.ndarray:
 CHANNELS = Sets(lambda array: channel_sums(array) / (array.size // array.shape[1]), per_channel)
 
 
+def moments(problem: Moments, values: Values) -> Values:
+    return {"moments": np.stack(CHANNELS.moments(values["x"]))}
+
+
 def batch_norm(problem: BatchNorm, values: Values) -> Values:
     x, moved = values["x"], {}
     if problem.training:
         (mean, variance), count = CHANNELS.moments(x), x.size // x.shape[1]
+        if (known := values.get("moments")) is not None:
+            mean, variance = known[0], np.where(np.isfinite(known[1]), known[1], variance)
         for name, latest in (("running_mean", mean), ("running_var", variance * count / (count - 1))):
             if name in values:
                 moved[name] = (1 - problem.momentum) * values[name] + problem.momentum * latest

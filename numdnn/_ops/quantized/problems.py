@@ -85,7 +85,10 @@ class QuantizedConv(Conv):
         self._expect("weight", None, ["int8"])
         self._expect("y", None, ("float32", self.x.dtype))
         self._expect("bias scales", self.y.shape[1:2], ["float32"])
-        require(not (self.residual or self.accumulate), "it has no residual, and does not accumulate")
+        require(
+            not (self.residual or self.accumulate or self.moments),
+            "it has no residual or moments, and does not accumulate",
+        )
         require(math.prod(self.weight.shape[2:]) <= MAX_TERMS, f"a filter has at most {MAX_TERMS} weights")
         _check_numbers(self.x.dtype, self.y_scale, self.x_zero_point, self.y_zero_point)
 

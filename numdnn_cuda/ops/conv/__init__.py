@@ -6,7 +6,7 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from numdnn.backend import CHANNELS_LAST, Candidate, Order, Planner, Problem, Proposals, Refusal
+from numdnn.backend import CHANNELS_LAST, IDENTITY, Candidate, Order, Planner, Problem, Proposals, Refusal
 from numdnn.backend.problems.conv import Conv, ConvBackwardInput, ConvBackwardWeight
 
 from ...gpu import Gpu, gpu_of
@@ -21,7 +21,21 @@ UNDERSTANDS = {"conv": "function"}
 
 def propose(problem: Problem, gpu: Gpu) -> Proposals:
     assert isinstance(problem, AnyPass)
-    return ending_plainly(problem, _tiled(problem, gpu), plain.build)
+    offers = ending_plainly(problem, _tiled(problem, gpu), plain.build)
+    return _gathering(problem, offers) if isinstance(problem, Conv) and problem.moments else offers
+
+
+def _gathering(problem: Conv, offers: Proposals) -> Proposals:
+    """The candidates that give moments. They are not worth a slower convolution."""
+    is_bare = problem.activation == IDENTITY and not (problem.scales or problem.residual)
+
+    def gathers(name: str) -> bool:
+        return ("/wgmma/" in name and problem.x.itemsize == 2) or name.startswith("depthwise/nhwc")
+
+    candidates = [offer for offer in offers if isinstance(offer, Candidate)]
+    if is_bare and candidates and gathers(candidates[0].name):
+        return [candidate for candidate in candidates if gathers(candidate.name)]
+    return [Refusal("moments", "needs wgmma on halves or a channels-last depthwise, and no epilogue but a bias")]
 
 
 def _tiled(problem: AnyPass, gpu: Gpu) -> Proposals:

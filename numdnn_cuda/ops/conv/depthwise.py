@@ -13,6 +13,7 @@ from ...arguments import INT32_MAX
 from ...gpu import Gpu, gpu_of, launch
 from ...kernel import Kernel
 from ...skeletons.epilogue.geometry import Epilogue
+from ...skeletons.moments import in_parts
 from ...skeletons.window import THREADS, fit, has_unit_pixels, patches_of, square_of, waste
 from ...skeletons.window.geometry import Patch
 from ...target import WARP
@@ -47,6 +48,7 @@ _STRIDED_GRADIENT = {
     (True, 7): ((1, 14, 2, 4),),
 }
 _WAVES = 4  # Of blocks in a forward pass. Each block pays for loading its filters, and the last wave for idling.
+_GATHERING_WAVES = 2  # Each block then pays for its part of the moments too.
 _TOLERATED_WASTE = 1.15
 _UNPAIRED = 1.5  # How much slower a patch of two columns is where rows of an odd length keep it from moving pairs.
 _BUSY_THREADS = 512  # For each multiprocessor. With fewer patches than that, smaller ones finish sooner.
@@ -104,12 +106,18 @@ def _convolve(problem: Conv | ConvBackwardInput, patch: Patch, resident: int, pl
     activation = getattr(problem, "activation", IDENTITY)
     bias = problem.bias if problem.bias is None or problem.bias.is_dense() else plan.copy(problem.bias)
     epilogue = Epilogue.of(x.dtype, replace(problem, bias=bias))
-    geometry = patches_of(patch, window, source, target, _WAVES * resident * gpu_of(plan).multiprocessors)
+    moments = getattr(problem, "moments", None)
+    blocks = (_GATHERING_WAVES if moments else _WAVES) * resident * gpu_of(plan).multiprocessors
+    geometry = patches_of(patch, window, source, target, blocks)
     formula = "identity" if activation == IDENTITY else activation.formula
-    options = x.dtype, patch, THREADS, formula, epilogue.is_scaled, epilogue.adds
-    kernel = Kernel("conv.depthwise.convolve", options, THREADS, resident, 4 * window.taps * (WARP + 1) * patch.lanes)
-    steps = weight.strides[0], *weight.strides[4:]
-    launch(plan, kernel, geometry.sweep.blocks, source, weight, steps, target, geometry, epilogue)
+    options = x.dtype, patch, THREADS, formula, epilogue.is_scaled, epilogue.adds, bool(moments)
+    shared = 4 * patch.lanes * max(window.taps * (WARP + 1), 3 * THREADS if moments else 0)
+    kernel, steps = (
+        Kernel("conv.depthwise.convolve", options, THREADS, resident, shared),
+        weight.strides[:1] + weight.strides[4:],
+    )
+    with in_parts(plan, target, moments, geometry.sweep.parts) as parts:
+        launch(plan, kernel, geometry.sweep.blocks, source, weight, steps, target, geometry, epilogue, parts)
 
 
 def _correlate(problem: ConvBackwardWeight, patch: Patch, resident: int, plan: Planner) -> None:

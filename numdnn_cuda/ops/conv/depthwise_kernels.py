@@ -14,11 +14,14 @@ from numba import cuda, int64
 from numdnn.backend import accumulator_dtype
 
 from ...language import WARP, Pointer, Registers, Vector, load, registers, store, unroll, vector, where, zeros
+from ...language.vectors import rounded
 from ...skeletons.epilogue.geometry import Epilogue
 from ...skeletons.epilogue.kernels import Factors, hook
+from ...skeletons.moments.geometry import Parts
+from ...skeletons.moments.kernels import Sums, column_merger, with_value
 from ...skeletons.sweep.geometry import Sweep, ceil_div
 from ...skeletons.sweep.kernels import across_warp, add, share_of
-from ...skeletons.window.geometry import Patch, Patches
+from ...skeletons.window.geometry import Patch, Patches, Plane
 from ...skeletons.window.kernels import Spot, fetcher, locator, mover, putter, walker, writer
 
 
@@ -29,8 +32,10 @@ def filters_of_block(sweep: Sweep, lanes: int) -> tuple[int, int]:
     return first, min(lanes << sweep.shift, sweep.vectors * lanes - first)
 
 
-def convolve(dtype: str, patch: Patch, threads: int, formula: str, scaled: bool, adds: bool) -> Callable[..., None]:
-    """The forward pass, or with a transposed patch the input gradient."""
+def convolve(
+    dtype: str, patch: Patch, threads: int, formula: str, scaled: bool, adds: bool, gathers: bool
+) -> Callable[..., None]:
+    """The forward pass, or with a transposed patch the input gradient. If it `gathers`, each block leaves moments."""
     wide, size, lanes = accumulator_dtype(dtype), patch.size, patch.lanes
     V, One = vector(wide, lanes), vector(wide)
     Taps, Outputs = registers(V, size, size), registers(V, patch.rows, patch.columns)
@@ -77,12 +82,26 @@ def convolve(dtype: str, patch: Patch, threads: int, formula: str, scaled: bool,
             put_plainly(y, spot, end.activate(value, epilogue))
 
     locate, walk, write = locator(patch), walker(patch, fetcher(patch, V), meet), writer(patch, put)
+    moved, report = mover(patch), column_merger(lanes, threads)
+
+    @cuda.jit(device=True)
+    def with_patch(mine: Sums, plane: Plane, corner: Spot, outputs: Registers) -> Sums:
+        pivot = where(mine.count > 0.0, mine.pivot, rounded(dtype, outputs[0, 0]))
+        mine = Sums(pivot, mine.count, mine.sum, mine.squares)
+        for p in unroll(patch.rows):
+            for q in unroll(patch.columns):
+                if moved(corner, plane, p, q).inside:
+                    mine = with_value(mine, rounded(dtype, outputs[p, q]))
+        return mine
 
     @cuda.jit
-    def kernel(x: Pointer, weight: Pointer, steps: Any, y: Pointer, g: Patches, epilogue: Epilogue) -> None:
+    def kernel(
+        x: Pointer, weight: Pointer, steps: Any, y: Pointer, g: Patches, epilogue: Epilogue, parts: Parts
+    ) -> None:
         share, taps, outputs = share_of(g.sweep, threads, lanes), zeros(Taps), zeros(Outputs)
         factors = end.factors(epilogue, share.channel)
         load_taps(taps, weight, steps, g)
+        mine = Sums(zeros(V), zeros(One), zeros(V), zeros(V))
         for item in range(share.first, share.end, share.step):
             source, target = locate(g, item, share.channel)
             for p in unroll(patch.rows):
@@ -90,6 +109,11 @@ def convolve(dtype: str, patch: Patch, threads: int, formula: str, scaled: bool,
                     outputs[p, q] = zeros(V) if scaled else factors.bias
             walk(x, g.source, source, (outputs, taps))
             write((y, factors, epilogue), g.target, target, outputs)
+            if gathers:
+                mine = with_patch(mine, g.target, target, outputs)
+        if gathers:
+            first, channels = filters_of_block(g.sweep, lanes)
+            report(mine, share, g.sweep.shift, parts, first, channels)
 
     return kernel
 

@@ -14,9 +14,10 @@ from ...arguments import MAX_COUNT, Divisor
 from ...gpu import Gpu, gpu_of, launch
 from ...kernel import Kernel
 from ...skeletons.contraction.definition_geometry import Definition
-from ...skeletons.contraction.geometry import Correlation, Pixels, Sliding, Tile
+from ...skeletons.contraction.geometry import Correlation, Pixels, Sliding, Tally, Tile
 from ...skeletons.contraction.pipeline_geometry import HalfLayout, ring_size
 from ...skeletons.epilogue.geometry import Epilogue
+from ...skeletons.moments import in_parts
 from ...skeletons.sweep.geometry import ceil_div
 from ...target import WARP
 from ...tensor_map import PANEL, TensorMap
@@ -26,6 +27,7 @@ Problem = Conv | ConvBackwardWeight
 
 _RUN = 8  # The copy engine wants strides in multiples of 16 bytes.
 _MAX_CORNER, _MAX_STRIDE = 127, 8  # What the fields of a 4-D im2col map hold.
+_TOLERATED_ROUNDS = 1.04  # Of those that all multiprocessors would take, for blocks that keep to their columns.
 _LONGEST_SPLIT = 1024  # Steps. A longer sum would drift.
 
 
@@ -56,6 +58,7 @@ FORWARD = (
     Tiling(128, 64, 3, 0.28, resident=2),
     Tiling(64, 64, 6, 0.17, resident=2),
 )
+_GATHERING = [tiling for tiling in FORWARD if tiling[:2] != (256, 128)]  # That has no registers left for moments.
 _BACKWARD = (
     Tiling(128, 128, 6, 0.40),
     Tiling(128, 256, 4, 0.70),
@@ -72,7 +75,11 @@ def propose(problem: Problem, gpu: Gpu, members: int) -> Proposals:
     if reason := _refuse(roles, gpu):
         yield Refusal("gemm/wgmma", reason)
     elif isinstance(problem, Conv):
-        tilings = (tiling for tiling in FORWARD if _keeps_to_a_group(roles, tiling.columns))
+        tilings = (
+            tiling
+            for tiling in (_GATHERING if problem.moments else FORWARD)
+            if _keeps_to_a_group(roles, tiling.columns)
+        )
         for tiling in sorted(tilings, key=partial(forward_time, problem, gpu)):
             yield Candidate(str(tiling), partial(_convolve, problem, tiling, members))
     else:
@@ -196,27 +203,39 @@ def _convolve(problem: Conv, tiling: Tiling, members: int, plan: Planner) -> Non
         roles, dtype, filters = Roles.of(p), p.x.dtype, p.y.shape[1]
         transposed = not _has_a_map(p.weight, 2)
         weight, taps = filters_of(p.weight, 1, PANEL) if transposed else filters_of(p.weight, 2, tiling.columns)
-        across = ceil_div(filters, tiling.columns)
-        tiles = ceil_div(p.y.size // filters, tiling.rows) * across
+        pixels = p.y.size // filters
+        down, across = ceil_div(pixels, tiling.rows), ceil_div(filters, tiling.columns)
+        blocks, period = _grid(down, across, tiling.resident * gpu_of(plan).multiprocessors, bool(p.moments))
         shared = HalfLayout.of(tiling.tile).nbytes
-        options = (dtype, tiling.tile, transposed, p.activation.formula, members > 1)
-        launch(
-            plan,
-            Kernel("conv.wgmma.convolve", options, tiling.tile.threads, tiling.resident, shared),
-            min(tiles, tiling.resident * gpu_of(plan).multiprocessors),
-            pixels_of(p.x, tiling.rows, roles),
-            weight,
-            taps,
-            pixels_of(p.y, PANEL),
-            pixels_of(p.residual or p.y, PANEL),
-            sliding_of(roles),
-            tiles,
-            Divisor.of(across),
-            filters,
-            Definition.of(*roles, members) if members > 1 else (),
-            Epilogue.of(dtype, p),
-            not (p.scales or p.bias or p.residual) and p.activation == IDENTITY,
-        )
+        formula = "identity" if p.moments else p.activation.formula
+        options = (dtype, tiling.tile, transposed, formula, members > 1, bool(p.moments))
+        with in_parts(plan, p.y, p.moments, ceil_div(min(period * tiling.rows, pixels), PANEL)) as parts:
+            launch(
+                plan,
+                Kernel("conv.wgmma.convolve", options, tiling.tile.threads, tiling.resident, shared),
+                blocks,
+                pixels_of(p.x, tiling.rows, roles),
+                weight,
+                taps,
+                pixels_of(p.y, PANEL),
+                pixels_of(p.residual or p.y, PANEL),
+                sliding_of(roles),
+                down * across,
+                Divisor.of(across),
+                filters,
+                Definition.of(*roles, members) if members > 1 else (),
+                Epilogue.of(dtype, p),
+                not (p.scales or p.bias or p.residual) and p.activation == IDENTITY,
+                Tally(parts, Divisor.of(period), down, pixels),
+            )
+
+
+def _grid(down: int, across: int, room: int, gathers: bool) -> tuple[int, int]:
+    """The blocks, and the period of a Tally. Unless a block keeps to one column, each tile leaves its own parts."""
+    period = min(max(room // across, 1), down)
+    if gathers and ceil_div(down, period) <= _TOLERATED_ROUNDS * ceil_div(down * across, room):
+        return period * across, period
+    return min(down * across, room), down
 
 
 class _Split(NamedTuple):

@@ -23,6 +23,7 @@ from ...language.hopper import (
     publish,
     store_rows,
     store_windows,
+    thread_afresh,
     wait,
     warpgroup_barrier,
 )
@@ -30,7 +31,7 @@ from ...language.tensor_cores import ACCUMULATOR, load_accumulator, store_accumu
 from ...skeletons.contraction.definition_geometry import Definition
 from ...skeletons.contraction.definition_kernels import Output, mender, output_at
 from ...skeletons.contraction.fragments import BLOCK
-from ...skeletons.contraction.geometry import Correlation, Pixels, Sliding, Tile
+from ...skeletons.contraction.geometry import Correlation, Pixels, Sliding, Tally, Tile
 from ...skeletons.contraction.pipeline_geometry import HalfLayout
 from ...skeletons.contraction.pipeline_kernels import (
     SQUARE,
@@ -48,6 +49,7 @@ from ...skeletons.epilogue.geometry import Epilogue
 from ...skeletons.epilogue.kernels import Factors, hook
 from ...skeletons.sweep.geometry import ceil_div
 from ...tensor_map import PANEL
+from .tally_kernels import no_sums, tallier
 
 
 class _Errand(NamedTuple):
@@ -69,18 +71,21 @@ def _output(g: Definition, corner: tuple[int, int], lane: int) -> Output:
     return output_at(g, pixel, corner[0] + first_column() + lane // 4 * 8 + lane % 2)
 
 
-def convolve(dtype: str, tile: Tile, filters_transposed: bool, formula: str, bundled: bool) -> Callable[..., None]:
+def convolve(
+    dtype: str, tile: Tile, filters_transposed: bool, formula: str, bundled: bool, gathers: bool
+) -> Callable[..., None]:
     """Rows are output pixels and columns are filters. A block stays resident, and takes tile after tile.
 
     Each warpgroup's results leave through panels of its own, into which the residual is copied first.
     With `filters_transposed` the weights are read with the output channel innermost, as an input
-    gradient finds them. A `bundled` weight is padded with zeros, so its sums are mended.
+    gradient finds them. A `bundled` weight is padded with zeros, so its sums are mended. If it `gathers`,
+    the results have at most a bias, and their moments are summed while they leave.
     """
     groups, panels, blocks = tile.rows // PANEL, tile.columns // PANEL, tile.columns // BLOCK
-    Totals, Quad, end = registers(ACCUMULATOR, blocks), vector("float32", 4), hook(dtype, 1, 1, formula)
+    Totals, Quad, end = registers(ACCUMULATOR, blocks), vector("float32", 4), hook(dtype, 1, 1, formula, not gathers)
     layout, rounds = HalfLayout.of(tile), ceil_div(tile.columns, WARPGROUP)
     Pairs = registers(vector("float32", 2), rounds)
-    mended = mender(ACCUMULATOR.lanes, _output if bundled else None)
+    mended, tally = mender(ACCUMULATOR.lanes, _output if bundled else None), tallier(tile)
 
     @cuda.jit(device=True)
     def fetch_residual(e: _Errand) -> None:
@@ -95,11 +100,17 @@ def convolve(dtype: str, tile: Tile, filters_transposed: bool, formula: str, bun
     produce = window_producer(ring, tile, filters_transposed)
 
     @cuda.jit(device=True)
-    def place(outgoing: Pointer, block: int) -> Pointer:
+    def place(outgoing: Pointer, thread: int, block: int) -> Pointer:
         """A thread's line of one accumulator in the swizzled panels."""
-        row = cuda.threadIdx.x % WARPGROUP // WARP * BLOCK + cuda.threadIdx.x % BLOCK
-        run = (block % 4 * 2 + cuda.threadIdx.x // BLOCK % 2) ^ (row % 8)
+        row = thread % WARPGROUP // WARP * BLOCK + thread % BLOCK
+        run = (block % 4 * 2 + thread // BLOCK % 2) ^ (row % 8)
         return outgoing + (block // 4 * SQUARE + row * PANEL + run * 8)
+
+    @cuda.jit(device=True)
+    def put(outgoing: Pointer, totals: Registers) -> None:
+        thread = thread_afresh()
+        for block in unroll(blocks):
+            store_accumulator(place(outgoing, thread, block), totals[block])
 
     @cuda.jit(device=True)
     def spread(near: Vector, far: Vector, lane: int) -> Vector:
@@ -109,13 +120,14 @@ def convolve(dtype: str, tile: Tile, filters_transposed: bool, formula: str, bun
 
     @cuda.jit(device=True)
     def finish(outgoing: Pointer, totals: Registers, table: Pointer, has_residual: bool, epilogue: Epilogue) -> None:
+        thread = thread_afresh()
         for block in unroll(blocks):
-            mine = table + 2 * (block * BLOCK + first_column())
+            mine = table + 2 * (block * BLOCK + thread % 4 * 2)
             near, far = load(Quad, mine), load(Quad, mine + BLOCK)
             value = end.affine(totals[block], Factors(spread(near, far, 0), spread(near, far, 1)))
             if has_residual:
-                value += load_accumulator(place(outgoing, block))
-            store_accumulator(place(outgoing, block), end.activate(value, epilogue))
+                value += load_accumulator(place(outgoing, thread, block))
+            store_accumulator(place(outgoing, thread, block), end.activate(value, epilogue))
 
     @cuda.jit(device=True)
     def send(outgoing: Pointer, y: Pixels, g: Sliding, pixel: int, column: int) -> None:
@@ -141,6 +153,7 @@ def convolve(dtype: str, tile: Tile, filters_transposed: bool, formula: str, bun
         definition: Definition,
         epilogue: Epilogue,
         plain: bool,
+        t: Tally,
     ) -> None:
         """A `plain` result has no epilogue."""
         group, thread = cuda.threadIdx.x // WARPGROUP, cuda.threadIdx.x % WARPGROUP
@@ -158,8 +171,9 @@ def convolve(dtype: str, tile: Tile, filters_transposed: bool, formula: str, bun
                 produce(x, weight, taps, g, tiles, across)
             return
 
-        turn, parity, has_residual, factors = Turn(0, 0), 0, bool(epilogue.residual), zeros(Pairs)
-        for index in range(cuda.blockIdx.x, tiles, cuda.gridDim.x):
+        turn, parity, has_residual, factors = Turn(0, 0), 0, bool(epilogue.residual) & (not gathers), zeros(Pairs)
+        sums, index = no_sums(), cuda.blockIdx.x
+        while index < tiles:  # A range would count its rounds in one more register.
             down, aside = divmod(index, across)
             pixel, column, totals = down * tile.rows + group * PANEL, aside * tile.columns, zeros(Totals)
             for k in unroll(rounds):
@@ -172,7 +186,7 @@ def convolve(dtype: str, tile: Tile, filters_transposed: bool, formula: str, bun
 
             for k in unroll(rounds):
                 if k * WARPGROUP + thread < tile.columns:
-                    store(table + 2 * (k * WARPGROUP + thread), factors[k])
+                    store(table + 2 * (k * WARPGROUP + thread_afresh() % WARPGROUP), factors[k])
             if thread == 0:
                 await_stores()
             warpgroup_barrier(group + 1)
@@ -180,14 +194,16 @@ def convolve(dtype: str, tile: Tile, filters_transposed: bool, formula: str, bun
                 wait(arrived, parity)
                 parity ^= 1
             if plain:
-                for block in unroll(blocks):
-                    store_accumulator(place(outgoing, block), totals[block])
+                put(outgoing, totals)
             else:
                 finish(outgoing, totals, table, has_residual, epilogue)
             publish()
             warpgroup_barrier(group + 1)
             if thread == 0:
                 send(outgoing, y, g, pixel, column)
+            if gathers:
+                sums = tally(sums, outgoing, t, down, column)
+            index += cuda.gridDim.x
         if thread == 0:
             await_stores()
 

@@ -141,6 +141,18 @@ class Sliding(NamedTuple):
     filters: Divisor  # In a group.
 
 
+class Tally(NamedTuple):
+    """How a convolution on the copy engine shares out its moments.
+
+    Rows of tiles that lie `period` apart go to the same blocks, and each of their warpgroups makes one part.
+    """
+
+    parts: Any
+    period: Divisor
+    down: int  # Rows of tiles.
+    pixels: int
+
+
 class Correlation(NamedTuple):
     """A weight gradient on the copy engine. Blocks count through column tiles, row tiles, and last the parts."""
 

@@ -11,7 +11,7 @@ from numba import cuda
 from numdnn.backend import Expr, Formula, accumulator_dtype, formula
 
 from ...compiler.elementary import arithmetic
-from ...language import Pointer, Vector, gather, load, maximum, minimum, registers, store, unroll, vector, zeros
+from ...language import Pointer, Vector, gather, load, maximum, minimum, registers, store, unroll, vector, where, zeros
 from ...language.elementary import logistic
 from ...language.expressions import evaluate
 from .geometry import Epilogue, PerChannel
@@ -42,9 +42,9 @@ def activation(name: str | Expr, dtype: str) -> Formula:
 
 
 @functools.cache
-def per_channel(dtype: str, lanes: int) -> tuple[Callable[..., Any], Callable[..., None]]:
-    """Functions that read and write `lanes` channels of a parameter, which need not be aligned."""
-    One = vector(accumulator_dtype(dtype))
+def per_channel(dtype: str, lanes: int, aligned: bool = False) -> tuple[Callable[..., Any], Callable[..., None]]:
+    """Functions that read and write `lanes` channels of a parameter. If `aligned`, a read is one access."""
+    One, V = vector(accumulator_dtype(dtype)), vector(accumulator_dtype(dtype), lanes)
     Lanes = registers(One, lanes)
 
     @cuda.jit(device=True)
@@ -61,6 +61,12 @@ def per_channel(dtype: str, lanes: int) -> tuple[Callable[..., Any], Callable[..
         return gather(values)
 
     @cuda.jit(device=True)
+    def read_aligned(parameter: PerChannel, channel: int, absent: float) -> Vector:
+        narrow, wide = parameter
+        values = where(bool(wide), load(V, wide + channel, bool(wide)), load(V, narrow + channel, bool(narrow)))
+        return where(bool(wide) | bool(narrow), values, absent)
+
+    @cuda.jit(device=True)
     def write(parameter: PerChannel, channel: int, values: Vector) -> None:
         for lane in unroll(lanes):
             if parameter.narrow:
@@ -68,7 +74,7 @@ def per_channel(dtype: str, lanes: int) -> tuple[Callable[..., Any], Callable[..
             if parameter.wide:
                 store(parameter.wide + channel + lane, values[lane])
 
-    return read, write
+    return read_aligned if aligned else read, write
 
 
 class Factors(NamedTuple):

@@ -24,8 +24,8 @@ class Channel(NamedTuple):
     bias: Vector
 
 
-def channel_reader(dtype: str, lanes: int) -> Callable[..., Channel]:
-    read = per_channel(dtype, lanes)[0]
+def channel_reader(dtype: str, lanes: int, aligned: bool = False) -> Callable[..., Channel]:
+    read = per_channel(dtype, lanes, aligned)[0]
 
     @cuda.jit(device=True)
     def read_channel(affine: Affine, channel: int, mean: Vector, rstd: Vector) -> Channel:

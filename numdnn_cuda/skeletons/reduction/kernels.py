@@ -23,7 +23,8 @@ class Skeleton(NamedTuple):
     V: Any  # A vector of data.
     Channels: Any  # One value for each channel in it.
     share: Callable[[Items], Share]
-    offset: Callable[[Items, int, int], int]  # Of (items, channel, item).
+    offset: Callable[[Items, int, int], Any]  # Of (items, channel, item).
+    fetch: Callable[[Any, Any, bool], Vector]  # Of (array, offset, inside). A null array gives zeros.
     total: Callable[[Vector, Items], Vector]  # Over the block, from V or Channels to Channels.
     largest: Callable[[Vector, Items], Vector]
 
@@ -31,6 +32,7 @@ class Skeleton(NamedTuple):
 @functools.cache
 def skeleton(dtype: str, lanes: int, channels_last: bool, threads: int) -> Skeleton:
     wide, channels = accumulator_dtype(dtype), lanes if channels_last else 1
+    V = vector(wide, lanes)
 
     @cuda.jit(device=True)
     def share(items: Items) -> Share:
@@ -43,6 +45,10 @@ def skeleton(dtype: str, lanes: int, channels_last: bool, threads: int) -> Skele
         outer, inner = divmod(item, items.inner)
         return outer * items.outer_step + channel * items.channel_step + int64(inner) * lanes
 
+    @cuda.jit(device=True)
+    def fetch(array: Pointer, offset: int, inside: bool) -> Vector:
+        return load(V, array + offset, inside & bool(array))
+
     def over_block(combine: Any, across_lanes: Any) -> Callable[[Vector, Items], Vector]:
         reduce = reducer(wide, channels, threads, combine)
         if channels_last:
@@ -50,7 +56,7 @@ def skeleton(dtype: str, lanes: int, channels_last: bool, threads: int) -> Skele
         return cuda.jit(lambda value, items: reduce(across_lanes(value), 0), device=True)
 
     reductions = over_block(add, lane_sum), over_block(maximum, lane_max)
-    return Skeleton(vector(wide, lanes), vector(wide, channels), share, offset, *reductions)
+    return Skeleton(V, vector(wide, channels), share, offset, fetch, *reductions)
 
 
 def visitor(parts: Skeleton, arity: int, visit: Callable[..., Any], backwards: bool = False) -> Callable[..., Any]:
@@ -60,12 +66,12 @@ def visitor(parts: Skeleton, arity: int, visit: Callable[..., Any], backwards: b
     the three arrays; a null array gives zeros. A second pass goes `backwards`, to start with what
     the first one left in the cache.
     """
-    V, offset = parts.V, parts.offset
+    V, offset, fetch = parts.V, parts.offset, parts.fetch
     Held = registers(V, 3, DEPTH)
 
     @cuda.jit(device=True)
     def locate(items: Items, share: Share, item: int) -> int:
-        mirror = share.part * items.sweep.span + (share.end - 1 - item)
+        mirror = share.start + (share.end - 1 - item)
         return offset(items, share.channel, mirror if backwards else item)
 
     @cuda.jit(device=True)
@@ -75,11 +81,11 @@ def visitor(parts: Skeleton, arity: int, visit: Callable[..., Any], backwards: b
             for k in unroll(DEPTH):
                 item = first + k * share.step
                 place, real = locate(items, share, item), item < share.end
-                held[0, k] = load(V, arrays[0] + place, real)
+                held[0, k] = fetch(arrays[0], place, real)
                 if arity > 1:
-                    held[1, k] = load(V, arrays[1] + place, real & bool(arrays[1]))
+                    held[1, k] = fetch(arrays[1], place, real)
                 if arity > 2:
-                    held[2, k] = load(V, arrays[2] + place, real & bool(arrays[2]))
+                    held[2, k] = fetch(arrays[2], place, real)
             for k in unroll(DEPTH):
                 item = first + k * share.step
                 if item < share.end:

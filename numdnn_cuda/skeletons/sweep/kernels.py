@@ -21,6 +21,7 @@ class Share(NamedTuple):
     step: int
     part: int
     leads: bool  # It is the one thread of its block that reports for these channels.
+    start: int  # The first item of any thread that has this `end`.
 
 
 @cuda.jit(device=True)
@@ -35,9 +36,8 @@ def share_in(block: int, sweep: Sweep, threads: int, lanes: int) -> Share:
     mine = (column << sweep.shift) + cuda.threadIdx.x - (row << sweep.shift)
     start, real = part * sweep.span, mine < sweep.vectors
     end = start + min(sweep.span, sweep.items - start) if real else 0
-    return Share(
-        min(mine, sweep.vectors - 1) * lanes, start + row, end, threads >> sweep.shift, part, real and row == 0
-    )
+    channel = min(mine, sweep.vectors - 1) * lanes
+    return Share(channel, start + row, end, threads >> sweep.shift, part, real and row == 0, start)
 
 
 @cuda.jit(device=True)
