@@ -60,4 +60,5 @@ FLOAT_OPERATORS = {
     operator.floordiv: _on_floats("`//`", "floor_divide"),
     operator.mod: _on_floats("`%`", "remainder"),
     operator.pow: MATH[math.pow],
+    round: _on_floats("round", "rint"),
 }

@@ -120,6 +120,12 @@ def _abs(b: Emitter, x: Value) -> Value:
     return OPERATORS[abs].emit(b, x)
 
 
+@primitive
+def _round(b: Emitter, x: Value) -> Value:
+    """To the nearest integer, and at a tie to the even one."""
+    return _converter("int64").emit(b, FLOAT_OPERATORS[round].emit(b, x) if is_a(x, types.Float) else x)
+
+
 def _converter(dtype: str) -> Primitive:
     """What a call of `float32` and its like does."""
 
@@ -204,6 +210,8 @@ def _setitem(b: Emitter, container: Any, index: Any, value: Value) -> None:
 ORDINARY: dict[Any, Primitive] = {
     **{function: _operator(function, symbol) for function, symbol in _SYMBOLS.items()},
     operator.pow: _power,
+    pow: _power,
+    round: _round,
     operator.is_: _identity(True),
     operator.is_not: _identity(False),
     operator.getitem: _getitem,

@@ -49,6 +49,8 @@ class Dialect:
         is_library = str(getattr(function, "__module__", "")).partition(".")[0] in ("numba", "numpy")
         if isinstance(function, Primitive | FunctionType) and not is_library:
             return function
+        if isinstance(value, np.ufunc):
+            raise Mistake(f"numdnn's compiler has no numpy.{value.__name__}; a kernel uses the math module")
         raise Mistake(f"numdnn's compiler has no {getattr(value, '__name__', value)}")
 
 

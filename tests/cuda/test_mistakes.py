@@ -41,6 +41,7 @@ MISTAKES = {
     "y = math.asin(i)": "has no asin",
     "y = math.sqrt(x)": "is not a number",
     "y = np.ones(3)": "has no ones",
+    "y = np.sqrt(i)": "no numpy.sqrt; a kernel uses the math module",
     "y = TABLE[i]": "cannot capture",
     "y = [i, i]": "cannot make a list",
     "y = cuda.threadIdx.w": "cuda.threadIdx.w",

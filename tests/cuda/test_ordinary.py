@@ -45,8 +45,8 @@ def run(request):
 def arithmetic(i, n, x, whole, real):
     """Its results depend on signs, widths and promotions."""
     whole[0], whole[1], whole[2] = (i - 1) % n, (i - 1) // n, divmod(-i, n)[1]
-    whole[3], whole[4], whole[5] = i * 1_000_000_007 * n, i << 33 >> 2, ~i ^ n & 6 | (i > n)
-    whole[6], whole[7], whole[8] = min(i, n, 2), max(i, -n) + abs(i), int(x * -2.5) + n**3 + n**-1
+    whole[3], whole[4], whole[5] = i * 1_000_000_007 * n + round(i / 2), i << 33 >> 2, ~i ^ n & 6 | (i > n)
+    whole[6], whole[7], whole[8] = min(i, n, 2), max(i, -n) + abs(i), int(x * -2.5) + pow(n, 3) + n**-1
     whole[9] = np.int32(i * 2**31 + 5) + np.uint8(n) + (not i) + (0 <= i < n or i == -7)
     value = x * x
     real[0], real[1], real[2] = value, x * 0.1, i / n
