@@ -6,6 +6,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any, NamedTuple
 
+from .._ops.conv.layer import suits_an_epilogue
 from .._ops.conv.problems import Conv, ConvBackwardInput
 from .._ops.elementwise.problems import Map
 from .._ops.group_norm.problems import GroupNorm, GroupNormBackward
@@ -14,9 +15,10 @@ from .._ops.pool.problems import MaxPool, MaxPoolBackward
 from ..backend import IDENTITY, Activation, Expr, Tensor
 from ..backend._rules import MAX_COMPACT_TAPS
 from ..backend.activations import DEFAULT_PARAMETERS, KINDS
-from ..backend.expr import activated, sloped
+from ..backend.expr import INDEX, activated, sloped, type_for
 from ..backend.planner import scratch
 from .draft import Draft, Node
+from .maps import copied
 from .views import coincide, innermost, is_broadcast, is_packed, is_whole, reindexed
 
 
@@ -85,6 +87,21 @@ def into_epilogue(draft: Draft, first: Node, then: Node, tensor: Tensor) -> Any:
     elif not (activation and (alone := _operands(after, (term,))) and coincide(alone[0], tensor)):
         return None
     return changes["y"] and draft.fuse([first, then], replace(layer, **changes))
+
+
+def function_into_epilogue(draft: Draft, first: Node, then: Node, tensor: Tensor) -> Any:
+    """A convolution takes in a whole chain that depends on nothing but its result."""
+    conv, after = first.problem, then.problem
+    if type(conv) is not Conv or conv.activation != IDENTITY or conv.accumulate or len(after.tensors) != 2:
+        return None
+    activation, (result,) = Activation("function", after.expr), after.results
+    is_alike = result.dtype == tensor.dtype and after.expr.type == type_for(tensor.dtype) and not copied(after)
+    if not is_alike or INDEX in after.expr.terms() or not suits_an_epilogue(activation):
+        return None
+    y = draft.is_private(conv.y, first, then) and reindexed(conv.y, tensor, result)
+    return (
+        y and innermost(y) == innermost(conv.y) and draft.fuse([first, then], replace(conv, y=y, activation=activation))
+    )
 
 
 def slope_into_norm(draft: Draft, first: Node, then: Node, tensor: Tensor) -> Any:
@@ -194,3 +211,4 @@ FUSIONS = [
     Fusion(MaxPool, MaxPoolBackward, compact_indices),
     Fusion(ConvBackwardInput, Map, accumulate_gradient),
 ]
+CHAIN_FUSIONS = [Fusion(Conv, Map, function_into_epilogue)]  # And this comes after.

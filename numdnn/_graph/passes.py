@@ -9,7 +9,7 @@ from functools import partial
 from .._ops.elementwise.problems import Map, Reduce
 from .copies import join_copies, read_in_place, write_in_place
 from .draft import Draft
-from .fusions import FUSIONS, apply_fusions
+from .fusions import CHAIN_FUSIONS, FUSIONS, apply_fusions
 from .graph import Graph
 from .layouts import choose_layouts
 from .maps import assembled, batch_maps, fuse_maps, restore_copies, results_of
@@ -63,6 +63,7 @@ PASSES: list[Callable[[Draft], None]] = [
     share_moments,
     fuse_maps,
     prune,
+    partial(apply_fusions, table=CHAIN_FUSIONS),
     batch_maps,
     restore_copies,
 ]

@@ -5,6 +5,7 @@ Any other op of numdnn's is here too, with numdnn's signature.
 
 from __future__ import annotations
 
+import functools
 import inspect
 from collections.abc import Callable
 from typing import Any
@@ -111,7 +112,13 @@ def _registered(name: str) -> Callable[..., Any]:
         is_traced = is_dynamo_compiling() or type(x) not in PLAIN or x.is_meta or watcher()
         return _library.run(step) if is_traced else _autograd.run(step, call.options)
 
-    return lift(entry.function, run, __name__)
+    @functools.wraps(lifted := lift(entry.function, run, __name__))
+    def function(*arguments: Any, **keywords: Any) -> Any:
+        if is_dynamo_compiling() and any(callable(value) for value in (*arguments, *keywords.values())):
+            return torch.compiler.disable(lifted)(*arguments, **keywords)  # A function is traced on each call.
+        return lifted(*arguments, **keywords)
+
+    return function
 
 
 def __getattr__(name: str) -> Callable[..., Any]:

@@ -51,6 +51,17 @@ def test_a_bias_a_residual_and_an_activation_become_the_epilogue(planned, normal
     assert conv.bias and conv.residual and conv.activation.kind == "relu6"
 
 
+def test_a_chain_of_the_result_alone_becomes_the_epilogue(planned, normal):
+    weight = normal(8, 8, 3, 3)
+
+    def block(x):
+        y = numdnn.elementwise(lambda z: 0.5 * z - 1, numdnn.conv(x, weight, padding=1))
+        return (numdnn.multiply(y, numdnn.activation(y, "tanh")),)
+
+    (conv,) = planned(block, last(normal(2, 8, 5, 5)))
+    assert conv.activation.function.op == "multiply"
+
+
 def test_a_scaled_sum_is_no_residual():
     one = np.ones((1, 1, 1), "float32")
     replay = numdnn.capture(lambda x, b: numdnn.add(numdnn.conv(x, 2 * one), b, alpha=0.25), one, one)

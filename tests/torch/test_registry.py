@@ -39,7 +39,9 @@ def test_every_op_is_there():
 def test_results_and_gradients(name, compiles):
     ours, theirs = CALLS[name]
     if compiles:
-        ours = torch.compile(ours, fullgraph=name not in ("concat", "elementwise", "function"), dynamic=True, backend="aot_eager")
+        ours = torch.compile(
+            ours, fullgraph=name not in ("concat", "elementwise", "function"), dynamic=True, backend="aot_eager"
+        )
     for size in (4, 5):
         tensors = random(2, 3, size), random(2, 3, size)
         results = ours(*tensors), theirs(*tensors)

@@ -44,6 +44,22 @@ def test_format_1_is_read_whole():
     assert all(record.problem_text(Problem.parse(problem)) == problem for _, _, problem in expected)
 
 
+def test_lines_for_problems_that_are_gone_stay_and_are_passed_over(path, toy, lines, capsys):
+    stored = FORMAT_1.with_name("retired_problems.jsonl").read_bytes()  # As 0.1.0 wrote it.
+    path.parent.mkdir(exist_ok=True)
+    path.write_bytes(stored)
+    with numdnn.options(tune=True):
+        assert numdnn.add(np.ones(8, "float32"), np.ones(8, "float32")).tolist() == [2] * 8
+    assert path.read_bytes().startswith(stored) and not capsys.readouterr().err
+    ops = [line["problem"].split()[0] for line in lines()]
+    assert ops == ["activate", "activate_backward", "add", "multiply", "sum", "channel_sum", "map"]
+
+
+def test_an_exprs_numbers_are_no_part_of_a_key():
+    line = "map inputs=int8[2]:[1] results=float32[2]:[1] expr=multiply(float32(int64[0]),float32({}))"
+    assert {record.problem_text(Problem.parse(line.format(n))) for n in (2, "-1e-09", "nan")} == {line.format(0)}
+
+
 def test_format_1_is_written_as_it_was():
     for line in FORMAT_1.read_bytes().splitlines(keepends=True):
         assert record.format_line(*record.parse_line(line)) == line
