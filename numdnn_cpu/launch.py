@@ -80,6 +80,7 @@ def launch(
         return
     if isinstance(device, ForeignDevice):
         device.need(code)
+    if isinstance(device, ForeignDevice) or not work.items:
         return
 
     cycles = work.bytes_moved // _BYTES_PER_CYCLE + work.flops // device.variant.vector_bytes

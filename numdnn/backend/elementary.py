@@ -86,7 +86,7 @@ class Elementary(NamedTuple):
         @jit
         def normal_cdf(x: Any) -> Any:
             t = 4.0 / (abs(x) + 4.0)
-            tail = exp(x * x * -0.5) * t * polynomial(t * 2.0 - 1.0, tail_series)
+            tail = t * exp(x * x * -0.5) * polynomial(t * 2.0 - 1.0, tail_series)
             return where(x < 0.0, tail, 1.0 - tail)
 
         return cls(clamp, sigmoid, expm1, log1p, tanh, normal_cdf)

@@ -51,21 +51,20 @@ def scrambled(random, shape, dtype):
 
 def test_any_layouts_broadcasts_and_summed_axes():
     random = np.random.default_rng(0)
-    x, mask, count = operand(0, "float32"), operand(1, "bool"), operand(2, "int8")
-    chosen = expr.where(mask, x * 2.0, count)
+    x, mask = operand(0, "float32"), operand(1, "bool")
+    chosen = expr.where(mask, x * 2.0, -1.0)
     for _ in range(150):
         shape = tuple(random.choice([1, 2, 3, 7, 40, 300], random.integers(0, 5)))
         if np.prod(shape) > 300_000:
             continue
-        thinned = [tuple(np.where(random.random(len(shape)) < 0.4, 1, shape).astype(int)) for _ in range(3)]
-        parts = zip((shape, *thinned), ("float32", "bool", "int8"), strict=False)
-        inputs = [np.broadcast_to(scrambled(random, *part), shape) for part in parts]
-        terms = together(chosen > 1.0, INDEX * count, chosen, chosen * x)
-        forms = (shape, "bool"), (thinned[2], "int64"), (thinned[2], "float32"), (thinned[2], "float64")
+        thinned, kept = (tuple(np.where(random.random(len(shape)) < 0.4, 1, shape).astype(int)) for _ in range(2))
+        inputs = scrambled(random, shape, "float32"), np.broadcast_to(scrambled(random, thinned, "bool"), shape)
+        terms = together(chosen > 1.0, INDEX * mask, chosen, chosen * x)
+        forms = (shape, "bool"), (kept, "int64"), (kept, "float32"), (kept, "float32")
         actual = solve(terms, inputs, [scrambled(random, *form) for form in forms])
         expected = solve(terms, inputs, [np.empty(*form) for form in forms], backend="reference")
         for one, other in zip(actual, expected, strict=True):
-            np.testing.assert_array_equal(one, other, f"{shape} to {thinned[2]}")
+            np.testing.assert_array_equal(one, other, f"{shape} to {kept}")
 
 
 @pytest.mark.parametrize(

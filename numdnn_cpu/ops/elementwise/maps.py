@@ -22,6 +22,7 @@ _VECTORS = 2
 _LONG = {"sin", "cos", "power", "fmod", "remainder", "floor_divide"}  # A second vector would only double their code.
 _SUMMED_COLUMNS = 1024  # Their totals stay in the first cache.
 _ITEMS = 128  # A sum is split until there are about so many.
+_PART_ELEMENTS = 4 * ITEM_ELEMENTS  # About the least that is worth a thread.
 _FEWEST_ROWS = 64  # With fewer in a block, the parts would be a fair share of the data.
 
 Result = tuple[Tensor, Expr]
@@ -173,31 +174,30 @@ def _as_groups(walk: _Walk) -> _Walk:
     return walk.viewed([tensor.permute(*order) for tensor in tensors])
 
 
-def _sum(plan: Planner, walk: _Walk, is_last: bool = False) -> None:
-    """`is_last` adds up the parts of another sum."""
+def _sum(plan: Planner, walk: _Walk, is_last: bool = False, runs: bool = True) -> None:
+    """`is_last` adds up the parts of another sum. Unless it `runs`, its kernel is only compiled."""
     walk, tile = _as_groups(walk), _tile(plan, walk)
     y, wide = walk.sums[0], "float64" if walk.terms.results[-1].type in FLOATS else "int64"
     (*sizes, count, height, width), along_rows = y.shape, not y.strides[-1] and not is_last
     whole = math.prod(sizes) * count  # Items that there are without splitting a sum.
     if along_rows:
-        columns = cut(width, max(ITEM_ELEMENTS, width * whole * height // _ITEMS), tile.columns)
-        fewest = ITEM_ELEMENTS // columns.block
+        columns = cut(width, max(_PART_ELEMENTS, width * whole * height // _ITEMS), tile.columns)
+        fewest = _PART_ELEMENTS // columns.block
     else:
         columns = cut(width, _SUMMED_COLUMNS, tile.columns)
-        fewest = max(ITEM_ELEMENTS // columns.block, _FEWEST_ROWS)
+        fewest = max(_PART_ELEMENTS // columns.block, _FEWEST_ROWS)
     rows = cut_into(height, 1) if is_last else cut(height, max(fewest, height * whole * columns.blocks // _ITEMS))
     groups = cut(count, ITEM_ELEMENTS // (rows.block * columns.block))
 
     # The sums of each block, with an axis for the blocks wherever `y` has none.
     blocks = (*sizes, count, rows.blocks, columns.blocks if along_rows else width)
     targets = [tensor.view(blocks, tensor.strides) for tensor in walk.sums]
-    # A few sums take the second launch even in one part, so that a larger batch needs no other kernel.
-    is_direct = is_last or (len(targets) == 1 and _distinct(y).size == targets[0].size > ITEM_ELEMENTS)
+    is_direct = is_last or (len(targets) == 1 and _distinct(y).size == targets[0].size)
     summed_first = sorted(range(len(blocks)), key=lambda axis: bool(y.strides[axis]))
     parts = plan.scratch((len(targets), *blocks), wide, (0, *(axis + 1 for axis in summed_first)))
     *outer_steps, group_step, row_step, column_step = targets[0].strides if is_direct else parts.strides[1:]
 
-    ahead = max(FETCH_AHEAD, 0 if along_rows else SHORT_SUM * width)
+    ahead = FETCH_AHEAD if along_rows else max(FETCH_AHEAD // 2, SHORT_SUM * width)
     structure, g = _blocks(walk, tile, rows, columns, range(len(sizes))[::-1], ahead)
     steps = tuple(outer_steps[::-1]), group_step, row_step, column_step * along_rows, parts.strides[0]
     pointers = [Absent(wide), y] if is_direct else [parts, Absent(y.dtype)]
@@ -205,12 +205,16 @@ def _sum(plan: Planner, walk: _Walk, is_last: bool = False) -> None:
         plan,
         "elementwise.maps.summing",
         (tile, structure, walk.operands, len(targets), along_rows),
-        _work(walk, math.prod(sizes) * groups.blocks * rows.blocks * columns.blocks),
+        _work(walk, math.prod(sizes) * groups.blocks * rows.blocks * columns.blocks * runs),
         Sums(g, groups, _steps(walk.tensors, -3), *steps),
         [*_pointers(walk), *pointers, Private(0 if along_rows else len(targets) * columns.block, wide)],
     )
-    for k, target in enumerate([] if is_direct else targets):
-        _add_parts(plan, parts.view(blocks, parts.strides[1:], k * parts.strides[0]), target)
+    if not is_direct:
+        for k, target in enumerate(targets):
+            _add_parts(plan, parts.view(blocks, parts.strides[1:], k * parts.strides[0]), target)
+    elif not is_last:  # So that a larger batch needs no other kernel.
+        one = _Walk([parts.view((1,), (0,))], [], [y.view((1,), (0,))], expr.operand(0, wide))
+        _sum(plan, one, is_last=True, runs=False)
 
 
 def _add_parts(plan: Planner, parts: Tensor, y: Tensor) -> None:

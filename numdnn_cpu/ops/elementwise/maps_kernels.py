@@ -132,12 +132,16 @@ def summing(shape: Shape, structure: Expr, operands: Operands, sums: int, along_
     @njit
     def sum_block(tensors: Any, block: Any, at: int, s: Sums, parts: Pointer, y: Pointer, room: Pointer) -> None:
         (top, bottom, left, right), g = block, s.blocks
-        totals, some, tiles = full(WIDE, 0), full(T, 0), 0
+        totals, some, tiles, whole = full(WIDE, 0), full(T, 0), 0, right - (right - left) % columns
         for row in range(top, bottom):
             line = moved(tensors, g.row_steps, row)
-            for c in range(left, right, columns):
-                terms, tiles = visit(line, c, right - c, g), tiles + 1
-                some += terms if right - c >= columns else where(first_columns(T, right - c), terms, 0)
+            for c in range(left, whole, columns):
+                some, tiles = some + visit(line, c, columns, g), tiles + 1
+                if tiles % SHORT_SUM == 0:
+                    totals, some = totals + cast(WIDE, some), full(T, 0)
+            if whole < right:
+                some += where(first_columns(T, right - whole), visit(line, whole, right - whole, g), 0)
+                tiles += 1
                 if tiles % SHORT_SUM == 0:
                     totals, some = totals + cast(WIDE, some), full(T, 0)
         results = cast(SUMS, row_totals(some)) if tiles < SHORT_SUM else row_totals(totals + cast(WIDE, some))
