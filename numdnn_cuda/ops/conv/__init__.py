@@ -18,6 +18,8 @@ from .roles import FILTERS_LAST, AnyPass, Roles, build_named
 
 UNDERSTANDS = {"conv": "function"}
 
+_WIDEST_GATHERING = 5  # A wider depthwise filter leaves no registers for moments.
+
 
 def propose(problem: Problem, gpu: Gpu) -> Proposals:
     assert isinstance(problem, AnyPass)
@@ -30,12 +32,14 @@ def _gathering(problem: Conv, offers: Proposals) -> Proposals:
     is_bare = problem.activation == IDENTITY and not (problem.scales or problem.residual)
 
     def gathers(name: str) -> bool:
-        return ("/wgmma/" in name and problem.x.itemsize == 2) or name.startswith("depthwise/nhwc")
+        if name.startswith("depthwise/nhwc"):
+            return problem.window.size[2] <= _WIDEST_GATHERING
+        return "/wgmma/" in name and problem.x.itemsize == 2
 
     candidates = [offer for offer in offers if isinstance(offer, Candidate)]
     if is_bare and candidates and gathers(candidates[0].name):
         return [candidate for candidate in candidates if gathers(candidate.name)]
-    return [Refusal("moments", "needs wgmma on halves or a channels-last depthwise, and no epilogue but a bias")]
+    return [Refusal("moments", "needs wgmma on halves or a small channels-last depthwise, and no epilogue but a bias")]
 
 
 def _tiled(problem: AnyPass, gpu: Gpu) -> Proposals:

@@ -65,6 +65,8 @@ def propose(problem: Problem, gpu: Gpu) -> Proposals:
     transposed, residual = isinstance(problem, ConvBackwardInput), getattr(problem, "residual", None)
     unit_pixels, target = has_unit_pixels(x, y) and not (x.channels_last and y.channels_last), x if transposed else y
     table = (_CHANNELS_FIRST if unit_pixels else _CHANNELS_LAST)[square]
+    if getattr(problem, "scales", None):  # Wider patches have no registers for them.
+        table = tuple(row for row in table if row[2] <= 2)
     choices = []
     for lanes, rows, columns, resident in (
         _STRIDED_GRADIENT[unit_pixels, square[0]] if transposed and square[1] > 1 else table
