@@ -61,7 +61,8 @@ def _instructions(b: Emitter) -> dict[str, Callable[..., Any]]:
             return None
         return backend.evaluate(quicker, basic, values)[0]
 
-    basic = instructions(b) | {
+    basic: dict[str, Callable[..., Any]] = {
+        **instructions(b),
         **dict.fromkeys(("maximum", "minimum"), extreme),
         "logistic": lambda term, x: logistic.emit(b, x),
     }
