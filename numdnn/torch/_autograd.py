@@ -67,6 +67,7 @@ class Form(NamedTuple):
     shape: torch.Size  # Of `x`.
     unsaved: list[int]  # The other inputs, such as a bias, which are small and which only the twin needs.
     weights: int
+    wanted: list[Any]  # What its first backward pass found out, for the later ones.
 
 
 class _Link(NamedTuple):
@@ -104,7 +105,7 @@ class Chain:
         elif twin:
             unsaved = _unsaved(op.inputs, pullback.op.inputs)
         weights = inputs[1].numel() if op.name == "conv" else 0
-        form = Form(op, attributes, twin, options, pullback, (*tracked,), x.shape, unsaved, weights)
+        form = Form(op, attributes, twin, options, pullback, (*tracked,), x.shape, unsaved, weights, [])
         return self.add(form, inputs, result if op.gather is None else tuple(leaves_of(result)), arrays)
 
     def add(self, form: Form, inputs: Inputs, result: Any, saved: Inputs) -> Chain:
@@ -178,8 +179,12 @@ def needs_pytorch(dy: Any) -> bool:
 def _gradients(form: Form, saved: list[Any], given: Sequence[Any], is_chained: bool) -> list[Any]:
     op, attributes, _, options, pullback, tracked = form[:6]
     dy = given[0] if given[0] is not None else next(gradient for gradient in given if gradient is not None)
-    options, saved = within_threads(options, dy), saved[: _saved_count(pullback.op.inputs)]
-    needs, places = differentiated(op, tracked)
+    if not form.wanted:
+        needs, places = differentiated(op, tracked)
+        order = [places.index(place) if place in places else None for place, wanted in enumerate(tracked) if wanted]
+        form.wanted[:] = needs, order, _saved_count(pullback.op.inputs)
+    needs, order, count = form.wanted
+    options, saved = within_threads(options, dy), saved[:count]
     # A dense channels-first layer may transpose both operands of its weight's gradient, so `dx` waits for that.
     waits = is_chained and op.name == "conv" and needs == ("x", "weight") and attributes[3::2] == (1, None)
     if waits and dy.is_contiguous() and not options.algorithm:
@@ -187,10 +192,10 @@ def _gradients(form: Form, saved: list[Any], given: Sequence[Any], is_chained: b
         gradients = pull(options, pullback, ("x",), given, saved) + dweight
     else:
         gradients = pull(options, pullback, needs, given, saved)
-    found = dict(zip(places, gradients, strict=True))
-    if op.name.startswith("conv") and tracked[1]:
-        _match_strides(found[1], saved[1])
-    return [found.get(place) for place, wanted in enumerate(tracked) if wanted]
+    found = [None if at is None else gradients[at] for at in order]
+    if op.name in ("conv", "conv_transpose") and tracked[1]:
+        _match_strides(found[1 if tracked[0] else 0], saved[1])
+    return found
 
 
 @functools.cache
@@ -198,7 +203,7 @@ def _saved_count(inputs: tuple[str, ...]) -> int:
     return sum(name.startswith("the saved ") for name in inputs)
 
 
-def _match_strides(gradient: Tensor, weight: Tensor) -> None:
+def _match_strides(gradient: Any, weight: Tensor) -> None:
     """DistributedDataParallel and fused optimizers compare the strides of axes of size 1 too."""
     ours, theirs = gradient.stride(), weight.stride()
     if ours != theirs:
