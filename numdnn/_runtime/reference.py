@@ -25,7 +25,9 @@ def solve(problem: Problem, values: Values) -> Values:
 
 class Backend(contract.Backend):
     kinds = ("cpu",)
-    understands: ClassVar[Mapping[str, str]] = {op: fields_of(kind) for op, kind in problem_kinds().items()}
+    understands: ClassVar[Mapping[str, str]] = {
+        op: fields_of(kind) + " function" * (op == "conv") for op, kind in problem_kinds().items()
+    }
 
     def propose(self, problem: Problem, device: Device) -> Proposals:
         launch = partial(_launch, problem)

@@ -34,7 +34,7 @@ def _definition(op: str, detail: str, kinds: tuple[str, ...]) -> Expr:
     if op == "cast":
         return _cast(operands[0], detail)
     if op in ("activate", "slope"):
-        return formula(detail, arithmetic(kinds[0]))[op == "slope"](*operands)  # type: ignore[call-arg]
+        return formula(detail, arithmetic(kinds[0]))[op == "slope"](*operands)
     return (_OF_FLOATS if kinds[0] in FLOATS else _OF_INTEGERS)[op](*operands)
 
 

@@ -166,7 +166,7 @@ def _half_pi() -> Fraction:
 def _pieces(value: Fraction, bits: int, count: int) -> list[Fraction]:
     """A number below 2, in pieces of so many bits."""
     heads = [Fraction(math.floor(value * 2 ** (bits * k - 1)), 2 ** (bits * k - 1)) for k in range(1, count + 1)]
-    return [head - before for before, head in zip([0, *heads], heads, strict=False)]
+    return [head - before for before, head in zip([Fraction(0), *heads], heads, strict=False)]
 
 
 def _turned(name: str, quarters: Expr, angle: Expr) -> Expr:

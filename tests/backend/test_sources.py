@@ -67,7 +67,8 @@ def test_only_an_edit_to_what_a_kernel_uses_changes_its_key(write, file):
 
 def test_of_the_contract_only_what_is_taken_counts(write):
     write({"formulas.py": "from numdnn import DeviceError\nfrom numdnn.backend import Planner, formula\n"})
-    assert _sources.used_by("formulas") == ["formulas", "numdnn.backend.activations", "numdnn.backend.elementary"]
+    taken = [f"numdnn.backend.{name}" for name in ("activations", "elementary", "expr", "tensor")]
+    assert _sources.used_by("formulas") == ["formulas", *taken]
 
 
 def test_a_module_that_is_not_there_is_an_error():

@@ -81,5 +81,5 @@ def _own(term: Expr, value: np.ndarray, arguments: list[np.ndarray], terms: Term
     if term.op == "slope":
         return magnitude(arguments[0]) * terms.unit * (1 + magnitude(arguments[1]))
     if term.op == "activate":
-        return activated(Activation(term.detail, arguments[1]), arguments[0], np.zeros(()), terms)  # type: ignore[arg-type]
+        return activated(Activation(term.detail, arguments[1]), arguments[0], np.zeros(()), terms)
     return terms.unit * magnitude(value) + terms.underflow * (term.op in ("exp", "power"))

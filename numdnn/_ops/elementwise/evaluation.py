@@ -51,9 +51,9 @@ def value_of(term: Expr, arguments: list[np.ndarray]) -> np.ndarray:
             dy, x, low, high = arguments
             return np.where((x <= low) | (x >= high), 0.0, dy)
         case "activate":
-            return activations.value(Activation(term.detail, arguments[1]), arguments[0])  # type: ignore[arg-type]
+            return activations.value(Activation(term.detail, arguments[1]), arguments[0])
         case "slope":
-            return activations.gradient(Activation(term.detail, arguments[2]), *arguments[:2])  # type: ignore[arg-type]
+            return activations.gradient(Activation(term.detail, arguments[2]), *arguments[:2])
     return getattr(np, term.op)(*arguments)
 
 

@@ -50,7 +50,7 @@ def compute(call: Description, shape: Shape, inputs: Sequence[Tensor], *results:
 
 def sum_into(call: Description, x: Tensor, y: Tensor) -> None:
     """Plan to sum `x` over the axes along which `y` would be broadcast."""
-    compute(call, x.shape, [x], (y, *operands(x)))
+    compute(call, x.shape, [x], (y, operand(0, x.dtype)))
 
 
 def sum_channels(call: Description, x: Tensor, y: Tensor, axis: int = 1) -> None:

@@ -78,7 +78,7 @@ class Element:
         raise ArgumentTypeError(f"cannot use np.{function.__name__} so: it has ufuncs, np.where(c, a, b) and np.clip")
 
     def __divmod__(self, other: Any) -> tuple[Any, Any]:
-        return np.floor_divide(self, other), np.remainder(self, other)  # type: ignore[call-overload]
+        return np.floor_divide(self, other), np.remainder(self, other)
 
     def clip(self, min: Any = None, max: Any = None) -> Any:
         tracer = next(value for value in (self, min, max) if type(value) is Element)

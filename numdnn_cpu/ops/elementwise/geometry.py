@@ -1,6 +1,6 @@
 """Of copies and maps."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from ...skeletons.geometry import Cut
 
@@ -35,7 +35,7 @@ class Blocks(NamedTuple):
     axes: int
     sizes: tuple[int, ...]  # Of the outer axes, innermost first.
     tensors: int
-    outer_steps: tuple[int, ...]  # Axis by axis.
+    outer_steps: Any  # Axis by axis.
     row_steps: tuple[int, ...]
     ahead: int  # How far beyond a tile an input is fetched.
     index_step: int  # From one column to the next,

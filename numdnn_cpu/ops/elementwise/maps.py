@@ -200,7 +200,7 @@ def _sum(plan: Planner, walk: _Walk, is_last: bool = False, runs: bool = True) -
     ahead = FETCH_AHEAD if along_rows else max(FETCH_AHEAD // 2, SHORT_SUM * width)
     structure, g = _blocks(walk, tile, rows, columns, range(len(sizes))[::-1], ahead)
     steps = tuple(outer_steps[::-1]), group_step, row_step, column_step * along_rows, parts.strides[0]
-    pointers = [Absent(wide), y] if is_direct else [parts, Absent(y.dtype)]
+    pointers: list[Tensor | Absent] = [Absent(wide), y] if is_direct else [parts, Absent(y.dtype)]
     launch(
         plan,
         "elementwise.maps.summing",

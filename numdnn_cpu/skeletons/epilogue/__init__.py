@@ -16,8 +16,8 @@ def epilogue(conv: Conv) -> Epilogue:
     scaling = Scaling(conv.scale, 1 / conv.y_scale, conv.y_zero_point) if isinstance(conv, QuantizedConv) else Scaling()
     residual = conv.residual is not None, strides_of(conv.residual)
     a, b = conv.activation.arguments
-    arguments = (0.0, b, number_words(a)) if conv.activation.function else (a, b, ())
-    return Epilogue(*arguments, conv.accumulate, *residual, scaling)
+    a, numbers = (0.0, number_words(a)) if conv.activation.function else (a, ())
+    return Epilogue(a, b, numbers, conv.accumulate, *residual, scaling)
 
 
 def ending(conv: Conv) -> tuple[str, ...]:

@@ -51,7 +51,7 @@ def epilogue(T: Tile, activation: Any) -> Callable[..., None]:
     `activation` is a formula: a name, or the structure of a function.
     """
     is_function = isinstance(activation, Expr)
-    activate = evaluator(activation, T) if is_function else activation_formula(activation, T.element).value
+    activate: Any = evaluator(activation, T) if is_function else activation_formula(activation, T.element).value
 
     @njit
     def finish(sums: Values, y: Pointer, residual: Pointer, count: int, e: Epilogue) -> None:

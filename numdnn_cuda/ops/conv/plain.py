@@ -36,8 +36,8 @@ def build(problem: AnyPass, plan: Planner) -> None:
     for term in filter(None, (bias, residual)):
         plan.run(Transform(x=term, y=sums, accumulate=True))
     if activation != IDENTITY:
-        term = expr.activated(activation, expr.operand(0, sums.dtype))
-        plan.run(Map(inputs=Tensors([sums]), results=Tensors([sums]), expr=term))
+        function = expr.activated(activation, expr.operand(0, sums.dtype))
+        plan.run(Map(inputs=Tensors([sums]), results=Tensors([sums]), expr=function))
     if is_in_use:
         plan.run(Transform(x=sums, y=target, accumulate=problem.accumulate))
 

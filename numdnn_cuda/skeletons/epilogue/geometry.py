@@ -30,7 +30,7 @@ class Epilogue(NamedTuple):
     bias: PerChannel
     residual: Any  # Laid out as the output.
     a: Any  # The activation's run-time arguments.
-    b: float
+    b: Any
     accumulate: bool
 
     @classmethod
