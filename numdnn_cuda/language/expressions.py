@@ -9,7 +9,7 @@ from numdnn import backend
 from numdnn.backend import FLOATS, Expr, expr
 
 from ..compiler.conversion import cast
-from ..compiler.elementary import approximate
+from ..compiler.elementary import approximate, exp_by_series
 from ..compiler.emitter import Emitter, primitive
 from ..compiler.instructions import alike, instructions, like
 from ..compiler.types import Value, VectorType
@@ -46,8 +46,9 @@ def _instructions(b: Emitter) -> dict[str, Callable[..., Any]]:
         x, y = alike(b, *values)
         return Value(x.type, b.fmul(x.ir, approximate(b, "rcp", y.ir)))
 
-    def activation(term: Expr, *values: Value) -> Value | None:
+    def activation(term: Expr, *values: Value) -> Value:
         operands = [expr.operand(place, term.type) for place in range(len(values))]
+        quicker = Expr(term.op, term.type, tuple(operands), term.detail)
         if (term.op, term.detail) == ("activate", "clamp"):
             quicker = expr.apply("minimum", expr.apply("maximum", *operands[:2]), operands[2])
         elif (term.type, term.detail) == ("float32", "silu"):
@@ -55,10 +56,7 @@ def _instructions(b: Emitter) -> dict[str, Callable[..., Any]]:
             gate = Expr("logistic", x.type, (x,))
             quicker = x * gate if term.op == "activate" else operands[0] * gate * (1.0 + x * (1.0 - gate))
         elif term.type == "float32" and term.detail in _SMOOTH:
-            quicker = Expr(term.op, term.type, tuple(operands), term.detail)
             return backend.evaluate(quicker, basic | {"divide": roughly_divided}, values)[0]
-        else:
-            return None
         return backend.evaluate(quicker, basic, values)[0]
 
     basic: dict[str, Callable[..., Any]] = {
@@ -66,4 +64,5 @@ def _instructions(b: Emitter) -> dict[str, Callable[..., Any]]:
         **dict.fromkeys(("maximum", "minimum"), extreme),
         "logistic": lambda term, x: logistic.emit(b, x),
     }
-    return basic | dict.fromkeys(("activate", "slope"), activation)
+    # Only the activations take the hardware's exponential, which is off by over two units in the last place.
+    return basic | {"activate": activation, "slope": activation, "exp": lambda term, x: exp_by_series.emit(b, x)}

@@ -83,9 +83,7 @@ def check_primitives(device, kind, ops):
     with np.errstate(all="ignore"):
         _, results = maps.run(device, problem(expr.together(*terms), inputs, outputs), values)
     for (term, values), result in zip(trials, results.values(), strict=True):
-        flushed = term.op == "exp" and kind == "float32" and values[0] < -87  # The hardware gives 0 for a subnormal.
-        kept = np.flatnonzero(~np.broadcast_to(flushed, len(values[0])))
-        primitives.check(term, [value[kept] for value in values], result[kept].astype(term.type))
+        primitives.check(term, values, result[: len(values[0])].astype(term.type))
 
 
 GROUPS = [(kind, [op for op, own in primitives.EVERY if own == kind]) for kind in expr.TYPES]

@@ -20,8 +20,8 @@ from .work import Work, in_one_order, in_vectors, strided
 Kinds = tuple[str | None, ...]  # The type that each result is summed in, or None for one of the full shape.
 
 _RANK = 2  # Of the kept axes, and of the summed ones.
-_DEPTH, _BYTES = 8, 128  # The most vectors of an array, and bytes of all, that a thread has under way.
-_RESIDENT = 4  # Blocks that keep a multiprocessor's loads under way.
+_DEPTH, _BYTES = 8, 64  # The most vectors of an array, and bytes of all, that a thread has under way.
+_RESIDENT = 3  # Blocks that keep a multiprocessor's loads under way.
 _FEW_ROUNDS = 4  # A second launch takes as long as so many waits for memory.
 _MOST_ROUNDS = 128  # Of sums in a row, beyond which float32 would drift.
 _RUN = 64  # Bytes. Memory is slow to give shorter runs.
