@@ -136,7 +136,7 @@ def _slide(
     kernel = _kernel("convolve", x.dtype, Forward(columns, weight.shape[1]), warps, variant)
     mosaic, count = _mosaic(x, *images, kernel, gpu_of(plan))
     filters = Filters(*(Long(weight.strides[axis]) for axis in (0, 1, 2, 4, 5)))
-    launch(plan, kernel, mosaic.slabs.value * count, x, weight, y, mosaic, filters, (definition, epilogue))
+    launch(plan, kernel, mosaic.slabs.value * count, x, weight, y, mosaic, filters, definition, epilogue)
 
 
 def _forward(problem: Conv, columns: int, warps: int, plan: Planner) -> None:

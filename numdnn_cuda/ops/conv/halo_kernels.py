@@ -11,6 +11,7 @@ Stride 2 runs as stride 1, with gaps between the pixels of `y` or `dy`.
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -23,8 +24,10 @@ from ...language import (
     Vector,
     fill,
     join,
+    lane_sum,
     load,
     registers,
+    scalar,
     store,
     unroll,
     vector,
@@ -37,7 +40,7 @@ from ...skeletons.contraction.definition_geometry import Definition
 from ...skeletons.contraction.definition_kernels import Output, mender
 from ...skeletons.contraction.fragments import BLOCK, RUN
 from ...skeletons.epilogue.geometry import Epilogue
-from ...skeletons.epilogue.kernels import Factors, hook
+from ...skeletons.epilogue.kernels import hook
 from .halo_geometry import HALO, RUNS, SIZE, SLAB, STAGES, TAPS, Filters, Forward, Gradient, Mosaic, Variant
 from .mosaic_kernels import (
     AHEAD,
@@ -129,16 +132,32 @@ def convolve(dtype: str, tiling: Forward, variant: Variant) -> Callable[..., Non
             store(corner + (k % 2 * BLOCK * half + k // 2 * 4), join(total[2 * k], total[2 * k + 1]))
 
     @cuda.jit(device=True)
-    def write(y: Pointer, sums: Pointer, factors: Factors, g: Mosaic, job: Job, row: int, ending: Any) -> None:
-        definition, epilogue = ending
+    def write(y: Pointer, sums: Pointer, ending: Any, g: Mosaic, job: Job, row: int, stop: int) -> int:
+        """A thread stores no row from `stop` on, and returns where it stops: at its first that may be spoiled.
+
+        A branch here would keep the stores from overlapping the products. An input that is not finite shows in
+        every sum of its bundle, and such a weight only in its own filter's.
+        """
         offset, inside = pixel_of(g, g.target, column_of(g, g.target, job, cuda.threadIdx.x), max(row, 0))
         run = sums + (cuda.threadIdx.x // RUNS * 2 * half + cuda.threadIdx.x % RUNS * 4)
         total, inside = join(load(Quad, run), load(Quad, run + half)), inside & (row >= job.first)
-        end.finish(y, offset, end.affine(mended(total, definition, (g, job, row), inside), factors), epilogue, inside)
+        if variant.mends:
+            witness = lane_sum(total) if variant.skips else total[0]
+            stop = where(inside & ~scalar(abs(witness) < math.inf), min(stop, row), stop)
+            inside &= row < stop
+        end.finish(y, offset, end.affine(total, ending[0]), ending[1], inside)
+        return stop
+
+    @cuda.jit(device=True)
+    def mend(y: Pointer, definition: Definition, ending: Any, g: Mosaic, job: Job, stop: int) -> None:
+        for row in range(stop, job.end):
+            offset, inside = pixel_of(g, g.target, column_of(g, g.target, job, cuda.threadIdx.x), row)
+            total = mended(fill(ACCUMULATOR, math.nan), definition, (g, job, row), inside)
+            end.finish(y, offset, end.affine(total, ending[0]), ending[1], inside)
 
     @cuda.jit
     def kernel(
-        x: Pointer, weight: Pointer, y: Pointer, g: Mosaic, w: Filters, ending: tuple[Definition, Epilogue]
+        x: Pointer, weight: Pointer, y: Pointer, g: Mosaic, w: Filters, definition: Definition, epilogue: Epilogue
     ) -> None:
         job, weights, totals = job_of(g, tiling.columns), zeros(Weights), zeros(Totals)
         shared = cuda.shared.array(0, dtype)
@@ -147,20 +166,20 @@ def convolve(dtype: str, tiling: Forward, variant: Variant) -> Callable[..., Non
         for k in range(AHEAD):
             fetch_inputs(shared + k * tiling.stage, x, g, job, tiling.threads, job.first + k)
             commit_copies()
-        factors = end.factors(ending[1], min(job.channel + cuda.threadIdx.x % RUNS * RUN, g.channels - RUN))
+        ending = end.factors(epilogue, min(job.channel + cuda.threadIdx.x % RUNS * RUN, g.channels - RUN)), epilogue
         await_table()
         cuda.syncthreads()
         for tap in unroll(TAPS):
             for step in unroll(tiling.steps):
                 weights[tap, step] = fragment(table, tap, step)
 
-        full, empty, last = 0, AHEAD * tiling.stage, 0
+        full, empty, last, stop = 0, AHEAD * tiling.stage, 0, job.end
         for row in range(job.first, job.end + HALO):
             await_row()
             cuda.syncthreads()  # This row and the last sums are here, and those before them have been read.
             fetch_inputs(shared + empty, x, g, job, tiling.threads, row + AHEAD)
             commit_copies()
-            write(y, sums + last, factors, g, job, row - SIZE, ending)
+            stop = write(y, sums + last, ending, g, job, row - SIZE, stop)
             totals[2], totals[1], totals[0] = totals[1], totals[0], zeros(ACCUMULATOR)
             if has_row(g, g.source, row) | (not variant.skips):
                 multiply(totals, weights, shared + full)
@@ -169,7 +188,7 @@ def convolve(dtype: str, tiling: Forward, variant: Variant) -> Callable[..., Non
             full, empty = following(full, tiling.stage), full
         await_all()
         cuda.syncthreads()
-        write(y, sums + last, factors, g, job, job.end - 1, ending)
+        mend(y, definition, ending, g, job, write(y, sums + last, ending, g, job, job.end - 1, stop))
 
     return kernel
 

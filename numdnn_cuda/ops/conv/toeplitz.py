@@ -43,6 +43,7 @@ _OFFERED = 2
 _NARROWEST, _LARGEST = 7, 63  # A narrower band is nearly all zeros, and a larger one overfills shared memory.
 _MOST_ROWS = 16  # Of the filter, in one block of the weight gradient. Each takes four registers.
 _WARPS, _FEWER_WARPS = 16, 12  # That must fit one multiprocessor. Loads of under 16 bytes pass through registers.
+_MORE_WARPS = 4  # Of the forward pass, whose rare redoing of sums would otherwise take the registers of a block.
 _BLOCKS = 8  # For each multiprocessor. Each block pays for its table or its diagonals, and the last for idling.
 _MOST_TILES = 32  # For one block, so that the weight gradient's sums do not drift.
 # Useful multiply-adds for each unit of the tiles' cost, from which they beat scalar arithmetic.
@@ -128,7 +129,8 @@ def _geometry(roles: Roles, tile: _Tile, lanes: int, parts: int) -> Tiles:
 
 
 def _kernel(factory: str, dtype: str, tiling: Forward | Gradient, *options: str) -> Kernel:
-    resident = (_WARPS if tiling.lanes == RUN else _FEWER_WARPS) * WARP // tiling.threads
+    warps = _FEWER_WARPS if tiling.lanes < RUN else _WARPS + _MORE_WARPS * (factory == "convolve" and tiling.tall < RUN)
+    resident = warps * WARP // tiling.threads
     return Kernel(f"conv.toeplitz.{factory}", (dtype, tiling, *options), tiling.threads, resident, tiling.shared_bytes)
 
 

@@ -35,7 +35,7 @@ from ...language import (
 from ...language.memory import await_copies, commit_copies, copy_async
 from ...language.tensor_cores import FRAGMENT, load_fragment, load_fragment_transposed, multiply_add
 from ...skeletons.contraction.definition_geometry import Definition
-from ...skeletons.contraction.definition_kernels import Output, mender
+from ...skeletons.contraction.definition_kernels import Output, defined_sum
 from ...skeletons.contraction.fragments import BLOCK, RUN
 from ...skeletons.epilogue.geometry import Epilogue
 from ...skeletons.epilogue.kernels import hook
@@ -165,21 +165,16 @@ def _bands(dtype: str, tiling: Forward) -> tuple[Callable[..., None], Callable[.
     return _copier(vector(dtype), tiling.height * diagonals, tiling.threads, find, put), band
 
 
-@cuda.jit(device=True)
-def _output(definition: Definition, first: Corner, lane: int) -> Output:
-    return Output(first.image, first.channel, 0, first.row, first.column + lane)
-
-
 def convolve(dtype: str, tiling: Forward, formula: str) -> Callable[..., None]:
     """A warp owns 16 columns of the tile. Its sums are transposed, and turn in shared memory."""
     tall, columns, height, steps, lanes = tiling
     inputs, (fill_table, band) = _stage(dtype, tiling.inputs, lanes, tiling.threads), _bands(dtype, tiling)
     Totals, Bands, V = registers(Accumulator, tall), registers(FRAGMENT, height), vector("float32", lanes)
     end = hook(dtype, 1, lanes, formula)
-    mended = mender(lanes, _output)
 
     @cuda.jit(device=True)
-    def multiply(sums: Pointer, tile: Pointer, table: Pointer) -> None:
+    def multiply(sums: Pointer, tile: Pointer, table: Pointer) -> bool:
+        """Returns whether this thread's sums are sound. An input that is not finite shows in all 16 that it meets."""
         totals, bands, pair = zeros(Totals), zeros(Bands), zeros(FRAGMENT)
         for step in range(steps):
             for j in unroll(tall + height - 1):
@@ -191,10 +186,22 @@ def convolve(dtype: str, tiling: Forward, formula: str) -> Callable[..., None]:
                     if within(j - i, height):
                         totals[i] = multiply_add(dtype, totals[i], bands[j - i], row_of(pair, j))
         lane = cuda.threadIdx.x % WARP
-        corner = sums + (lane % 4 * 2 * tiling.sums_step + lane // 4 * 2)
+        corner, witness = sums + (lane % 4 * 2 * tiling.sums_step + lane // 4 * 2), zeros(Float)
         for i in unroll(tall):
             for k in unroll(2):
                 store(corner + k * tiling.sums_step + i * columns, join(totals[i][k], totals[i][k + 2]))
+                witness += totals[i][k]
+        return scalar(abs(witness) < math.inf)
+
+    @cuda.jit(device=True)
+    def redo(sums: Pointer, definition: Definition, at: Corner, first: int) -> None:
+        """Those of this thread's sums that are NaN, term by term."""
+        lane = cuda.threadIdx.x % WARP
+        for index in range(4 * tall):
+            stripe, i, j = lane % 4 * 2 + index % 2, index // 4, first + lane // 4 * 2 + index // 2 % 2
+            place, row = sums + (stripe * tiling.sums_step + i * columns + j), at.row + stripe * tall + i
+            if scalar(math.isnan(load(Float, place))):
+                store(place, defined_sum(definition, Output(at.image, at.channel, 0, row, at.column + j)))
 
     @cuda.jit(device=True)
     def fetch(x: Pointer, g: Tiles, channel: int, tile: int) -> None:
@@ -215,7 +222,8 @@ def convolve(dtype: str, tiling: Forward, formula: str) -> Callable[..., None]:
             await_all()
             cuda.syncthreads()  # The inputs are here, and the last sums have been read.
             for column in range(cuda.threadIdx.x // WARP * BLOCK, columns, tiling.threads // WARP * BLOCK):
-                multiply(sums + column, shared + column, table)
+                if not multiply(sums + column, shared + column, table):
+                    redo(sums, definition, corner_of(g, channel, tile, tall, columns), column)
             cuda.syncthreads()  # The sums are here, and the inputs have been read.
             if tile + g.parts.value < g.total:
                 fetch(x, g, channel, tile + g.parts.value)
@@ -223,8 +231,7 @@ def convolve(dtype: str, tiling: Forward, formula: str) -> Callable[..., None]:
             for index in range(cuda.threadIdx.x * lanes, STRIPES * tall * columns, tiling.threads * lanes):
                 offset, inside = pixel_of(g.target, at, index // columns, index % columns)
                 total = load(V, sums + (index // (tall * columns) * tiling.sums_step + index % (tall * columns)))
-                first = Corner(at.image, channel, at.row + index // columns, at.column + index % columns)
-                end.finish(y, offset, end.affine(mended(total, definition, first, inside), factors), epilogue, inside)
+                end.finish(y, offset, end.affine(total, factors), epilogue, inside)
 
     return kernel
 
@@ -294,7 +301,7 @@ def mend(tall: int, columns: int, threads: int) -> Callable[..., None]:
     """
 
     @cuda.jit(device=True)
-    def defined_sum(x: Pointer, dy: Pointer, g: Tiles, channel: int, part: int, tap: int) -> Vector:
+    def tap_sum(x: Pointer, dy: Pointer, g: Tiles, channel: int, part: int, tap: int) -> Vector:
         total, down, across = zeros(Float), tap // g.taps.width - g.top, tap % g.taps.width + g.shift - g.left
         for tile in range(part, g.total, g.parts.value):
             at, own = corner_of(g, channel, tile, tall, columns), zeros(Float)
@@ -314,6 +321,6 @@ def mend(tall: int, columns: int, threads: int) -> Callable[..., None]:
         if scalar(math.isnan(load(Float, parts + index, index < count))):
             rest, tap = divmod(index, taps)
             part, channel = divmod(rest, channels)
-            store(parts + index, defined_sum(x, dy, g, channel, part, tap))
+            store(parts + index, tap_sum(x, dy, g, channel, part, tap))
 
     return kernel
