@@ -27,7 +27,7 @@ PORTABLE = [
     "interpolate/*,3x8x2x1,float16,*",
     "recurrent/gru,6x5x7,to13,float32,*",
     "softmax/softmax,37x33,float32",
-    "elementwise/2x16x7x9,to16,*",
+    "conv/*values=function*groups=16*",
     "softmax/log_softmax,5x19,float64",
 ]
 TENSOR_CORES = [

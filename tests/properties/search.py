@@ -30,9 +30,9 @@ FAMILIES = {
 }
 
 
-def varied_row(op, draw):
+def varied_row(op, draw, pattern="*"):
     """For an op with no generator of its own: one of its rows in the case table, with other layouts and values."""
-    case = draw.pick(*(case for case in testing.cases() if case.op == op and case.tiny and not case.in_place))
+    case = draw.pick(*(case for case in testing.cases(pattern) if case.op == op and case.tiny and not case.in_place))
     return draw.varied(case, dict.fromkeys((*case.inputs, "dy"), FINITE))
 
 
@@ -42,6 +42,7 @@ _GENERATED = """
     activation transform add multiply sum concat
 """  # The ops that those generators draw.
 FAMILIES |= {op: functools.partial(varied_row, op) for op in ops_beyond(_GENERATED.split()) if op not in FAMILIES}
+FAMILIES["elementwise"] = functools.partial(varied_row, "elementwise", pattern="*/gated,*float32*")  # Few kernels.
 
 _LONGEST_NAME = 500  # That a crash's traceback shows, of a file or a function.
 _ALIGNMENT = 64  # Of a device's allocations.

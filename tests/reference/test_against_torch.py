@@ -134,7 +134,7 @@ def assert_close(actual, expected):
 
 # The ops that take nested arguments or functions have comparisons of their own, in ops/.
 FLOAT_CASES = [case for case in testing.cases() if case.tiny and not case.calls and "quantize" not in case.op]
-FLOAT_CASES = [case for case in FLOAT_CASES if not case.name.startswith("elementwise/")]
+FLOAT_CASES = [case for case in FLOAT_CASES if not any(map(callable, case.attributes.values()))]
 
 
 @pytest.mark.parametrize("case", FLOAT_CASES, ids=lambda case: case.name)

@@ -157,4 +157,4 @@ def _functions() -> Iterator[Case]:
     yield function(_wavy, Input((3, 347), "float64", fill=normal(0, 20)), Input((347,), "float64"))
     for shape, outputs, size, groups in (((2, 16, 9, 11), 24, 3, 1), ((2, 16, 7, 9), 16, 3, 16)):
         options: dict[str, Any] = {"padding": 1, "groups": groups, "bias": True, "activation": _leaning}
-        yield conv("elementwise", shape, outputs, size, residual=groups == 1, gradients=False, **options)
+        yield conv("conv", shape, outputs, size, values="function", residual=groups == 1, gradients=False, **options)
