@@ -37,6 +37,8 @@ class Kernel(NamedTuple):
     shared_bytes: int = 0
     cooperative: bool = False  # Its blocks wait for each other, so all must be resident at once.
     plug_in: _Offered | None = None
+    # float32 division to two units in the last place. An exact one calls a subroutine, which serialises `wgmma`.
+    divides_loosely: bool = False
 
     @classmethod
     def offered(cls, kernel: Any, threads: int, shared_bytes: int) -> Kernel:

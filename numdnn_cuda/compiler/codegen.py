@@ -40,6 +40,8 @@ def to_ptx(kernel: Kernel, signature: Signature, target: Target) -> str:
         call_kernel(frontend, builder, kernel.function(), signature, entry.args)
         machine = _machine(min(target.level, 80))
         text = machine.emit_assembly(optimise(module, machine))
+    if kernel.divides_loosely:
+        text = text.replace("div.rn.f32", "div.full.f32").replace("rcp.rn.f32", "rcp.approx.f32")
     return _finish(text, kernel, parameters, target)
 
 

@@ -27,6 +27,8 @@ SCALED = {
 SCALED_ON_A_GPU = {
     "gemm": scaled((3, 136, 13, 15), 264, 3, "bfloat16"),
     "gemm, alone": conv((3, 64, 13, 15), 72, 1, "float16", has="scales"),
+    "gemm/wgmma/128x128x5, gelu": scaled((3, 64, 13, 15), 72, 1, "float16", activation="gelu"),
+    "gemm/wgmma/64x64x6, sigmoid": scaled((3, 64, 13, 15), 72, 1, "float32", activation="sigmoid", precision="tf32"),
     "gemm, tf32": scaled((3, 96, 14, 13), 160, 3, "float32", precision="tf32"),
     "fold": scaled((2, 3, 23, 22), 64, 7, "float16", stride=2),
     "halo": scaled((2, 128, 14, 14), 128, 3, "float16", groups=16),
@@ -85,9 +87,11 @@ def test_moments_are_not_worth_a_slower_convolution():
     assert Offers(problem, Inspector("sm_90a")).candidates and not Offers(problem, Inspector("sm_80")).candidates
 
 
-@pytest.mark.parametrize("tile", ["128x256x3", "256x64x4"])
-def test_the_largest_tiles_have_registers_for_moments(tile):
-    task = Task(gathering((32, 256, 28, 28), 256, 3, "bfloat16"), Options(algorithm=f"gemm/wgmma/{tile}"))
+@pytest.mark.parametrize(
+    "fields", [{"has": "moments"}, {"has": "scales", "activation": "gelu"}], ids=["moments", "gelu"]
+)
+def test_the_largest_tile_neither_spills_nor_serialises(fields):
+    task = Task(conv((32, 256, 28, 28), 256, 3, "bfloat16", **fields), Options(algorithm="gemm/wgmma/128x256x3"))
     make_plan([task], device := Inspector("sm_90a"), [])
     assert_no_local_memory(device.kernels)
     assert not any("serialized" in report for _, report in device.kernels.values())

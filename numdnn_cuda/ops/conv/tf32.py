@@ -48,9 +48,10 @@ def _convolve(problem: Conv, tiling: Tiling, plan: Planner) -> None:
         across = ceil_div(filters, tiling.columns)
         tiles = ceil_div(p.y.size // filters, tiling.rows) * across
         options = (tiling.tile, p.y.has_vectors(1, 2), formula)
+        kernel = Kernel("conv.tf32.convolve", options, tiling.tile.threads, tiling.resident, tiling.ring_bytes)
         launch(
             plan,
-            Kernel("conv.tf32.convolve", options, tiling.tile.threads, tiling.resident, tiling.ring_bytes),
+            kernel._replace(divides_loosely=not p.activation.function),
             min(tiles, tiling.resident * gpu_of(plan).multiprocessors),
             pixels_of(p.x, tiling.rows, roles, TF32_DEPTH),
             *filters_of(p.weight, 2, tiling.columns, TF32_DEPTH),

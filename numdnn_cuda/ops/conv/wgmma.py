@@ -209,10 +209,11 @@ def _convolve(problem: Conv, tiling: Tiling, members: int, plan: Planner) -> Non
         shared = HalfLayout.of(tiling.tile).nbytes
         formula = "identity" if p.moments else p.activation.formula
         options = (dtype, tiling.tile, transposed, formula, members > 1, bool(p.moments))
+        kernel = Kernel("conv.wgmma.convolve", options, tiling.tile.threads, tiling.resident, shared)
         with in_parts(plan, p.y, p.moments, ceil_div(min(period * tiling.rows, pixels), PANEL)) as parts:
             launch(
                 plan,
-                Kernel("conv.wgmma.convolve", options, tiling.tile.threads, tiling.resident, shared),
+                kernel._replace(divides_loosely=not p.activation.function),
                 blocks,
                 pixels_of(p.x, tiling.rows, roles),
                 weight,
