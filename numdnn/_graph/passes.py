@@ -13,7 +13,7 @@ from .fusions import CHAIN_FUSIONS, FUSIONS, apply_fusions
 from .graph import Graph
 from .layouts import choose_layouts
 from .maps import assembled, batch_maps, fuse_maps, restore_copies, results_of
-from .norms import NORM_FUSIONS, share_moments
+from .norms import LATE_FUSIONS, NORM_FUSIONS, share_moments
 from .shortcuts import SHORTCUTS
 from .views import is_own
 
@@ -61,6 +61,7 @@ PASSES: list[Callable[[Draft], None]] = [
     read_in_place,
     prune,
     share_moments,
+    partial(apply_fusions, table=LATE_FUSIONS),
     fuse_maps,
     prune,
     partial(apply_fusions, table=CHAIN_FUSIONS),

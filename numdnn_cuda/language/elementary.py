@@ -24,6 +24,15 @@ def reciprocal(b: Emitter, x: Value) -> Value:
 
 
 @primitive
+def inverse_root(b: Emitter, x: Value) -> Value:
+    """`1 / sqrt(x)` of float32 in one instruction, to two units in the last place."""
+    return Value(
+        x.type,
+        b.vector_of([b.ptx("rsqrt.approx.f32 $0, $1;", [x.ir.type.element], lane)[0] for lane in b.lanes_of(x.ir)]),
+    )
+
+
+@primitive
 def rough_log(b: Emitter, x: Value) -> Value:
     """Of a positive number in float32's range: the hardware's estimate, refined by Newton's method."""
     estimate = approximate(b, "lg2", cast(b, x.ir, x.type.dtype, "float32"))

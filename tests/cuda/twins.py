@@ -162,6 +162,9 @@ class HostEmitter(Emitter):
     def twin_prefetch(self, text, results, *operands):
         return []
 
+    def twin_rsqrt(self, text, results, x):
+        return [self.fdiv(F32(1), self.intrinsic("llvm.sqrt.f32", F32, x))]
+
     def twin_rcp(self, text, results, x):
         return [self.fdiv(F32(1), x)]
 

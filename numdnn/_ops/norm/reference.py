@@ -83,4 +83,5 @@ def batch_norm(problem: BatchNorm, values: Values) -> Values:
 
 
 def batch_norm_backward(problem: BatchNormBackward, values: Values) -> Values:
-    return CHANNELS.backward(values, problem.activation, problem.training)
+    known = {"dbias": values["sums"][0], "dweight": values["sums"][1]} if problem.sums else {}
+    return CHANNELS.backward(values, problem.activation, problem.training) | known

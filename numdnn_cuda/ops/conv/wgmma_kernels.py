@@ -49,7 +49,7 @@ from ...skeletons.epilogue.geometry import Epilogue
 from ...skeletons.epilogue.kernels import Factors, hook
 from ...skeletons.sweep.geometry import ceil_div
 from ...tensor_map import PANEL
-from .tally_kernels import no_sums, tallier
+from .tally_kernels import tallier
 
 
 class _Errand(NamedTuple):
@@ -72,20 +72,21 @@ def _output(g: Definition, corner: tuple[int, int], lane: int) -> Output:
 
 
 def convolve(
-    dtype: str, tile: Tile, filters_transposed: bool, formula: str, bundled: bool, gathers: bool
+    dtype: str, tile: Tile, filters_transposed: bool, formula: str, bundled: bool, tallied: str
 ) -> Callable[..., None]:
     """Rows are output pixels and columns are filters. A block stays resident, and takes tile after tile.
 
     Each warpgroup's results leave through panels of its own, into which the residual is copied first.
     With `filters_transposed` the weights are read with the output channel innermost, as an input
-    gradient finds them. A `bundled` weight is padded with zeros, so its sums are mended. If it `gathers`,
-    the results have at most a bias, and their moments are summed while they leave.
+    gradient finds them. A `bundled` weight is padded with zeros, so its sums are mended. Results that are
+    `tallied` for a batch norm have at most a bias, and are summed while they leave.
     """
     groups, panels, blocks = tile.rows // PANEL, tile.columns // PANEL, tile.columns // BLOCK
-    Totals, Quad, end = registers(ACCUMULATOR, blocks), vector("float32", 4), hook(dtype, 1, 1, formula, not gathers)
+    Totals, Pair, end = registers(ACCUMULATOR, blocks), vector("float32", 2), hook(dtype, 1, 1, formula, not tallied)
     layout, rounds = HalfLayout.of(tile), ceil_div(tile.columns, WARPGROUP)
-    Pairs = registers(vector("float32", 2), rounds)
-    mended, tally = mender(ACCUMULATOR.lanes, _output if bundled else None), tallier(tile)
+    Pairs = registers(Pair, rounds)
+    mended, tally = mender(ACCUMULATOR.lanes, _output if bundled else None), tallier(dtype, tile, tallied)
+    is_full = not tallied  # It may have scales and a residual.
 
     @cuda.jit(device=True)
     def fetch_residual(e: _Errand) -> None:
@@ -113,18 +114,20 @@ def convolve(
             store_accumulator(place(outgoing, thread, block), totals[block])
 
     @cuda.jit(device=True)
-    def spread(near: Vector, far: Vector, lane: int) -> Vector:
-        """One of the two factors, for each lane of an accumulator."""
-        left, right = join(near[lane], near[lane + 2]), join(far[lane], far[lane + 2])
-        return join(left, left, right, right)
+    def spread(row: Pointer) -> Vector:
+        """A value for each column, as the lanes of an accumulator have them."""
+        near, far = load(Pair, row), load(Pair, row + 8)
+        return join(near, near, far, far)
 
     @cuda.jit(device=True)
     def finish(outgoing: Pointer, totals: Registers, table: Pointer, has_residual: bool, epilogue: Epilogue) -> None:
         thread = thread_afresh()
         for block in unroll(blocks):
-            mine = table + 2 * (block * BLOCK + thread % 4 * 2)
-            near, far = load(Quad, mine), load(Quad, mine + BLOCK)
-            value = end.affine(totals[block], Factors(spread(near, far, 0), spread(near, far, 1)))
+            mine = table + block * BLOCK + thread % 4 * 2
+            if bool(epilogue.scales.wide) & is_full:
+                value = end.affine(totals[block], Factors(spread(mine), spread(mine + tile.columns)))
+            else:  # Shared memory bounds a shallow product.
+                value = totals[block] + spread(mine + tile.columns)
             if has_residual:
                 value += load_accumulator(place(outgoing, thread, block))
             store_accumulator(place(outgoing, thread, block), end.activate(value, epilogue))
@@ -171,22 +174,27 @@ def convolve(
                 produce(x, weight, taps, g, tiles, across)
             return
 
-        turn, parity, has_residual, factors = Turn(0, 0), 0, bool(epilogue.residual) & (not gathers), zeros(Pairs)
-        sums, index = no_sums(), cuda.blockIdx.x
+        turn, parity, has_residual, factors = Turn(0, 0), 0, bool(epilogue.residual) & is_full, zeros(Pairs)
+        sums, index = tally.start(), cuda.blockIdx.x
         while index < tiles:  # A range would count its rounds in one more register.
             down, aside = divmod(index, across)
             pixel, column, totals = down * tile.rows + group * PANEL, aside * tile.columns, zeros(Totals)
             for k in unroll(rounds):
-                scale, bias = end.factors(epilogue, min(column + k * WARPGROUP + thread, filters - 1))
+                scale, bias = end.factors(
+                    epilogue, min(column + k * WARPGROUP + thread_afresh() % WARPGROUP, filters - 1)
+                )
                 factors[k] = join(scale, bias)
+            held = tally.fetch(t, down, column)
             errand = _Errand(residual, has_residual, g, outgoing, arrived, pixel, column)
             turn = ring.drain(totals, turn, g.size[0] * g.size[1] * g.panels, errand)
             for block in unroll(blocks):
                 totals[block] = mended(totals[block], definition, (column + block * BLOCK, pixel), True)
 
             for k in unroll(rounds):
-                if k * WARPGROUP + thread < tile.columns:
-                    store(table + 2 * (k * WARPGROUP + thread_afresh() % WARPGROUP), factors[k])
+                mine = k * WARPGROUP + thread_afresh() % WARPGROUP
+                if mine < tile.columns:
+                    store(table + mine, factors[k][0])
+                    store(table + tile.columns + mine, factors[k][1])
             if thread == 0:
                 await_stores()
             warpgroup_barrier(group + 1)
@@ -201,8 +209,7 @@ def convolve(
             warpgroup_barrier(group + 1)
             if thread == 0:
                 send(outgoing, y, g, pixel, column)
-            if gathers:
-                sums = tally(sums, outgoing, t, down, column)
+            sums = tally.include(sums, held, outgoing, t, down, column)
             index += cuda.gridDim.x
         if thread == 0:
             await_stores()

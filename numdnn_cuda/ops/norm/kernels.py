@@ -16,6 +16,7 @@ from typing import Any, NamedTuple
 from numba import cuda, int64
 
 from ...language import Pointer, Vector, fill, load, store, vector, where, zeros
+from ...language.elementary import inverse_root
 from ...skeletons.epilogue.geometry import Epilogue
 from ...skeletons.epilogue.kernels import activation, per_channel
 from ...skeletons.moments.geometry import Parts
@@ -26,6 +27,8 @@ from ...skeletons.reduction.kernels import Skeleton, skeleton, visitor
 from ...skeletons.sweep.geometry import Items
 from ...skeletons.sweep.kernels import Share
 from .geometry import Gradients, Rows, Slopes, Statistics
+
+Pair = tuple[Vector, Vector]  # A mean and a variance.
 
 
 class Place(NamedTuple):
@@ -99,12 +102,14 @@ def moments(dtype: str, lanes: int, channels_last: bool, threads: int) -> Callab
 
 
 def _reporter(dtype: str, lanes: int) -> Callable[..., Vector]:
-    (read, write), rescued = per_channel(dtype, lanes), rescuer(dtype, lanes)
+    write, rescued = per_channel(dtype, lanes)[1], rescuer(dtype, lanes)
+    invert = cuda.jit(lambda x: 1.0 / math.sqrt(x), device=True) if dtype == "float64" else inverse_root
 
     @cuda.jit(device=True)
-    def report(statistics: Statistics, share: Share, mean: Vector, variance: Vector, training: bool) -> Vector:
+    def report(statistics: Statistics, share: Share, used: Pair, running: Pair, training: bool) -> Vector:
         """Returns rstd. The leading thread stores the statistics, and moves the running ones."""
-        rstd = 1.0 / math.sqrt(variance + statistics.eps)
+        (mean, variance), (old_mean, old_var) = used, running
+        rstd = invert(variance + statistics.eps)
         if training:
             x = statistics.x + share.channel * statistics.runs.length
             variance, rstd = rescued(variance, rstd, mean, x, statistics.runs, statistics.eps)
@@ -113,10 +118,6 @@ def _reporter(dtype: str, lanes: int) -> Callable[..., Vector]:
             store(statistics.rstd + share.channel, rstd)
             if training:
                 rate, channel = statistics.momentum, share.channel
-                old_mean, old_var = (
-                    read(statistics.running_mean, channel, 0.0),
-                    read(statistics.running_var, channel, 0.0),
-                )
                 write(statistics.running_mean, channel, old_mean * (1.0 - rate) + mean * rate)
                 write(statistics.running_var, channel, old_var * (1.0 - rate) + variance * statistics.unbias * rate)
         return rstd
@@ -144,16 +145,16 @@ def forward(dtype: str, lanes: int, channels_last: bool, threads: int, phase: st
         """The epilogue's scales are the norm's weight."""
         share = parts.share(items)
         gain, bias = read(epilogue.scales, share.channel, 1.0), read(epilogue.bias, share.channel, 0.0)
+        running = read(statistics.running_mean, share.channel, 0.0), read(statistics.running_var, share.channel, 1.0)
         if is_whole:
             count, mean, deviations = gather(x, items, share)
             variance = deviations / count
         elif is_running:
-            mean = read(statistics.running_mean, share.channel, 0.0)
-            variance = read(statistics.running_var, share.channel, 1.0)
+            mean, variance = running
         else:
             mean = load(Channels, statistics.batch_mean + share.channel)
             variance = load(Channels, statistics.batch_variance + share.channel)
-        rstd = report(statistics, share, mean, variance, not is_running)
+        rstd = report(statistics, share, (mean, variance), running, not is_running)
         write(items, share, (x, residual, x), (y, mean, gain * rstd, bias, epilogue))
 
     return kernel

@@ -142,12 +142,12 @@ class Sliding(NamedTuple):
 
 
 class Tally(NamedTuple):
-    """How a convolution on the copy engine shares out its moments.
+    """How a convolution on the copy engine shares out what it sums for a batch norm.
 
     Rows of tiles that lie `period` apart go to the same blocks, and each of their warpgroups makes one part.
     """
 
-    parts: Any
+    target: Any  # Parts, a Gate, or an empty tuple.
     period: Divisor
     down: int  # Rows of tiles.
     pixels: int

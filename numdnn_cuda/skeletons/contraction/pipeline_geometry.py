@@ -21,7 +21,7 @@ class HalfLayout(NamedTuple):
     """After the ring come three arrays, each with a part for every warpgroup. Their offsets are in halves."""
 
     outgoing: int  # The results, in panels.
-    factors: int  # Two float32 for each column: its scale and its bias.
+    factors: int  # In float32, the scale of each column, and then the bias.
     arrived: int  # The int64 barrier of the residual.
     nbytes: int
 
