@@ -134,7 +134,7 @@ def _exact_power(x: Expr, y: Expr) -> Expr:
 def power(x: Expr, y: Expr) -> Expr:
     """The common exponents are products, and only another one takes the long way."""
     result = number(_UNKNOWN_POWER, x.type)
-    for exponent, product in enumerate((1.0, x, x * x, x * x * x, (x * x) * (x * x))):
+    for exponent, product in enumerate((number(1, x.type), x, x * x, x * x * x, (x * x) * (x * x))):
         result = where(apply("equal", y, exponent), product, result)
     return instruction("repeat", result, x, y, detail="power")
 

@@ -20,7 +20,7 @@ WORKERS = ["cpu-workers.caller", "cpu-workers.member", "cpu-workers.worker"]  # 
 
 # A backend with a target of its own, whose "machine code" is the name of the algorithm.
 CHIP = """
-    kinds = ("chip",)
+    kinds, understands = ("chip",), {"transform": "x y scale"}
 
     class Chip(backend.Device):
         name = model = "chip:0"
