@@ -74,8 +74,14 @@ def _upsample(op: Any, x: Tensor, size: Any, *others: Any) -> Tensor:
     return op(x, upsample_compute_output_size(x.shape, size, scales), *aligned, *(scales or ()))
 
 
-def _upsample_gradient(dy: Tensor, _: Any, shape: Any, *others: Any, **keywords: Any) -> Tensor:
-    return torch.empty(shape, dtype=dy.dtype, device=dy.device, memory_format=suggest_memory_format(dy))
+def _resampled(x: Tensor, size: Any, *_: Any, **__: Any) -> Tensor:
+    """An empty result in eager PyTorch's memory order, which its decomposition does not keep on a GPU."""
+    shape = *x.shape[:2], *size
+    return torch.empty(shape, dtype=x.dtype, device=x.device, memory_format=suggest_memory_format(x))
+
+
+def _resampled_gradient(dy: Tensor, _: Any, shape: Any, *__: Any, **___: Any) -> Tensor:
+    return _resampled(dy, shape[2:])
 
 
 @contextmanager
@@ -87,8 +93,9 @@ def composites() -> Iterator[None]:
     kernels: dict[Any, Any] = {aten.instance_norm.default: {_COMPOSITE: _instance_norm}}
     for name in UPSAMPLING:
         op, none = getattr(aten, name), {_COMPOSITE: None, DispatchKey.Autograd: None}
-        kernels[op.default], kernels[op.vec] = none, dict.fromkeys(none, partial(_upsample, op.default))
-        kernels[getattr(aten, f"{name}_backward").default] = {DispatchKey.Meta: _upsample_gradient}
+        kernels[op.default] = none | ({DispatchKey.Meta: _resampled} if "linear" in name else {})
+        kernels[op.vec] = dict.fromkeys(none, partial(_upsample, op.default))
+        kernels[getattr(aten, f"{name}_backward").default] = {DispatchKey.Meta: _resampled_gradient}
     before = {op: {key: op.py_kernels.get(key) for key in own} for op, own in kernels.items()}
     _install(kernels)
     try:

@@ -56,6 +56,7 @@ class Lowering:
         self.constants: dict[Slot, Any] = {}  # Among the results.
         self.homes: dict[Hashable, tuple[Slot, Layout]] = {}
         self.strides: dict[Slot, tuple[int, ...]] = {}  # Those that a view or a kernel relies on.
+        self.gradients: set[Slot] = set()  # Those of parameters.
         self.objects: set[Slot] = set()  # Which autograd cannot save, or must not watch.
         self.lent: set[Slot] = set()  # PyTorch may have changed these, or made views of them.
         self.directions = [self._direction(traced.forward, traced.inputs, traced.results)]
@@ -213,3 +214,5 @@ class Lowering:
             x = site.copy(x, like)
             self._stage += site.tasks
         self._slots[node] = self._house(x.buffer, Layout(x.shape, self._sizes.strides(value_of(primal)), x.dtype))
+        if primal in self._traced.parameters:
+            self.gradients.add(self._slots[node])

@@ -15,23 +15,23 @@ from ..._runtime.choosing import Offers, Task, choose, make_plan, missing_for
 from ..._runtime.compiling import compile_missing
 from ..._runtime.description import relocate
 from ..._runtime.registry import device_named
-from ...backend import Device, Problem, Tensor
-from ...backend.planner import Scratch
+from ...backend import ITEMSIZES, Device, Problem, Tensor
+from ...backend.planner import SCRATCH_ALIGNMENT, Scratch
 from ...backend.problems.group_norm import GroupNorm
 from ...backend.problems.norm import BatchNorm
 from .lowering import Lowering
-from .steps import Call, Launch, Slot
+from .steps import Call, Carve, Launch, Slot, Step
 
 _FUSED = ("residual", "activation", "epilogue", "accumulate")
 
 _choose = partial(choose, tune=_tune)
 
 
-def planned(lowering: Lowering) -> list[list[Call | Launch]]:
+def planned(lowering: Lowering) -> list[list[Step]]:
     """The steps of each direction."""
     stages = [part for direction in lowering.directions for part in direction.parts if isinstance(part, list)]
     launches = iter(_launches(lowering, stages) if stages else ())
-    steps: list[list[Call | Launch]] = []
+    steps: list[list[Step]] = []
     for direction in lowering.directions:
         steps.append([])
         for part in direction.parts:
@@ -41,7 +41,7 @@ def planned(lowering: Lowering) -> list[list[Call | Launch]]:
     return steps
 
 
-def _launches(lowering: Lowering, stages: list[list[Task]]) -> list[list[Launch]]:
+def _launches(lowering: Lowering, stages: list[list[Task]]) -> list[list[Step]]:
     device = device_named(str(lowering.device))
     homes = {buffer: Tensor((), (), "uint8", buffer=slot) for buffer, (slot, _) in lowering.homes.items()}
     stages = [[Task(relocate(problem, homes), options) for problem, options in stage] for stage in stages]
@@ -52,7 +52,34 @@ def _launches(lowering: Lowering, stages: list[list[Task]]) -> list[list[Launch]
     fresh = dict(lowering.homes.values()) | {slots[b]: Layout((n,), (1,), "uint8") for b, n in blocks.items()}
     pieces = [[[_unforced(task, device) for task in piece] for piece in stage if piece] for stage in pieces]
     _compile_together([piece for stage in pieces for piece in stage], device)
-    return [[_launch(piece, device, slots, fresh) for piece in stage] for stage in pieces]
+    steps: list[list[Step]] = []
+    homes = {}
+    for stage in pieces:
+        steps.append([])
+        for piece in stage:
+            carves = _pool([slot for slot in _named(piece)[0] if slot in lowering.gradients], lowering, fresh, homes)
+            piece = [Task(relocate(problem, homes), options) for problem, options in piece] if homes else piece
+            steps[-1] += [_launch(piece, device, slots, fresh), *carves]
+    return steps
+
+
+def _pool(
+    slots: list[Slot], lowering: Lowering, fresh: dict[Slot, Layout], homes: dict[Hashable, Tensor]
+) -> list[Carve]:
+    """Move the gradients that are still `fresh` to `homes` in one block for each dtype.
+
+    Hundreds of allocations would take the host's time, and their changing addresses would defeat a CUDA graph.
+    """
+    carves = []
+    for dtype in dict.fromkeys(fresh[slot].dtype for slot in slots if slot in fresh):
+        block, parts, end = lowering.slot(), {}, 0
+        for slot in [slot for slot in slots if slot in fresh and fresh[slot].dtype == dtype]:
+            part = Tensor(*fresh[slot], buffer=block, offset=end)
+            homes[slot], parts[slot] = part, (fresh.pop(slot), end // part.itemsize)
+            end += part.nbytes + -part.nbytes % SCRATCH_ALIGNMENT
+        fresh[block] = Layout((end // ITEMSIZES[dtype],), (1,), dtype)
+        carves.append(Carve(block, parts))
+    return carves
 
 
 def _named(tasks: Iterable[Task]) -> tuple[list[Any], set[Any]]:
@@ -70,7 +97,9 @@ def _norm_parameters(stages: list[list[Task]]) -> set[Hashable]:
     """A gradient may read these again, and so need not keep a norm's result."""
     tasks = [task for stage in stages for task in stage]
     norms = [problem for problem, _ in tasks if isinstance(problem, BatchNorm | GroupNorm)]
-    buffers = {x.buffer for norm in norms for x in (norm.weight, norm.bias) if x and type(x.buffer) is Slot}
+    buffers: set[Hashable] = {
+        x.buffer for norm in norms for x in (norm.weight, norm.bias) if x and type(x.buffer) is Slot
+    }
     return buffers - _named(tasks)[1]
 
 

@@ -11,10 +11,7 @@ import torch
 
 from .lowering import Direction, Lowering
 from .planning import planned
-from .steps import Call, Launch, Slot, picker, restrided
-
-Step = Call | Launch
-
+from .steps import Launch, Slot, Step, picker, restrided
 
 _numbers = itertools.count()
 _programs: weakref.WeakValueDictionary[int, Program] = weakref.WeakValueDictionary()
@@ -27,7 +24,8 @@ class Pass:
         self.needs = set(results)
         self._steps: list[tuple[Step, list[Slot]]] = []
         for step in reversed(steps):
-            self._steps.append((step, [slot for slot in (*step.reads, *step.makes) if slot not in self.needs]))
+            finished = [slot for slot in (*step.reads, *step.makes) if slot not in self.needs]
+            self._steps.append((step, finished if self._steps else []))
             self.needs.update(step.reads)
             self.needs.difference_update(step.makes)
         self._steps.reverse()

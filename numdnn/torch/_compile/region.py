@@ -26,7 +26,7 @@ class _Witness(threading.local):
 witness = _Witness()
 
 
-def _boxed(function: Callable[[list[Any]], Any]) -> Any:
+def _boxed(function: Callable[..., Any]) -> Any:
     """Tell AOTAutograd to pass one list, which the function may empty."""
     vars(function)["_boxed_call"] = True
     return function
@@ -40,7 +40,7 @@ class Region:
 
     @_boxed
     def forward(self, inputs: list[Any]) -> list[Any]:
-        key = Settings.now(), *[read(inputs) for read in self._readers]
+        key: tuple[Any, ...] = Settings.now(), *[read(inputs) for read in self._readers]
         self._programs[key] = program = self._programs.pop(key, None) or self._plan(*key)
         if witness.calls is not None:
             witness.calls.append((program, [(inputs[at], inputs[at].detach().clone()) for at in self._traced.updated]))

@@ -41,7 +41,7 @@ def report(programs: Sequence[Program], table: Callable[[list[tuple[str, ...]]],
         ("ops left to PyTorch", str(left.total())),
     ]
     problems = Counter((problem, name) for name, part in parts for problem in part.problems)
-    tables = [
+    tables: list[list[Any]] = [
         summary,
         [
             ("left to PyTorch", "in", "times", "because"),

@@ -1,13 +1,15 @@
-"""The two kinds of step that a program takes. Each reads and writes a list of values, whose places are Slots."""
+"""The kinds of step that a program takes. Each reads and writes a list of values, whose places are Slots."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 from functools import reduce
+from itertools import repeat
 from operator import itemgetter, or_
 from typing import Any
 
 from torch import Tensor
+from torch._C._dynamo.guards import _reinterpret_tensor
 from torch.fx.node import map_aggregate
 from torch.utils._pytree import tree_leaves
 
@@ -59,6 +61,21 @@ class Call:
         values[self._result] = result
 
 
+class Carve:
+    """Makes tensors of the parts of a block. Autograd takes them for fresh ones, and not for views."""
+
+    def __init__(self, block: Slot, parts: Mapping[Slot, tuple[Layout, int]]) -> None:
+        self.reads, self.makes = [block], list(parts)
+        self._geometry = list(
+            zip(*((shape, strides, start) for (shape, strides, _), start in parts.values()), strict=True)
+        )
+
+    def __call__(self, values: Any) -> None:
+        parts = map(_reinterpret_tensor, repeat(values[self.reads[0]]), *self._geometry)
+        for slot, part in zip(self.makes, parts, strict=True):
+            values[slot] = part
+
+
 class Launch:
     """A plan over the tensors in `slots`, of which it allocates the `fresh` ones."""
 
@@ -105,3 +122,6 @@ class Launch:
             originals[slot].data.copy_(values[slot])
         for slot, x in originals.items():
             values[slot] = x
+
+
+Step = Call | Carve | Launch

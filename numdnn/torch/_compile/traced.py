@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any
 
 import sympy
@@ -19,7 +19,8 @@ _SAME = (aten.alias.default, aten.detach.default)
 
 
 def outputs_of(module: GraphModule) -> list[Any]:
-    return list(module.graph.output_node().args[0])
+    outputs: Any = module.graph.output_node().args[0]
+    return list(outputs)
 
 
 def value_of(node: Node) -> Any:
@@ -33,11 +34,13 @@ class Traced:
         forward: GraphModule,
         backward: GraphModule | None = None,
         results: int | None = None,
+        parameters: Collection[int] = (),
         guarded: bool = True,
     ) -> None:
         self.forward, self.backward = forward, backward
         self.guarded = guarded  # Dynamo vouches for the inputs' strides.
         self.inputs: list[Node] = forward.graph.find_nodes(op="placeholder")
+        self.parameters = {node for place, node in enumerate(self.inputs) if place in parameters}
         targets = {node.args[0] for node in forward.graph.find_nodes(op="call_function", target=aten.copy_.default)}
         self.updated = [place for place, node in enumerate(self.inputs) if node in targets]
         self.results = outputs_of(forward)[:results]

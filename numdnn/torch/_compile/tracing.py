@@ -32,7 +32,8 @@ def compiled(module: GraphModule, inputs: Sequence[Any], fixed: Mapping[str, Any
         forward, backward = split(seeded(joint), examples, num_fwd_outputs=num_fwd_outputs, **others)
         if not may_join:
             return forward, backward
-        joined.append(Region(Traced(forward, backward, num_fwd_outputs), fixed))
+        parameters = set(others.get("static_lifetime_input_indices") or ())
+        joined.append(Region(Traced(forward, backward, num_fwd_outputs, parameters), fixed))
         return _stand_ins(forward, backward, num_fwd_outputs)
 
     def forward(graph: GraphModule, _: Any) -> Any:
@@ -96,7 +97,7 @@ def _unconvert(module: GraphModule) -> None:
     calls = [node for node in _nodes(module) if node.target in (torch.ops.numdnn.call, torch.ops.numdnn.call.default)]
     for node in calls:
         node.target = _as_pytorch
-    for part in {node.graph.owning_module for node in calls}:
+    for part in filter(None, {node.graph.owning_module for node in calls}):
         part.recompile()
 
 

@@ -121,6 +121,15 @@ class TestOnTheReference:
         torch.testing.assert_close(first, second, rtol=0, atol=0)
         assert [gradient.stride() for gradient in first] == [parameter.stride() for parameter in model.parameters()]
 
+    def test_autograd_takes_the_gradients_as_they_are(self):
+        model = compiled(unit(3, 4))
+        model(torch.randn(2, 3, 4, 4)).square().sum().backward()
+        gradients = [parameter.grad for parameter in model.parameters()]
+        assert len({gradient.untyped_storage().data_ptr() for gradient in gradients}) == 1
+        before = gradients[1].clone()
+        gradients[0].detach_().zero_(), gradients[2].zero_()
+        assert torch.equal(gradients[1], before)
+
     def test_a_change_between_forward_and_backward_is_an_error(self):
         for change in (lambda x, y: x.mul_(2), lambda x, y: y.mul_(2)):
             x, w = random(3), random(3).requires_grad_()
