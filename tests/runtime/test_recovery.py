@@ -128,6 +128,8 @@ def test_ctrl_c_while_tuning(program, tmp_path):
 def test_ctrl_c_ends_a_command(plugin, tmp_path):
     """While it plans. tests/backend/test_workers.py interrupts the jobs that compile."""
     body = """
+        understands = {"transform": "x y scale"}
+
         def offline_device(self, target):
             return SimpleNamespace(name="cpu")
 
@@ -155,10 +157,10 @@ def test_running_out_of_memory(program):
         import resource
         small, large = np.ones(3, "float32"), np.broadcast_to(np.float32(1), 1 << 28)
         def twice(x):
-            return numdnn.activation(numdnn.activation(x, "relu")[:3], "relu")
+            return numdnn.activation(numdnn.softmax(x)[:3], "relu")  # No pass can do without the large result.
         replay = numdnn.capture(twice, large)
         attempts = [(twice, large), (replay, large), (numdnn.zeros, large.shape), (numdnn.constant, large)]
-        twice(small), numdnn.activation(large[:9], "relu")  # The compiler needs room too.
+        twice(small), twice(large[:9])  # The compiler needs room too.
 
         limits = resource.getrlimit(resource.RLIMIT_AS)
         used = int(open("/proc/self/statm").read().split()[0]) * resource.getpagesize()
@@ -169,4 +171,4 @@ def test_running_out_of_memory(program):
             except numdnn.OutOfMemoryError:
                 print(twice(small).sum())
     """
-    assert program(source).split() == ["3.0"] * 8
+    assert program(source).split() == ["1.0"] * 8
