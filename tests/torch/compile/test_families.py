@@ -123,15 +123,15 @@ def build(name):
     return Flat(model)
 
 
-def check_family(name, device, dtype=torch.float32, batch=4):
-    """PyTorch's own errors in `dtype` are the measure, since a ReLU near zero makes them large in a deep network."""
-    stock, size = build(name).to(device, dtype), 299 if name == "inception_v3" else 64
-    x = torch.randn(batch, 3, size, size, device=device, dtype=dtype)
-    if len(name) % 2:
-        stock, x = stock.to(memory_format=torch.channels_last), last(x)
-    model, exact = compiled(copy.deepcopy(stock)), run(copy.deepcopy(stock).double(), x.double())
-    errors, limits = Errors.of(run(model, x), exact), Errors.of(run(stock, x), exact)
-    floors = Errors(1e-5, 0.02, 0.02, 1e-5) if dtype == torch.float32 else Errors(*[1e-9] * 4)
+def check_family(name, device):
+    """PyTorch's own errors in float32 are the measure, since a ReLU near zero makes them large in a deep network."""
+    stock, size = build(name).to(device), 299 if name == "inception_v3" else 64
+    model, x = copy.deepcopy(stock), torch.randn(4, 3, size, size, device=device)
+    exact = run(copy.deepcopy(stock).double(), x.double())
+    limits, floors = Errors.of(run(stock, x), exact), Errors(1e-5, 0.02, 0.02, 1e-5)
+    if len(name) % 2:  # Half of the families.
+        model, x = model.to(memory_format=torch.channels_last), last(x)
+    errors = Errors.of(run(model := compiled(model), x), exact)
     assert errors.within(map(max, limits, floors), 3), f"{errors} against PyTorch's {limits}"
     reasons = left(model, x.requires_grad_().clone())
     assert not list(filter(HEAVY.search, reasons)), reasons
