@@ -118,10 +118,12 @@ class Lowering:
         require(all(x.size for x in (*results[:1], *arguments[:1]) if isinstance(x, Tensor)), "a tensor is empty")
         rule(site, *arguments)
         written = {buffer for task in site.tasks for buffer in self._writes(task.problem)}
-        if written & self.lent:
+        if is_alone := written & self.lent:  # No pass knows what else it changes.
             self._close()
         self._stage += site.tasks
         self._written |= written
+        if is_alone:
+            self._close()
         self._now.lowered += bool(site.tasks)
         for x, fake in zip(site.results, fakes, strict=True):
             if x is not None and isinstance(x.buffer, Scratch) and x.buffer not in self._owners:

@@ -10,6 +10,7 @@ from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
 
 import numdnn.torch
+from numdnn._runtime.options import changed
 
 from ..networks import unit
 from .checks import compiled, left, outcome, random, summary
@@ -46,6 +47,13 @@ def test_a_checkpoint_repeats_its_mask(reference, inside):
     assert 20 < y.count_nonzero() < 80
     torch.testing.assert_close(torch.autograd.grad(y.sum(), x)[0], 2 * y)
     assert not inside or left(function, x) == {}
+
+
+def test_a_checkpoint_may_be_computed_again_under_other_options(reference):
+    x = random(5).requires_grad_()
+    with changed(passes=False):
+        y = checkpoint(compiled(lambda x: x.exp().sin().cos()), x, use_reentrant=False, determinism_check="none")
+    torch.testing.assert_close(*(torch.autograd.grad(z.sum(), x) for z in (y, x.exp().sin().cos())))
 
 
 class Checkpointed(nn.Sequential):

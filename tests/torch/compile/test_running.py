@@ -34,6 +34,10 @@ def plans(monkeypatch):
     return made
 
 
+def _turned(x: torch.Tensor) -> torch.Tensor:
+    return x.T.contiguous().T
+
+
 def test_a_fused_sum_keeps_its_alpha(device):
     function = compiled(lambda x, w, z: torch.add(F.conv1d(x, w), z, alpha=0.25))
     assert function(torch.ones(1, 1, 1), torch.full((1, 1, 1), 2.0), torch.tensor(4.0)).item() == 3
@@ -153,6 +157,12 @@ class TestOnTheReference:
         x, w = random(2, 3, 8), random(3, 3, 2)
         torch.testing.assert_close(outcome(compiled(function), x, w), outcome(function, x, w))
         assert left(compiled(function), x, w)["aten.cumsum"] == "numdnn has no rule for it"
+
+    def test_an_op_that_does_not_keep_to_its_traced_strides(self):
+        turned = torch.library.custom_op("tests::turned", _turned, mutates_args=())
+        turned.register_fake(torch.empty_like)
+        x = random(2, 3)
+        assert torch.equal(compiled(lambda x: turned(x) + 1)(x), x + 1)
 
     def test_sizes_that_depend_on_values(self):
         def function(x):
