@@ -36,6 +36,8 @@ class Backend(backend.Backend):
     understands = {"map": "inputs results expr"}
 
     def propose(self, problem, device):
+        if problem.op == "map" and problem.expr.op != "activate":
+            return []
         (candidate,) = Reference().propose(problem, device)
         return [candidate._replace(name=__name__ + "/only")]
 """

@@ -156,6 +156,12 @@ def test_copies_between_devices(plugin, normal):
 
 
 def test_a_backend_that_raises_while_proposing_fails_only_that_call(plugin):
-    numdnn.add_backend_path(plugin("toy", "def propose(self, problem, device): raise LookupError('no tile')"))
+    body = """
+        def propose(self, problem, device):
+            if problem.expr.op == "activate":
+                raise LookupError("no tile")
+            return []
+    """
+    numdnn.add_backend_path(plugin("toy", body))
     forward, backward = testing.run(*testing.cases("*kind=tanh"), backend="toy")
     assert (forward.status, backward.status) == ("failed", "unsupported") and "no tile" in forward.detail

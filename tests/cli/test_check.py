@@ -51,7 +51,7 @@ def test_a_first_party_backend_may_not(check, plugin):
 def test_a_failure_is_shown(check, plugin):
     numdnn.add_backend_path(plugin("toy", LAZY))
     status, out, _ = check("*kind=tanh", "--backend", "toy")
-    assert status == 1 and "activation=tanh -> lazy" in out and "1040 are NaN" in out
+    assert status == 1 and "expr=activate.tanh(" in out and ") -> lazy" in out and "1040 are NaN" in out
 
 
 def test_list(check):
