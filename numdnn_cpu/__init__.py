@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any, ClassVar
 
 from numdnn import backend as contract
-from numdnn.backend import Candidate, Device, Families, Problem, Proposals
+from numdnn.backend import Candidate, Device, Families, Problem, Proposals, Refusal
 
 from . import processor, variants
 from .device import as_cpu, host_device, make_device
@@ -20,12 +20,15 @@ class Backend(contract.Backend):
     kinds = ("cpu",)
     kernel_version = 2
     tuning_record = Path(__file__).with_name("tuning.jsonl")
-    understands: ClassVar[Families] = Families(f"{__name__}.ops", revision=1)
+    understands: ClassVar[Families] = Families(f"{__name__}.ops", revision=2)
 
     def devices(self) -> Sequence[Device]:
         return (host_device(),)
 
     def propose(self, problem: Problem, device: Device) -> Proposals:
+        if problem.op == "moments" or not {"moments", "sums"}.isdisjoint(problem.tensors):
+            yield Refusal("cpu", "its norms find their own moments and sums")
+            return
         for offer in self.understands.module(problem).propose(problem, as_cpu(device)):
             yield with_huge_pages(problem, offer) if isinstance(offer, Candidate) else offer
 

@@ -15,8 +15,8 @@ class Families(Mapping[str, str]):
     """The `understands` of a backend whose `package` has a module named after each family that it serves.
 
     Each module lists its own ops and their fields in `UNDERSTANDS`, and is imported when one is first asked for.
-    With a `revision`, a module that has `propose` serves every problem and field that its family had in that revision
-    of the contract, and lists only those that it knows of the later ones.
+    With a `revision` there are no lists: a module that has `propose` serves every problem and field that its family
+    had in that revision of the contract, and none that came later.
     """
 
     def __init__(self, package: str, revision: int | None = None) -> None:
@@ -42,9 +42,8 @@ class Families(Mapping[str, str]):
             raise ImportError(f"importing {name} raised KeyError: {error}") from error
         if self._revision is None:
             return getattr(module, "UNDERSTANDS", {})[op]
-        known = f"{fields_of(kind, self._revision)} {getattr(module, 'UNDERSTANDS', {}).get(op, '')}".strip()
-        if hasattr(module, "propose") and known:
-            return known
+        if hasattr(module, "propose") and (known := fields_of(kind, self._revision)):
+            return f"{known} function" if op == "conv" and self._revision >= 2 else known
         raise KeyError(op)
 
     def __iter__(self) -> Iterator[str]:

@@ -66,6 +66,4 @@ def test_loading_the_backends_imports_no_algorithm(python):
 def test_numdnns_backends_list_every_op_and_only_fields_that_exist(name):
     declared = numdnn.backends()[name].understands
     for op, kind in problem_kinds().items():
-        if (name, op) == ("cpu", "moments"):  # Its norms find their own.
-            continue
         assert set(declared[op].split()) - {"function"} <= {field.name for field in fields(kind)}, op

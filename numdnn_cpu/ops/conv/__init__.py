@@ -17,8 +17,6 @@ from ...skeletons.blocking import channels_adjacent, round_up
 from ...variants import Shape, Variant
 from . import depthwise, gemm, planar, winograd
 
-UNDERSTANDS = {"conv": "function scales"}
-
 _NARROW_GROUP = 8  # Channels. Fewer leave most of a GEMM tile empty.
 _SPARSE_OUTPUTS = 256  # With fewer, looking for zeros in the input costs too much of what it may save.
 _SMALL_PLANE = 256  # Pixels. Staging so few costs more than two transpositions do.

@@ -16,8 +16,6 @@ from ...variants import Shape
 from . import maps
 from .geometry import Copy
 
-UNDERSTANDS = dict.fromkeys(("map", "reduce", "map_each"), "inputs results expr")
-
 _VECTORS = 2
 _COLOURS = 3
 _MOST_TENSORS = MOST_POINTERS - 4  # The others are the index, and a sum's.

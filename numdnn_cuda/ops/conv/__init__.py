@@ -17,8 +17,6 @@ from .fold import Proposer
 from .roles import FILTERS_LAST, AnyPass, Roles, build_named
 from .tallies import has_a_gate, tally_of
 
-UNDERSTANDS = {"conv": "function"}
-
 _WIDEST_TALLYING = 5  # A wider depthwise filter leaves no registers for moments.
 
 
