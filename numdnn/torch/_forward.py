@@ -27,6 +27,19 @@ _ITERATE = nn.Sequential.__iter__
 _CALL, _CALL_INNER = genuine(nn.Module, "_wrapped_call_impl"), genuine(nn.Module, "_call_impl")
 
 
+def _is_for_our_backend() -> bool:
+    """It wants PyTorch's own ops, and each look at a layer would be a guard to check on every call."""
+    from torch._dynamo.symbolic_convert import InstructionTranslator
+
+    compiler: Any = InstructionTranslator.current_tx().output.compiler_fn
+    compiler = getattr(getattr(compiler, "__self__", None), "backend_compile_fn", compiler)  # Under DDP's splitter.
+    return getattr(compiler, "_compiler_name", None) == "numdnn"
+
+
+# As `torch.compiler.assume_constant_result`, which would import Dynamo. That keeps each backend's code apart.
+vars(_is_for_our_backend)["_dynamo_marked_constant"] = True
+
+
 class Bound:
     """A method among a module's own attributes. The reference is weak, so that `del` frees the module."""
 
@@ -50,6 +63,8 @@ class Forward(Bound):
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         module = self.__self__ if is_dynamo_compiling() else self._called(sys._getframe(1))
         theirs = type(module).forward
+        if is_dynamo_compiling() and _is_for_our_backend() and (theirs is SEQUENTIAL or theirs in STOCK):
+            return theirs(module, *args, **kwargs)
         if theirs is SEQUENTIAL and len(args) == 1 and not kwargs and not watcher():
             return _sequential(module, args[0])
         if type(theirs) is not FunctionType:

@@ -93,7 +93,7 @@ def _stand_ins(forward: GraphModule, backward: GraphModule, results: int) -> lis
 
 
 def _unconvert(module: GraphModule) -> None:
-    """Have a converted model's layers traced as the PyTorch functions that they stand for."""
+    """Have the calls of `numdnn.torch.functional` traced as the PyTorch functions that they stand for."""
     calls = [node for node in _nodes(module) if node.target in (torch.ops.numdnn.call, torch.ops.numdnn.call.default)]
     for node in calls:
         node.target = _as_pytorch

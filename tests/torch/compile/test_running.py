@@ -193,6 +193,12 @@ class TestOnTheReference:
         ours, plain = (numdnn.torch.explain(model, x).split("\n\n")[1:] for model in (converted, compiled(stock)))
         assert ours == plain
 
+    def test_numdnns_functions_join_the_region_if_they_are_pytorchs_too(self):
+        functional = numdnn.torch.functional
+        assert_as_eager(lambda x, w: functional.conv1d(x * 2, w).exp(), random(2, 3, 4), random(3, 3, 2))
+        own = lambda x, w: functional.conv(x * 2, w, activation="relu").exp()  # noqa: E731
+        assert_as_eager(own, random(2, 3, 4), random(3, 3, 2), stays=["run", "backward"])
+
     def test_the_passes_fuse_and_change_no_result(self):
         model, x = compiled(Residual(3, 4).double()), random(2, 3, 4, 4)
         fused, launches = outcome(model, x)["gradients"], summary(model, x)["launches"]
