@@ -9,7 +9,7 @@ from operator import itemgetter, or_
 from typing import Any
 
 from torch import Tensor
-from torch._C._dynamo.guards import _reinterpret_tensor
+from torch._C._dynamo.guards import _reinterpret_tensor  # type: ignore[attr-defined]
 from torch.fx.node import map_aggregate
 from torch.utils._pytree import tree_leaves
 
