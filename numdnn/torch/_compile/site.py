@@ -11,13 +11,10 @@ from torch.fx import Node
 
 from ..._arrays.library import Facts
 from ..._errors import UnsupportedError
+from ..._graph.builder import Builder
 from ..._ops import registry
-from ..._runtime.choosing import Task
 from ..._runtime.description import Description, Op, describe
-from ...backend import Expr, Order, Problem, Tensor, Tensors
-from ...backend.expr import cast, number, operand, type_for
-from ...backend.planner import scratch
-from ...backend.problems.elementwise import Map
+from ...backend import Tensor
 from .settings import Settings
 from .sizes import Sizes
 from .traced import Traced
@@ -55,12 +52,11 @@ def require(condition: object, reason: str) -> None:
         raise UnsupportedError(reason)
 
 
-class Site:
+class Site(Builder):
     def __init__(self, node: Node, results: list[Any], context: Context) -> None:
         self.node, self.results = node, results  # They are scratch, laid out as eager PyTorch would have them.
         self.traced, self.sizes, self._settings, self._originals = context
-        self.tasks: list[Task] = []
-        self._options = self._settings.options
+        super().__init__(self._settings.options)
 
     @property
     def result(self) -> Tensor:
@@ -80,19 +76,6 @@ class Site:
         if applies and self._options.precision == "default" and getattr(self._settings, flag) == "tf32":
             self._options = self._options._replace(precision="tf32")
 
-    def run(self, problem: Problem) -> None:
-        self.tasks.append(Task(problem, self._options))
-
-    def map(self, result: Tensor, function: Callable[..., Expr | float], *inputs: Tensor) -> Tensor:
-        """Write `function(*inputs)`, which broadcast, to `result`."""
-        term = function(*(operand(place, x.dtype) for place, x in enumerate(inputs)))
-        term = cast(term, type_for(result.dtype)) if isinstance(term, Expr) else number(term, result.dtype)
-        self.run(Map(inputs=Tensors(x.broadcast(result.shape) for x in inputs), results=Tensors([result]), expr=term))
-        return result
-
-    def copy(self, x: Tensor, result: Tensor) -> Tensor:
-        return self.map(result, lambda x: x, x) if result.size else result
-
     def recast(self, original: Tensor, result: Tensor) -> None:
         """Fill a whole result that PyTorch traces in another dtype. A rule that wants the first can go back to it."""
         self._originals[self.copy(original, result).buffer] = original
@@ -103,12 +86,6 @@ class Site:
         if original is None or original.dtype != dtype or x.offset or x.size != original.size:
             return x
         return original.view(x.shape, x.strides)
-
-    def dense(self, x: Any, dtype: str | None = None, order: Order | None = None) -> Any:
-        """`x`, or a copy if it has gaps, another order or another dtype. None stays None."""
-        if x is None or (x.is_dense(order) and dtype in (None, x.dtype)):
-            return x
-        return self.copy(x, scratch(x.shape, dtype or x.dtype, order))
 
     def call(self, name: str, inputs: Sequence[Tensor | None], *attributes: Any) -> None:
         """One of the core's ops, into the first result."""

@@ -62,8 +62,7 @@ def update(site: Site, x: Tensor, source: Tensor, _: bool) -> None:
 
 def _fill(site: Site, value: float, part: Tensor | None = None) -> None:
     require(not isinstance(value, complex), "a number is complex")
-    if (part := part or site.result).size:
-        site.map(part, lambda: value)
+    site.fill(value, part or site.result)
 
 
 for _names, _value in {
@@ -79,23 +78,16 @@ for _names, _value in {
 
 @rule("cat.default")
 def cat(site: Site, parts: list[Tensor], axis: int) -> None:
-    start = 0
-    for part in (part for part in parts if part.size):
-        site.copy(part, site.result.slice(axis, start, part.shape[axis]))
-        start += part.shape[axis]
+    site.concatenate(parts, axis, site.result)
 
 
 @rule("constant_pad_nd")
 def pad(site: Site, x: Tensor, padding: list[int], value: float) -> None:
-    """Negative padding crops."""
-    inside = site.result
-    for axis, before, after in zip(range(-1, -x.ndim - 1, -1), padding[::2], padding[1::2], strict=False):
-        count = x.shape[axis] + min(before, 0) + min(after, 0)
-        require(count > 0, "nothing of its input is left")
-        _fill(site, value, inside.slice(axis, 0, max(before, 0)))
-        _fill(site, value, inside.slice(axis, max(before, 0) + count, max(after, 0)))
-        x, inside = x.slice(axis, max(-before, 0), count), inside.slice(axis, max(before, 0), count)
-    site.copy(x, inside)
+    sides = list(zip(padding[::2], padding[1::2], strict=True))
+    left = (size + min(before, 0) + min(after, 0) for size, (before, after) in zip(x.shape[::-1], sides, strict=False))
+    require(all(count > 0 for count in left), "nothing of its input is left")
+    require(not isinstance(value, complex), "a number is complex")
+    site.pad(x, sides[::-1], value, site.result)
 
 
 def _scatter(site: Site, x: Tensor | None, source: Tensor, axis: int, chosen: slice) -> None:
@@ -142,6 +134,4 @@ def flip(site: Site, x: Tensor, axes: list[int]) -> None:
 
 @rule("repeat")
 def repeat(site: Site, x: Tensor, counts: list[int]) -> None:
-    sizes = (1,) * (len(counts) - x.ndim) + x.shape
-    tiles = site.result.reshape(*(n for pair in zip(counts, sizes, strict=True) for n in pair))
-    site.copy(x.reshape(*(n for size in sizes for n in (1, size))), tiles)
+    site.repeat(x, counts, site.result)

@@ -5,11 +5,12 @@ from __future__ import annotations
 import math
 import operator
 from collections.abc import Callable
-from functools import partial, reduce
+from functools import partial
 from typing import Any
 
 import torch
 
+from ...._graph.builder import clamp, power
 from ....backend import FLOATS, Activation, Expr, Tensor
 from ....backend.expr import activated, apply, cast, number, sloped, type_for, uniform
 from ..randomness import UNIFORM
@@ -18,7 +19,7 @@ from ..sizes import DTYPES
 
 Formula = Callable[..., Any]
 
-where, sqrt, maximum, minimum = (partial(apply, name) for name in ("where", "sqrt", "maximum", "minimum"))
+where, sqrt = (partial(apply, name) for name in ("where", "sqrt"))
 
 
 def _scaled(x: Any, factor: float) -> Any:
@@ -35,14 +36,6 @@ def _sloped(kind: str, dy: Expr, x: Expr, parameter: float = 0.0) -> Expr:
 
 def _gelu(approximate: str) -> str:
     return "gelu" if approximate == "none" else "gelu_tanh"
-
-
-def _clamp(x: Expr, low: Any = None, high: Any = None) -> Expr:
-    bounds = -math.inf if low is None else low, math.inf if high is None else high
-    if x.type in FLOATS and not any(isinstance(bound, Expr) for bound in bounds) and bounds[0] <= bounds[1]:
-        return apply("activate", x, *bounds, detail="clamp")
-    x = x if low is None else maximum(x, low)
-    return x if high is None else minimum(x, high)
 
 
 def _threshold_backward(dy: Expr, x: Expr, threshold: float) -> Expr:
@@ -70,13 +63,6 @@ def _softplus(x: Expr, beta: float, threshold: float) -> Expr:
 def _softplus_backward(dy: Expr, x: Expr, beta: float, threshold: float) -> Expr:
     require(threshold == 20, "its threshold is not 20")
     return _sloped("softplus", dy, _scaled(x, beta))
-
-
-def power(x: Any, exponent: Any) -> Any:
-    if isinstance(exponent, Expr) or abs(exponent) not in (0.5, 1, 2, 3):
-        return apply("power", x, exponent)
-    raised = sqrt(x) if abs(exponent) == 0.5 else reduce(operator.mul, [x] * int(abs(exponent)))
-    return raised if exponent > 0 else 1.0 / raised
 
 
 def sign(x: Expr) -> Expr:
@@ -113,8 +99,8 @@ FORMULAS: dict[str, Formula] = {
     "logical_and": lambda x, y: apply("bitwise_and", cast(x, "bool"), cast(y, "bool")),
     "logical_or": lambda x, y: apply("bitwise_or", cast(x, "bool"), cast(y, "bool")),
     "isnan": lambda x: apply("not_equal", x, x),
-    "clamp clamp_min hardtanh": _clamp,
-    "clamp_max": lambda x, high: _clamp(x, None, high),
+    "clamp clamp_min hardtanh": clamp,
+    "clamp_max": lambda x, high: clamp(x, None, high),
     "hardtanh_backward": lambda dy, x, low, high: apply("slope", dy, x, low, high, detail="clamp"),
     "threshold": lambda x, threshold, value: where(x <= threshold, value, x),
     "threshold_backward": _threshold_backward,

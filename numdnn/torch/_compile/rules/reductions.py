@@ -5,12 +5,12 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from ....backend import FLOATS, Expr, Tensor, Tensors, accumulator_dtype
-from ....backend.expr import apply, cast, operand, type_for
+from ...._graph.builder import power
+from ....backend import FLOATS, Expr, Tensor, accumulator_dtype
+from ....backend.expr import apply, cast, type_for
 from ....backend.planner import scratch
-from ....backend.problems.elementwise import Reduce
 from ..site import Site, require, rule
-from .pointwise import power, sqrt
+from .pointwise import sqrt
 
 
 def _kept(x: Tensor, axes: Sequence[int] | None) -> tuple[int, ...]:
@@ -19,24 +19,15 @@ def _kept(x: Tensor, axes: Sequence[int] | None) -> tuple[int, ...]:
     return tuple(1 if axis in summed else size for axis, size in enumerate(x.shape))
 
 
-def _sum(site: Site, total: Tensor, function: Callable[..., Expr], *inputs: Tensor) -> Tensor:
-    if total.shape == inputs[0].shape:
-        return site.map(total, function, *inputs)
-    term = function(*(operand(place, x.dtype) for place, x in enumerate(inputs)))
-    whole = Tensors(x.broadcast(inputs[0].shape) for x in inputs)
-    site.run(Reduce(inputs=whole, results=Tensors([total]), expr=cast(term, type_for(total.dtype))))
-    return total
-
-
 def _wide_sum(site: Site, shape: tuple[int, ...], function: Callable[..., Expr], *inputs: Tensor) -> Tensor:
-    return _sum(site, scratch(shape, accumulator_dtype(site.result.dtype)), function, *inputs)
+    return site.sum(scratch(shape, accumulator_dtype(site.result.dtype)), function, *inputs)
 
 
 @rule("sum.default sum.dim_IntList")
 def total(site: Site, x: Tensor, *others: Any) -> None:
     require(site.result.dtype in FLOATS or x.dtype not in FLOATS, "it sums floats as integers")
     require(site.result.dtype != "bool", "it sums to a bool")
-    _sum(site, site.result.reshape(*_kept(x, others[0] if others[1:] else None)), lambda x: x, x)
+    site.sum(site.result.reshape(*_kept(x, others[0] if others[1:] else None)), lambda x: x, x)
 
 
 @rule("mean.default mean.dim")
