@@ -12,7 +12,7 @@ from .array import Array, wrap
 from .host import raw_view
 from .lifetime import Loan
 
-_CALLER = 5  # The stack level of whoever called `Array.to_<library>`.
+_CALLER = 6  # The stack level of whoever called `Array.to_<library>`.
 
 
 class Export(NamedTuple):

@@ -33,7 +33,7 @@ def stay_narrow(draft: Draft, first: Node, then: Node, tensor: Tensor) -> Any:
             pair = copied(reader.problem)
             views[name] = pair and draft.is_private(wide, then, reader) and reindexed(wide, *pair)
     is_narrow = all(view and view.dtype == half for view in views.values())
-    return is_narrow and draft.fuse([then, *casts], then.problem.with_tensors(views))  # type: ignore[arg-type]
+    return is_narrow and draft.fuse([then, *casts], then.problem.with_tensors(views))
 
 
 def scale_terms(draft: Draft, first: Node, then: Node, tensor: Tensor) -> Any:

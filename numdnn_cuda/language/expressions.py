@@ -61,7 +61,8 @@ def _instructions(b: Emitter) -> dict[str, Callable[..., Any]]:
 
     basic: dict[str, Callable[..., Any]] = {
         **instructions(b),
-        **dict.fromkeys(("maximum", "minimum"), extreme),
+        "maximum": extreme,
+        "minimum": extreme,
         "logistic": lambda term, x: logistic.emit(b, x),
     }
     # Only the activations take the hardware's exponential, which is off by over two units in the last place.

@@ -2,7 +2,7 @@
 
 import gc
 from concurrent.futures import ThreadPoolExecutor
-from ctypes import c_void_p
+from ctypes import byref, c_void_p
 
 import pytest
 
@@ -11,9 +11,11 @@ from numdnn._runtime import state
 from numdnn_cuda import replay
 from numdnn_cuda.driver import driver
 
-from .test_gpu_streams import HALF_A_SECOND, green_context
+from .test_gpu_streams import HALF_A_SECOND, green_context, new_stream
 
 pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("gpu")]
+
+GLOBAL_CAPTURE = 0  # The mode in which other threads can spoil it.
 
 
 def layers(x, weight):
@@ -109,7 +111,7 @@ def test_a_graphs_whole_life_spoils_no_capture(made, torch):
     x = torch.randn(2, 64, 16, 16, device="cuda").half().to(memory_format=torch.channels_last)
     weight = 0.06 * torch.randn(64, 64, 3, 3, device="cuda").half().to(memory_format=torch.channels_last)
     wanted, outs, stream = layers(x, weight), [torch.zeros_like(x) for _ in range(4)], torch.cuda.Stream()
-    held, graph, counter = [numdnn.capture(layers, x, weight)], torch.cuda.CUDAGraph(), torch.zeros(1, device="cuda")
+    held, graph, recorded = [numdnn.capture(layers, x, weight)], c_void_p(), c_void_p(new_stream(blocking=False))
 
     def work(outs):
         with torch.cuda.stream(stream):
@@ -118,12 +120,15 @@ def test_a_graphs_whole_life_spoils_no_capture(made, torch):
 
     torch.cuda.synchronize()
     work(outs[:1])
-    with ThreadPoolExecutor(1) as pool, torch.cuda.graph(graph):
-        counter += 1
-        pool.submit(work, outs[1:]).result()
+    gc.collect()  # Earlier tests' graphs of PyTorch's own would spoil it.
+    driver().call("cuStreamBeginCapture_v2", recorded, GLOBAL_CAPTURE)
+    try:
+        with ThreadPoolExecutor(1) as pool:
+            pool.submit(work, outs[1:]).result()
         held.clear()
         state.calls.clear()
         gc.collect()
-    graph.replay()
+    finally:
+        status = driver().library.cuStreamEndCapture(recorded, byref(graph))
     torch.cuda.synchronize()
-    assert made and counter.item() == 1 and all(torch.equal(out, wanted) for out in outs)
+    assert made and not status and all(torch.equal(out, wanted) for out in outs)

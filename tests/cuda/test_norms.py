@@ -56,3 +56,9 @@ def test_a_row_that_differs_in_its_last_bits_keeps_its_shape(length):
     exact = x.astype(np.float64)
     y = numdnn.layer_norm(numdnn.asarray(x, "cuda"), length).to_numpy("cpu")
     np.testing.assert_allclose(y, (exact - exact.mean()) / exact.std(), atol=1e-5)
+
+
+def test_a_running_variance_takes_its_share_of_one_that_overflows():
+    x, mean, variance = (numdnn.asarray(np.float32(a), "cuda") for a in ([[2e19], [-2e19]], [0], [1]))
+    numdnn.batch_norm(x, mean, variance, training=True)
+    np.testing.assert_allclose(variance.to_numpy("cpu"), [8e37], rtol=1e-6)

@@ -12,9 +12,12 @@ class Program:
 
     def __init__(self, seed, dtype, activations=ACTIVATIONS):
         self._seed, self._dtype, self._activations = seed, dtype, activations
+        self._parameters = []
 
     def inputs(self, device):
-        self._device, random = device, np.random.default_rng(self._seed)
+        """The first run must be on the CPU. It notes the parameters, since a capture cannot copy them to a device."""
+        self._placed = [numdnn.asarray(values.copy(), device) for values in self._parameters]
+        random = np.random.default_rng(self._seed)
         arrays = [random.normal(size=(2, 4, 4, 8)).astype(self._dtype).transpose(0, 3, 1, 2) for _ in range(2)]
         return [numdnn.asarray(x if random.integers(2) else np.ascontiguousarray(x), device) for x in arrays]
 
@@ -37,7 +40,13 @@ class Program:
         return self._values[-1] if self._random.integers(4) else self._pick(self._values)
 
     def _array(self, *shape, scale=1.0):
-        return numdnn.asarray((self._random.normal(size=shape) * scale).astype(self._dtype), self._device)
+        return self._parameter((self._random.normal(size=shape) * scale).astype(self._dtype))
+
+    def _parameter(self, values):
+        if self._placed:
+            return self._placed.pop(0)
+        self._parameters.append(values.copy())
+        return numdnn.asarray(values)
 
     def _like(self, x, axis=None):
         """An earlier value of its shape, on all axes but `axis`."""
@@ -56,7 +65,7 @@ class Program:
 
     def _norm(self, x):
         mean, weight, bias = (self._array(x.shape[1]) for _ in range(3))
-        self.state += [mean, variance := numdnn.asarray(np.ones(x.shape[1], self._dtype), self._device)]
+        self.state += [mean, variance := self._parameter(np.ones(x.shape[1], self._dtype))]
         return self._taped("batch_norm", [x], x, mean, variance, weight, bias, training=self._pick([True, True, False]))
 
     def _activation(self, x):

@@ -13,6 +13,7 @@ from .roles import AnyPass, sum_over_parts
 
 _BUSY_THREADS = 2048  # For each multiprocessor.
 _FEWEST_PIXELS = 32  # That make a part of a weight gradient worth adding up.
+_MOST_PARTS = 1024  # One block adds them up, and a longer sum would drift.
 
 
 def build(problem: AnyPass, plan: Planner) -> None:
@@ -44,7 +45,7 @@ def build(problem: AnyPass, plan: Planner) -> None:
 
 def _correlate(problem: ConvBackwardWeight, plan: Planner) -> None:
     pixels, busy = problem.dy.size // problem.dy.shape[1], _BUSY_THREADS * gpu_of(plan).multiprocessors
-    count = max(min(ceil_div(busy, problem.dweight.size), pixels // _FEWEST_PIXELS), 1)
+    count = max(min(ceil_div(busy, problem.dweight.size), pixels // _FEWEST_PIXELS, _MOST_PARTS), 1)
 
     def write(first: Tensor) -> None:
         parts = first.view((count, *first.shape), (first.size, *first.strides))

@@ -119,7 +119,9 @@ def _reporter(dtype: str, lanes: int) -> Callable[..., Vector]:
             if training:
                 rate, channel = statistics.momentum, share.channel
                 write(statistics.running_mean, channel, old_mean * (1.0 - rate) + mean * rate)
-                write(statistics.running_var, channel, old_var * (1.0 - rate) + variance * statistics.unbias * rate)
+                weight = statistics.unbias * rate  # A variance that has overflowed may have a share that fits.
+                gain = where(variance < math.inf, variance * weight, weight / rstd / rstd)
+                write(statistics.running_var, channel, old_var * (1.0 - rate) + gain)
         return rstd
 
     return report
