@@ -5,19 +5,23 @@ Operands lie in shared memory as panels: rows of 128 or 64 bytes, swizzled, and 
 
 from __future__ import annotations
 
-from typing import Any
+import itertools
+from typing import Any, NamedTuple
+
+from llvmlite import ir
 
 from ..compiler.conversion import SIGNS
-from ..compiler.emitter import Emitter, Primitive, operand_list, primitive
+from ..compiler.emitter import Emitter, Primitive, operand_list, primitive, with_constants
 from ..compiler.operators import slot
 from ..compiler.types import I16, I32, I64, INT32, Value
+from ..tensor_map import PANEL
 
 WARPGROUP = 128
 
 _ARRIVES = "mbarrier::complete_tx::bytes"
-_PANEL_BYTES, _EIGHT_ROWS = 8192, 1024
 _SWIZZLES = {128: 1 << 62, 64: 2 << 62}  # A descriptor's field, by the bytes in a row.
 _STEP_BYTES = 32  # Of the depth, in one instruction.
+_PANEL_ADDRESS = 0x3FC00  # The bits that a descriptor keeps of one.
 
 
 def _statement(text: str, doc: str) -> Primitive:
@@ -73,56 +77,92 @@ def thread_afresh(b: Emitter) -> Value:
     return Value(INT32, b.ptx("mov.u32 $0, %tid.x;", [I32])[0])
 
 
-def _update(b: Emitter, total: Value, text: str, *operands: Any) -> None:
-    """A statement that reads and writes every register of the accumulator."""
-    slots = [slot(b, total, [index]) for index in range(total.type.count)]
+@with_constants("count")
+def shed_registers(b: Emitter, count: int) -> None:
+    """A whole warpgroup keeps so many for each thread, in the branch that holds all its work."""
+    b.ptx(f"setmaxnreg.dec.sync.aligned.u32 {count};", [])
+
+
+@with_constants("count")
+def claim_registers(b: Emitter, count: int) -> None:
+    """Likewise, of those that another has shed. It waits for them."""
+    b.ptx(f"setmaxnreg.inc.sync.aligned.u32 {count};", [])
+
+
+class Panels(NamedTuple):
+    """How an operand lies in shared memory.
+
+    A panel has a row for each of the operand's, and further panels continue the depth. If `transposed`, it has a row
+    for each step of the depth, and further panels continue the operand's rows. Only halves may be transposed.
+    """
+
+    transposed: bool = False
+    rows: int = PANEL
+    row_bytes: int = 128
+
+    def describe(self, b: Emitter, first: Value, step: int, slab: int = 0) -> ir.Value:
+        """The descriptor of one instruction's part: a step of the depth, from row `64 * slab` on."""
+        size = self.rows * self.row_bytes
+        if self.transposed:
+            leading, offset = size, slab * size + step * _STEP_BYTES // 2 * self.row_bytes
+        else:
+            panel, byte = divmod(step * _STEP_BYTES, self.row_bytes)
+            leading, offset = 16, panel * size + slab * PANEL * self.row_bytes + byte
+        fields = _SWIZZLES[self.row_bytes] | (8 * self.row_bytes >> 4) << 32 | (leading >> 4) << 16
+        address = b.lshr(b.and_(b.ptrtoint(first.ir, I64), I64(_PANEL_ADDRESS)), I64(4))
+        return b.add(address, I64(fields + (offset >> 4)))
+
+
+def _update(b: Emitter, total: Value, items: range, text: str, *operands: ir.Value, reads: bool = True) -> None:
+    """A statement that writes every register of these items."""
+    slots = [slot(b, total, [index]) for index in items]
     before = [lane for place in slots for lane in b.lanes_of(b.load(place))]
-    after = iter(b.ptx(text, [lane.type for lane in before], *operands, tied=before))
+    after = iter(b.ptx(text, [lane.type for lane in before], *operands, tied=before if reads else ()))
     for place in slots:
         b.store(b.vector_of([next(after) for _ in range(total.type.item.lanes)]), place)
 
 
-def multiplier(left_transposed: bool, right_transposed: bool, row_bytes: int = 128) -> Primitive:
-    """Makes `multiply(total, left, right)`, which starts `total += left @ right.T` on a warpgroup.
+def multiplier(left: Panels | None, right: Panels, depth_bytes: int, slabs: int = 1, adds: bool = True) -> Primitive:
+    """Makes `multiply(total, left, right)`, which starts `total += left @ right.T` on a warpgroup, as one product.
 
-    The depth is `row_bytes`. Only halves may be transposed. For bytes the total is int32, and `right` is signed.
-
-    `total` is a register array of `tensor_cores.ACCUMULATOR`, one for each 16 columns; each warp
-    holds 16 of the 64 rows. An operand's panel has a row for each of its rows, or, if transposed,
-    for each step of the depth, with a further panel for each 64 rows. When it returns, the product
-    before this one is complete, and its panels are free.
+    `total` is a register array of `tensor_cores.ACCUMULATOR`: for each slab of 64 rows, one for each 16 columns.
+    Each warp holds 16 rows of a slab. Unless it `adds`, the product replaces `total`. For bytes the total is int32,
+    and `right` is signed. With None for its Panels, `left` is a register array with a FRAGMENT for each 32 bytes of
+    depth. Nothing may change an operand, or touch `total`, until the product is complete.
     """
 
-    def describe(b: Emitter, panel: Value, transposed: bool, step: int) -> Any:
-        leading, advance = (_PANEL_BYTES, 2 * _EIGHT_ROWS) if transposed else (16, _STEP_BYTES)
-        fields = _SWIZZLES[row_bytes] | (8 * row_bytes >> 4) << 32 | (leading >> 4) << 16
-        address = b.lshr(b.and_(b.ptrtoint(panel.ir, I64), I64(0x3FFFF)), I64(4))
-        return b.add(address, I64(fields + (step * advance >> 4)))
-
-    def multiply(b: Emitter, total: Value, left: Value, right: Value) -> None:
-        count, dtype = 8 * total.type.count, left.type.dtype
+    def multiply(b: Emitter, total: Value, rows: Value, columns: Value) -> None:
+        blocks, dtype = total.type.count // slabs, columns.type.dtype
+        count = blocks * total.type.item.lanes
         if dtype in SIGNS:
-            form, flags = f"k32.s32.{SIGNS[dtype]}8.s8", "1"
+            form, flags = f"k32.s32.{SIGNS[dtype]}8.s8", ""
         elif dtype == "float32":
-            form, flags = "k8.f32.tf32.tf32", "1, 1, 1"
+            form, flags = "k8.f32.tf32.tf32", ", 1, 1"
         else:
             name = {"bfloat16": "bf16", "float16": "f16"}[dtype]
-            form, flags = f"k16.f32.{name}.{name}", f"1, 1, 1, {left_transposed:d}, {right_transposed:d}"
-        text = (
-            f"wgmma.mma_async.sync.aligned.m64n{2 * count}{form} {operand_list(0, count)}, "
-            f"${count}, ${count + 1}, {flags};"
-        )
+            turned = "".join(f", {panels.transposed:d}" for panels in (left, right) if panels)
+            form, flags = f"k16.f32.{name}.{name}", f", 1, 1{turned}"
+        sources = f"${count}, ${count + 1}" if left else f"{operand_list(count, 4)}, ${count + 4}"
+        head = f"wgmma.mma_async.sync.aligned.m64n{2 * count}{form} {operand_list(0, count)}, {sources}"
         b.ptx("wgmma.fence.sync.aligned;", [])
-        for step in range(row_bytes // _STEP_BYTES):
+        for step, slab in itertools.product(range(depth_bytes // _STEP_BYTES), range(slabs)):
+            first = [left.describe(b, rows, step, slab)] if left else b.lanes_of(b.load(slot(b, rows, [step])))
+            items, reads = range(slab * blocks, (slab + 1) * blocks), adds or step > 0
             _update(
-                b, total, text, describe(b, left, left_transposed, step), describe(b, right, right_transposed, step)
+                b, total, items, f"{head}, {reads:d}{flags};", *first, right.describe(b, columns, step), reads=reads
             )
-        b.ptx("wgmma.commit_group.sync.aligned; wgmma.wait_group.sync.aligned 1;", [])
+        b.ptx("wgmma.commit_group.sync.aligned;", [])
 
     return Primitive(multiply)
 
 
-@primitive
-def finish_multiplying(b: Emitter, total: Value) -> None:
-    """Wait for the last product. Only then may `total` be read."""
-    _update(b, total, "wgmma.wait_group.sync.aligned 0;")
+@with_constants("pending")
+def await_products(b: Emitter, pending: int) -> None:
+    """Wait for all but the latest `pending`. Their operands are then free."""
+    b.ptx(f"wgmma.wait_group.sync.aligned {pending};", [])
+
+
+@with_constants("pending")
+def await_total(b: Emitter, total: Value, pending: int) -> None:
+    """Likewise, for the last product into `total`. Only this lets it be read."""
+    _update(b, total, range(total.type.count), f"wgmma.wait_group.sync.aligned {pending};")

@@ -20,13 +20,13 @@ from ...skeletons.contraction.geometry import TF32_DEPTH, Matrix, Pixels, Slidin
 from ...skeletons.contraction.kernels import place_of
 from ...skeletons.contraction.pipeline_kernels import (
     Taps,
-    Turn,
     first_column,
     first_row,
     no_errand,
     pipeline,
     window_producer,
 )
+from ...skeletons.contraction.ring_kernels import Turn
 from ...skeletons.epilogue.geometry import Epilogue
 from ...skeletons.epilogue.kernels import hook
 from ...tensor_map import PANEL
@@ -47,8 +47,8 @@ def _read(row: Pointer, step: int, column: int, room: int) -> tuple[Vector, Vect
 def convolve(tile: Tile, paired: bool, formula: str) -> Callable[..., None]:
     """Rows are output pixels and columns are filters. If `paired`, the result's channels are adjacent."""
     groups, blocks, end = tile.rows // PANEL, tile.columns // BLOCK, hook("float32", 1, 1, formula)
-    Totals, ring = registers(ACCUMULATOR, blocks), pipeline("float32", tile, False, False, no_errand, TF32_DEPTH)
-    produce = window_producer(ring, tile, False, TF32_DEPTH)
+    Totals, product = registers(ACCUMULATOR, blocks), pipeline("float32", tile, False, False, no_errand, TF32_DEPTH)
+    produce = window_producer(product.ring, tile, False, TF32_DEPTH)
 
     @cuda.jit(device=True)
     def write(row: Pointer, step: int, column: int, room: int, first: Vector, second: Vector) -> None:
@@ -90,7 +90,7 @@ def convolve(tile: Tile, paired: bool, formula: str) -> Callable[..., None]:
     def kernel(
         x: Pixels, weight: Pointer, taps: Taps, y: Matrix, g: Sliding, tiles: int, across: Divisor, epilogue: Epilogue
     ) -> None:
-        ring.open()
+        product.open()
         if cuda.threadIdx.x >= groups * WARPGROUP:
             if cuda.threadIdx.x == groups * WARPGROUP:
                 produce(x, weight, taps, g, tiles, across)
@@ -99,7 +99,7 @@ def convolve(tile: Tile, paired: bool, formula: str) -> Callable[..., None]:
         turn, row = Turn(0, 0), first_row(cuda.threadIdx.x)
         for index in range(cuda.blockIdx.x, tiles, cuda.gridDim.x):
             (down, aside), totals = divmod(index, across), zeros(Totals)
-            turn = ring.drain(totals, turn, g.size[0] * g.size[1] * g.panels, None)
+            turn = product.drain(totals, turn, g.size[0] * g.size[1] * g.panels, None)
             finish(totals, y, down * tile.rows + row, aside * tile.columns + first_column(), epilogue)
 
     return kernel

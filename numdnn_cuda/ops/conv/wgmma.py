@@ -15,7 +15,7 @@ from ...gpu import Gpu, gpu_of, launch
 from ...kernel import Kernel
 from ...skeletons.contraction.definition_geometry import Definition
 from ...skeletons.contraction.geometry import Correlation, Pixels, Sliding, Tally, Tile
-from ...skeletons.contraction.pipeline_geometry import HalfLayout, ring_size
+from ...skeletons.contraction.pipeline_geometry import HalfLayout, Stages
 from ...skeletons.epilogue.geometry import Epilogue
 from ...skeletons.sweep.geometry import ceil_div
 from ...target import WARP
@@ -44,7 +44,7 @@ class Tiling(NamedTuple):
 
     @property
     def ring_bytes(self) -> int:
-        return 2 * ring_size(self.tile)
+        return Stages.of(self.tile).end
 
     def __str__(self) -> str:
         return f"gemm/wgmma/{self.rows}x{self.columns}x{self.stages}"

@@ -36,7 +36,6 @@ from ...skeletons.contraction.pipeline_geometry import HalfLayout
 from ...skeletons.contraction.pipeline_kernels import (
     SQUARE,
     Taps,
-    Turn,
     corner_of,
     first_column,
     first_row,
@@ -45,6 +44,7 @@ from ...skeletons.contraction.pipeline_kernels import (
     pipeline,
     window_producer,
 )
+from ...skeletons.contraction.ring_kernels import Turn
 from ...skeletons.epilogue.geometry import Epilogue
 from ...skeletons.epilogue.kernels import Factors, hook
 from ...skeletons.sweep.geometry import ceil_div
@@ -97,8 +97,8 @@ def convolve(
             for panel in unroll(panels):
                 load_pixels(e.outgoing + panel * SQUARE, e.arrived, e.residual, at, e.column + panel * PANEL, (0, 0))
 
-    ring = pipeline(dtype, tile, False, filters_transposed, fetch_residual)
-    produce = window_producer(ring, tile, filters_transposed)
+    product = pipeline(dtype, tile, False, filters_transposed, fetch_residual)
+    produce = window_producer(product.ring, tile, filters_transposed)
 
     @cuda.jit(device=True)
     def place(outgoing: Pointer, thread: int, block: int) -> Pointer:
@@ -168,7 +168,7 @@ def convolve(
             for other in unroll(groups):
                 init_barrier(arrived + other, 1)
             prefetch_map(y.layout)
-        ring.open()
+        product.open()
         if group == groups:
             if thread == 0:
                 produce(x, weight, taps, g, tiles, across)
@@ -186,7 +186,7 @@ def convolve(
                 factors[k] = join(scale, bias)
             held = tally.fetch(t, down, column)
             errand = _Errand(residual, has_residual, g, outgoing, arrived, pixel, column)
-            turn = ring.drain(totals, turn, g.size[0] * g.size[1] * g.panels, errand)
+            turn = product.drain(totals, turn, g.size[0] * g.size[1] * g.panels, errand)
             for block in unroll(blocks):
                 totals[block] = mended(totals[block], definition, (column + block * BLOCK, pixel), True)
 
@@ -225,7 +225,7 @@ def correlate(dtype: str, tile: Tile) -> Callable[..., None]:
     """
     groups, panels, blocks = tile.rows // PANEL, tile.columns // PANEL, tile.columns // BLOCK
     Totals, Features = registers(ACCUMULATOR, blocks), registers(int32, panels, 3)
-    ring = pipeline(dtype, tile, True, True, no_errand)
+    product = pipeline(dtype, tile, True, True, no_errand)
 
     @cuda.jit(device=True)
     def produce(dy: Pixels, x: Pixels, g: Sliding, row: int, first: int, start: int, end: int) -> None:
@@ -237,13 +237,13 @@ def correlate(dtype: str, tile: Tile) -> Callable[..., None]:
             features[panel, 1], features[panel, 2] = tap // g.size[1] * g.dilation[0], tap % g.size[1] * g.dilation[1]
         for pixel in range(start, end, PANEL):
             output, window = corner_of(dy, g, pixel), corner_of(x, g, pixel)
-            stage, full = ring.claim(turn)
+            stage, full = product.ring.claim(turn)
             for group in unroll(groups):
                 load_pixels(stage + group * SQUARE, full, dy, output, row + group * PANEL, (0, 0))
             for panel in unroll(panels):
                 offsets = features[panel, 1], features[panel, 2]
                 load_pixels(stage + (groups + panel) * SQUARE, full, x, window, features[panel, 0], offsets)
-            turn = ring.advance(turn)
+            turn = product.ring.advance(turn)
 
     @cuda.jit
     def kernel(dy: Pixels, x: Pixels, parts: Pointer, g: Sliding, c: Correlation) -> None:
@@ -252,14 +252,14 @@ def correlate(dtype: str, tile: Tile) -> Callable[..., None]:
         part, row = divmod(rest, c.down)
         start = part * c.span
         end = start + min(c.span, c.pixels - start)
-        ring.open()
+        product.open()
         if cuda.threadIdx.x >= groups * WARPGROUP:
             if cuda.threadIdx.x == groups * WARPGROUP:
                 produce(dy, x, g, row * tile.rows, column * panels, start, end)
             return
 
         totals = zeros(Totals)
-        ring.drain(totals, Turn(0, 0), (end - start + PANEL - 1) // PANEL, None)
+        product.drain(totals, Turn(0, 0), (end - start + PANEL - 1) // PANEL, None)
         top = row * tile.rows + first_row(cuda.threadIdx.x)
         for panel in unroll(panels):
             feature = column * panels + panel

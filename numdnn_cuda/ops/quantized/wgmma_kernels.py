@@ -18,13 +18,13 @@ from ...skeletons.contraction.geometry import Outputs, Pixels, Sliding, Tile
 from ...skeletons.contraction.pipeline_geometry import ByteLayout
 from ...skeletons.contraction.pipeline_kernels import (
     Taps,
-    Turn,
     first_column,
     first_row,
     no_errand,
     pipeline,
     window_producer,
 )
+from ...skeletons.contraction.ring_kernels import Turn
 from ...skeletons.epilogue.quantized_geometry import Requantization, Scaling
 from ...skeletons.epilogue.quantized_kernels import Terms, requantizer, terms_reader
 from ...skeletons.sweep.geometry import ceil_div
@@ -46,8 +46,8 @@ def convolve(dtype: str, tile: Tile, depth: int, ending: Requantization) -> Call
     layout, runs, is_float = ByteLayout.of(tile, depth), columns // _RUN, ending.dtype == "float32"
     Totals = registers(vector("int32", 8), columns // BLOCK)
     Words, Reals = registers(vector("int32"), rounds), registers(vector("float32"), rounds)
-    ring = pipeline(dtype, tile, False, False, no_errand, depth)
-    produce, read, requantize = window_producer(ring, tile, False, depth), terms_reader(1), requantizer(ending)
+    product = pipeline(dtype, tile, False, False, no_errand, depth)
+    produce, read, requantize = window_producer(product.ring, tile, False, depth), terms_reader(1), requantizer(ending)
 
     @cuda.jit(device=True)
     def terms_at(table: Pointer, column: int) -> Terms:
@@ -85,7 +85,7 @@ def convolve(dtype: str, tile: Tile, depth: int, ending: Requantization) -> Call
         group, thread = cuda.threadIdx.x // WARPGROUP, cuda.threadIdx.x % WARPGROUP
         mine = cuda.shared.array(0, dtype) + layout.ring + group * layout.part
         table, staging = recast("int32", mine), mine + layout.table
-        ring.open()
+        product.open()
         if group == groups:
             if thread == 0:
                 produce(x, weight, taps, g, tiles, across)
@@ -97,7 +97,7 @@ def convolve(dtype: str, tile: Tile, depth: int, ending: Requantization) -> Call
             corner, totals = (down * tile.rows + group * PANEL, aside * columns), zeros(Totals)
             for k in unroll(rounds):
                 corrections[k], gains[k], biases[k] = read(s, min(corner[1] + k * WARPGROUP + thread, y.filters - 1))
-            turn = ring.drain(totals, turn, g.size[0] * g.size[1] * g.panels, None)
+            turn = product.drain(totals, turn, g.size[0] * g.size[1] * g.panels, None)
 
             for k in unroll(rounds):
                 if k * WARPGROUP + thread < columns:

@@ -5,16 +5,36 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from ...tensor_map import PANEL
-from .geometry import Tile
+from .geometry import STAGE_BYTES, Tile
 
-_BARRIER_ROOM = 512  # Elements after the stages.
+_BARRIER_ROOM, _PANEL_ALIGNMENT = 512, 1024  # Bytes.
 _STAGING_PADDING = 16  # Bytes after each row of 8-bit results, against bank conflicts.
 _TERMS = 3  # Words for each column of 8-bit results: its correction, gain and bias.
 
 
-def ring_size(tile: Tile, depth: int = PANEL) -> int:
-    """Elements in the stages and their barriers, which come first."""
-    return tile.stages * depth * (tile.rows + tile.columns) + _BARRIER_ROOM
+class Stages(NamedTuple):
+    """Where a ring lies, in bytes: its stages, and then two barriers for each."""
+
+    start: int
+    number: int
+    each: int
+
+    @classmethod
+    def of(cls, tile: Tile, depth_bytes: int = STAGE_BYTES, start: int = 0) -> Stages:
+        """For both operands of a product."""
+        return cls(start, tile.stages, depth_bytes * (tile.rows + tile.columns))
+
+    @property
+    def barriers(self) -> int:
+        return self.start + self.number * self.each
+
+    @property
+    def end(self) -> int:
+        return self.barriers + _BARRIER_ROOM
+
+    @property
+    def next_panel(self) -> int:
+        return self.barriers + _PANEL_ALIGNMENT
 
 
 class HalfLayout(NamedTuple):
@@ -27,7 +47,7 @@ class HalfLayout(NamedTuple):
 
     @classmethod
     def of(cls, tile: Tile) -> HalfLayout:
-        groups, outgoing = tile.rows // PANEL, ring_size(tile)
+        groups, outgoing = tile.rows // PANEL, Stages.of(tile).next_panel // 2
         factors = outgoing + tile.rows * tile.columns
         arrived = factors + 4 * groups * tile.columns
         return cls(outgoing, factors, arrived, 2 * arrived + 8 * groups)
@@ -44,6 +64,6 @@ class ByteLayout(NamedTuple):
 
     @classmethod
     def of(cls, tile: Tile, depth: int) -> ByteLayout:
-        ring, table, pitch = ring_size(tile, depth), 4 * _TERMS * tile.columns, tile.columns + _STAGING_PADDING
+        ring, table, pitch = Stages.of(tile, depth).end, 4 * _TERMS * tile.columns, tile.columns + _STAGING_PADDING
         part = table + PANEL * pitch
         return cls(ring, part, table, pitch, ring + tile.rows // PANEL * part)

@@ -1,7 +1,6 @@
-"""The ring of stages between Hopper's copy engine and its tensor cores.
+"""A matrix product on Hopper's ring.
 
-One thread, in the last warp, fills stages; a warpgroup for each 64 rows of the tile drains them.
-Each stage has a barrier that says it is full, and one that says it is empty again.
+One thread, in the last warp, fills stages with both operands; a warpgroup for each 64 rows of the tile drains them.
 """
 
 from __future__ import annotations
@@ -14,38 +13,31 @@ from numba import cuda
 from numdnn.backend import ITEMSIZES
 
 from ...arguments import Divisor
-from ...language import WARP, Pointer, Registers, recast, unroll
+from ...language import WARP, Pointer, Registers, unroll
 from ...language.hopper import (
     WARPGROUP,
-    arrive,
-    expect,
-    finish_multiplying,
-    init_barrier,
+    Panels,
+    await_products,
+    await_total,
     load_rows,
     load_tap,
     load_windows,
     multiplier,
-    publish,
-    wait,
 )
 from ...tensor_map import PANEL
 from .fragments import BLOCK
 from .geometry import Pixels, Sliding, Tile
+from .pipeline_geometry import Stages
+from .ring_kernels import Ring, Turn, open_rings, ring_of
 
 SQUARE = PANEL * PANEL  # Elements in a panel of 64 rows.
 
 Taps = tuple[int, int, int]  # Tap (r, s) is number `taps[0] + r * taps[1] + s * taps[2]` in the weight's map.
 
 
-class Turn(NamedTuple):
-    stage: int
-    parity: int
-
-
 class Pipeline(NamedTuple):
     open: Callable[[], None]
-    claim: Callable[[Turn], tuple[Pointer, Pointer]]
-    advance: Callable[[Turn], Turn]
+    ring: Ring
     drain: Callable[..., Turn]
 
 
@@ -66,57 +58,36 @@ def pipeline(
 
     `meanwhile(errand)` runs in each warpgroup's first thread, once a tile's first product has started.
     """
-    stage_size, groups = depth * (tile.rows + tile.columns), tile.rows // PANEL
-    stage_bytes, panel_size = stage_size * ITEMSIZES[dtype], PANEL * depth
-    multiply = multiplier(left_transposed, right_transposed, depth * ITEMSIZES[dtype])
-
-    @cuda.jit(device=True)
-    def full(stage: int) -> Pointer:
-        return recast("int64", cuda.shared.array(0, dtype) + tile.stages * stage_size) + stage
-
-    @cuda.jit(device=True)
-    def empty(stage: int) -> Pointer:
-        return full(tile.stages + stage)
+    groups, panel_size, row_bytes = tile.rows // PANEL, PANEL * depth, depth * ITEMSIZES[dtype]
+    ring = ring_of(dtype, Stages.of(tile, row_bytes), groups)
+    left, right = (Panels(transposed, PANEL, row_bytes) for transposed in (left_transposed, right_transposed))
+    multiply = multiplier(left, right, row_bytes)
 
     @cuda.jit(device=True)
     def open_() -> None:
         if cuda.threadIdx.x == 0:
-            for stage in unroll(tile.stages):
-                init_barrier(full(stage), 1)
-                init_barrier(empty(stage), groups)
-        publish()
-        cuda.syncthreads()
-
-    @cuda.jit(device=True)
-    def advance(turn: Turn) -> Turn:
-        return Turn(turn.stage + 1, turn.parity) if turn.stage + 1 < tile.stages else Turn(0, turn.parity ^ 1)
-
-    @cuda.jit(device=True)
-    def claim(turn: Turn) -> tuple[Pointer, Pointer]:
-        """Wait for a stage to be free. Returns its panels, and the barrier that its copies report to."""
-        wait(empty(turn.stage), turn.parity ^ 1)
-        expect(full(turn.stage), stage_bytes)
-        return cuda.shared.array(0, dtype) + turn.stage * stage_size, full(turn.stage)
+            ring.prepare()
+        open_rings()
 
     @cuda.jit(device=True)
     def drain(totals: Registers, turn: Turn, steps: int, errand: object) -> Turn:
         """Multiply the next `steps` stages into `totals`."""
         group, leads, previous = cuda.threadIdx.x // WARPGROUP, cuda.threadIdx.x % WARPGROUP == 0, 0
         for step in range(steps):
-            panels = cuda.shared.array(0, dtype) + turn.stage * stage_size
-            wait(full(turn.stage), turn.parity)
+            panels = ring.take(turn)
             multiply(totals, panels + group * panel_size, panels + groups * panel_size)
+            await_products(1)
             if leads and step > 0:
-                arrive(empty(previous))
+                ring.release(previous)
             if leads and step == 0:
                 meanwhile(errand)
-            previous, turn = turn.stage, advance(turn)
-        finish_multiplying(totals)
+            previous, turn = turn.stage, ring.advance(turn)
+        await_total(totals, 0)
         if leads:
-            arrive(empty(previous))
+            ring.release(previous)
         return turn
 
-    return Pipeline(open_, claim, advance, drain)
+    return Pipeline(open_, ring, drain)
 
 
 @cuda.jit(device=True)
@@ -156,7 +127,7 @@ def load_pixels(panel: Pointer, full: Pointer, pixels: Pixels, at: Corner, chann
         load_windows(panel, pixels.layout, full, (channel, at.w, at.h, at.image), tap)
 
 
-def window_producer(ring: Pipeline, tile: Tile, filters_transposed: bool, depth: int = PANEL) -> Callable[..., None]:
+def window_producer(ring: Ring, tile: Tile, filters_transposed: bool, depth: int = PANEL) -> Callable[..., None]:
     """Makes the loop of the thread that fills the stages of a convolution, for all its block's tiles."""
     groups, panels = tile.rows // PANEL, tile.columns // PANEL
 
