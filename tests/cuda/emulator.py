@@ -2,6 +2,7 @@
 
 import ctypes
 import functools
+import itertools
 import struct
 from types import SimpleNamespace
 
@@ -19,19 +20,22 @@ from numdnn_cuda.compiler.frontend import Frontend
 from numdnn_cuda.compiler.types import I64
 from numdnn_cuda.gpu import Gpu
 from numdnn_cuda.target import Target
+from numdnn_cuda.tensor_map import TensorMap
 
-from .twins import CONTEXT_BYTES, SLOTS, STATE, HostEmitter
+from .copy_engine import EncodedMap
+from .hopper import SHARED_WINDOW, Block, HopperEmitter
+from .twins import CONTEXT_BYTES, MAX_THREADS, SLOTS, STATE, HostEmitter
 
-MAX_THREADS, STACK_BYTES, GUARD_BYTES = 1024, 1 << 16, 4096
+STACK_BYTES, GUARD_BYTES = 1 << 16, 4096
 FORMATS = {bool: "i4x", int: "i4x", Long: "q", Single: "f4x", float: "d"}
 
 libc = ctypes.CDLL(None)
 state = (ctypes.c_int64 * len(STATE))()
 
 
-def aligned(nbytes):
-    memory = np.full(nbytes + 1024, 0xFF, np.uint8)  # NaN in every float type.
-    return memory[-memory.ctypes.data % 1024 :][:nbytes]
+def aligned(nbytes, alignment=1024):
+    memory = np.full(nbytes + alignment, 0xFF, np.uint8)  # NaN in every float type.
+    return memory[-memory.ctypes.data % alignment :][:nbytes]
 
 
 @functools.cache
@@ -41,15 +45,16 @@ def fibers():
 
 
 @functools.cache
-def frontend(dialect, level):
-    return Frontend(dialect, lambda builder: HostEmitter(builder, level, ctypes.addressof(state)))
+def frontend(dialect, level, emitter):
+    return Frontend(dialect, lambda builder: emitter(builder, level, ctypes.addressof(state)))
 
 
 @functools.cache
 def compiled(kernel, signature, level):
     """An engine whose function `thread` runs one thread of every block in turn."""
     with global_compiler_lock:
-        module, front = ir.Module(), frontend(dialect_of(signature), level)
+        emitter = HopperEmitter if "map" in leaves(signature) else HostEmitter
+        module, front = ir.Module(), frontend(dialect_of(signature), level, emitter)
         kinds = [parameter_type(leaf) for leaf in leaves(signature)]
         body = ir.Function(module, ir.FunctionType(ir.VoidType(), kinds), "body")
         call_kernel(front, ir.IRBuilder(body.append_basic_block()), kernel.function(), signature, body.args)
@@ -77,8 +82,8 @@ def compiled(kernel, signature, level):
         return engine
 
 
-def run_grid(function, kernel, blocks, parameters):
-    memory, shared = fibers(), aligned(kernel.shared_bytes + GUARD_BYTES)
+def run_grid(function, kernel, blocks, parameters, maps):
+    memory, shared = fibers(), aligned(kernel.shared_bytes + GUARD_BYTES, SHARED_WINDOW if maps else 1024)
     contexts = memory.contexts.ctypes.data
     main = contexts + MAX_THREADS * CONTEXT_BYTES
     for thread in range(kernel.threads):
@@ -90,7 +95,19 @@ def run_grid(function, kernel, blocks, parameters):
     block = ctypes.create_string_buffer(parameters)
     places = contexts, shared.ctypes.data, memory.exchange.ctypes.data, ctypes.addressof(block)
     state[:] = (0, 0, blocks, kernel.threads, kernel.shared_bytes, *places, *axes_of(blocks), *axes_of(kernel.threads))
-    libc.swapcontext(ctypes.c_void_p(main), ctypes.c_void_p(contexts))
+
+    def resume(thread):
+        state[0] = thread
+        libc.swapcontext(ctypes.c_void_p(main), ctypes.c_void_p(contexts + thread * CONTEXT_BYTES))
+        return state[0]
+
+    if maps:
+        threads = list(range(0, kernel.threads, 32))
+        for number in range(blocks):
+            shared[: kernel.shared_bytes] = 0xFF
+            Block(kernel, shared, maps, resume, threads).run(backwards=number % 2)
+    else:
+        resume(0)
     assert (shared[kernel.shared_bytes :] == 0xFF).all(), f"{kernel} wrote past its shared memory"
 
 
@@ -105,9 +122,13 @@ class EmulatedGpu(Gpu):
         function = compiled(kernel, signature, self.target.level).get_function_address("thread")
 
         def launch(stream, *addresses):
-            pending, tables = iter(addresses), []
+            layouts = [argument for argument in arguments if isinstance(argument, TensorMap)]
+            maps = list(map(EncodedMap, layouts, addresses[len(addresses) - len(layouts) :]))
+            pending, numbers, tables = iter(addresses), itertools.count(), []
 
             def value_of(argument):
+                if isinstance(argument, TensorMap):
+                    return Long(next(numbers))
                 if isinstance(argument, Table):
                     tables.append(np.array([value_of(item) for item in argument.items], np.int64))
                     return Long(tables[-1].ctypes.data)
@@ -120,7 +141,8 @@ class EmulatedGpu(Gpu):
                 )
 
             values = list(map(value_of, arguments))
-            run_grid(function, kernel, blocks, struct.pack("=" + "".join(FORMATS[type(v)] for v in values), *values))
+            parameters = struct.pack("=" + "".join(FORMATS[type(v)] for v in values), *values)
+            run_grid(function, kernel, blocks, parameters, maps)
 
         return launch
 

@@ -14,6 +14,7 @@ from numdnn_cuda.compiler.emitter import Emitter
 from numdnn_cuda.compiler.types import F32, I8, I16, I32, I64, SHARED
 from numdnn_cuda.language.integers import dot_portably
 
+MAX_THREADS = 1024  # The context after theirs is Python's.
 CONTEXT_BYTES = 8192  # Room for a ucontext_t.
 SLOTS = 8  # What one thread can offer its warp at a time.
 STATE = ("tid", "ctaid", "blocks", "threads", "shared_bytes", "contexts", "shared", "exchange", "parameters")
@@ -51,15 +52,17 @@ class HostEmitter(Emitter):
     def shared_memory(self):
         return self.inttoptr(self.load(self.field("shared")), I8.as_pointer(SHARED))
 
+    def context_of(self, thread):
+        return self.add(self.load(self.field("contexts")), self.mul(thread, I64(CONTEXT_BYTES)))
+
     def hand_over(self, within_warp=False):
-        me, contexts = self.load(self.field("tid")), self.load(self.field("contexts"))
+        me = self.load(self.field("tid"))
         following = self.add(me, I64(1))
         if within_warp:
             following = self.or_(self.and_(me, I64(-32)), self.and_(following, I64(31)))
         following = self.urem(following, self.load(self.field("threads")))
         self.store(following, self.field("tid"))
-        places = (self.add(contexts, self.mul(thread, I64(CONTEXT_BYTES))) for thread in (me, following))
-        self.intrinsic("swapcontext", I32, *places)
+        self.intrinsic("swapcontext", I32, self.context_of(me), self.context_of(following))
 
     def exchange(self, values, read):
         """Offer values to the warp, and return `read(lane, peek)`. `peek(lane, slot, type)` is what one offered."""
