@@ -11,7 +11,8 @@ from numdnn._arrays.array import wrap
 from numdnn._runtime import registry
 from numdnn._runtime.choosing import Task, make_plan, proposals
 from numdnn._runtime.options import Options
-from numdnn.backend import Candidate, Problem, Tensor
+from numdnn.backend import Candidate, Planner, Problem, Tensor
+from numdnn.backend.problems.elementwise import Transform
 from numdnn.backend.tensor import dense_strides
 from numdnn.testing._calls import calls_of
 
@@ -83,3 +84,15 @@ def test_what_would_wrap_is_refused_by_every_candidate(what, machine):
     for name in names:
         with pytest.raises(numdnn.UnsupportedError, match="32-bit"):
             launch(problem, name, device)
+
+
+def test_no_candidate_includes_its_own_problem(machine):
+    """Tuning one that did would never end."""
+    device, included = machine(90) and registry.device_named("cuda:0"), []
+    large = Transform(x=Tensor((512, 256), (256, 1), "int32"), y=Tensor((512, 256), (1, 512), "int32"))
+    for problem in (large, *problems_of_the_table()):
+        for offer in proposals(problem, device, "cuda"):
+            if isinstance(offer, Candidate):
+                offer.build(Planner(device, None, lambda inner, _: included.append(str(inner))))
+        assert str(problem) not in included
+        included.clear()

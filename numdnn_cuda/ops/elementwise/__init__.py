@@ -25,9 +25,9 @@ def propose(problem: Problem, gpu: Gpu) -> Proposals:
         yield Candidate("reduce/teams", partial(plan_reduce, problem, work))
     elif isinstance(problem, MapEach):
         yield Candidate("map/each", partial(plan_each, problem))
+    elif (copy := _as_transform(problem)) and (views := turned(copy.y, copy.x)):
+        yield Candidate(f"transpose/{TILE}x{TILE}", partial(plan_transpose, copy, *views))
     else:
-        if (copy := _as_transform(problem)) and (views := turned(copy.y, copy.x)):
-            yield Candidate(f"transpose/{TILE}x{TILE}", partial(plan_transpose, copy, *views))
         yield Candidate("map/strided", partial(plan_map, work))
 
 
