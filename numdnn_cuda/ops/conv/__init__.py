@@ -77,6 +77,9 @@ def _direct(problem: Conv | ConvBackwardWeight, gpu: Gpu) -> Proposals:
         yield from gemm.propose_portable(problem, gpu)
         return
     yield from fold.propose(problem, gpu, _on_tensor_cores)
+    if isinstance(problem, ConvBackwardWeight) and roles.is_pointwise and filters < FEW_CHANNELS <= channels:
+        swapped = replace(problem, x=problem.dy, dy=problem.x, dweight=problem.dweight.permute(0, 2, 1, 3, 4, 5))
+        yield from fold.propose(swapped, gpu, _on_tensor_cores)  # A head's few filters fold as an image's channels do.
     yield from _on_tensor_cores(problem, gpu)
     yield from gemm.propose_portable(problem, gpu)
     if roles.weight.size == roles.window.taps:
