@@ -4,19 +4,20 @@ from __future__ import annotations
 
 import itertools
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from .._ops.elementwise.problems import Map, MapEach, Reduce, Transform
 from ..backend import FLOATS, Expr, Problem, Tensor, Tensors, accumulator_dtype
 from ..backend.expr import INDEX, cast, operand, together
 from ..backend.tensor import dense_strides
-from .draft import Draft, Node
+from .draft import Draft, Node, Place
 from .views import coincide, innermost, is_broadcast, is_own, is_packed, reindexed, translated
 
 _MOST_INPUTS, _MOST_RESULTS, _MOST_TERMS = 12, 4, 96  # Of a fused Map. More would run out of registers.
 _CHEAP_TERMS = 12  # So many cost less than storing their result and loading it again.
 _SMALL = 1 << 16  # Elements, below which a launch costs more than any order of access.
+_MOST_EARLY = 8 << 20  # Bytes that one launch makes before their time. So many hide its cost, and stay in a cache.
 
 
 def as_map(problem: Problem) -> Any:
@@ -142,17 +143,34 @@ def batch_maps(draft: Draft) -> None:
         is_early, is_late = (not any(map(is_own, side)) for side in (problem.inputs, problem.results))
         if is_flat and (is_late or (is_early and problem.inputs)) and INDEX not in problem.expr.terms():
             groups[node.stage, is_late, problem.expr, node.options, *(t.dtype for t in tensors)].append(node)
-    for (_, is_late, expr, options, *_), nodes in groups.items():
-        place = nodes[-is_late].place
-        if len(members := [node for node in nodes if draft.can_move(node, place, (node,)) or node.place == place]) > 1:
-            maps = [as_map(node.problem) for node in members]
-            inputs, results = (
-                [t.view((t.size,), (1,)) for m in maps for t in getattr(m, side)] for side in ("inputs", "results")
-            )
-            if draft.allows(batch := MapEach(inputs=Tensors(inputs), results=Tensors(results), expr=expr), options):
-                for node in members:
-                    draft.remove(node)
-                draft.add(batch, options, place)
+    for (_, is_late, expr, *_), nodes in groups.items():
+        for run in [nodes] if is_late else _runs(draft, nodes):
+            _batch(draft, run, run[-is_late].place, expr)
+
+
+def _runs(draft: Draft, nodes: Sequence[Node]) -> Iterator[list[Node]]:
+    """A result that a later stage reads is kept anyway, so only the others count."""
+    run, held = list[Node](), 0
+    for node in nodes:
+        own = sum(t.nbytes for t in node.writes if all(user.stage == node.stage for user in draft.users(t.buffer)))
+        if run and own and held + own > _MOST_EARLY:
+            yield run
+            run, held = [], 0
+        run.append(node)
+        held += own
+    yield run
+
+
+def _batch(draft: Draft, nodes: Sequence[Node], place: Place, expr: Expr) -> None:
+    if len(members := [node for node in nodes if draft.can_move(node, place, (node,)) or node.place == place]) > 1:
+        maps, options = [as_map(node.problem) for node in members], members[0].options
+        inputs, results = (
+            [t.view((t.size,), (1,)) for m in maps for t in getattr(m, side)] for side in ("inputs", "results")
+        )
+        if draft.allows(batch := MapEach(inputs=Tensors(inputs), results=Tensors(results), expr=expr), options):
+            for node in members:
+                draft.remove(node)
+            draft.add(batch, options, place)
 
 
 def restore_copies(draft: Draft) -> None:

@@ -7,14 +7,15 @@ from dataclasses import replace
 from typing import Any
 
 from .._ops.conv.problems import NORM_FIELDS, Conv, ConvBackwardInput
-from .._ops.elementwise.problems import Map
+from .._ops.elementwise.problems import Map, Reduce
 from .._ops.norm.problems import BatchNorm, BatchNormBackward, Moments
 from ..backend import IDENTITY, Tensor, Tensors
-from ..backend.expr import apply, operand, together
+from ..backend.expr import activated, apply, operand, together
 from ..backend.planner import scratch
 from .draft import Draft, Node
 from .fusions import Fusion
-from .views import coincide, innermost
+from .maps import assembled
+from .views import coincide, innermost, is_own, translated
 
 
 def into_scales(draft: Draft, first: Node, then: Node, tensor: Tensor) -> Any:
@@ -71,6 +72,33 @@ def sums_into_gradient(draft: Draft, first: Node, then: Node, tensor: Tensor) ->
 
 # These come once the tensors have their last places.
 LATE_FUSIONS = [Fusion(ConvBackwardInput, BatchNormBackward, sums_into_gradient)]
+
+
+def recompute_result(draft: Draft, first: Node, then: Node, tensor: Tensor) -> Any:
+    """A norm's result is not kept for a later stage's sum alone, as a squeeze's gradient is. That reads `x` instead."""
+    norm, total = first.problem, then.problem
+    readers = [node for node in draft.users(norm.y.buffer) if node.stage > first.stage]
+    is_kept = any(node.place > then.place for node in draft.users(norm.x.buffer))
+    if readers != [then] or not is_kept or not is_own(norm.y) or norm.residual:
+        return None
+    if any(term.type == "bool" for term in total.expr.terms()):  # A comparison would miss the rounding.
+        return None
+    vectors = [t for t in (norm.mean, norm.rstd, norm.weight, norm.bias) if t]
+    is_left = all(draft.can_reread(t, first, then, left=True) for t in vectors)
+    if not (is_left and draft.can_reread(norm.x, first, then)):
+        return None
+    sources = norm.x, *(t.reshape(t.size, 1, 1, 1).broadcast(norm.x.shape) for t in vectors)
+    views: Any = [translated(tensor, norm.y, t) for t in sources]
+    if None in views:
+        return None
+    x, mean, rstd, *rest = (operand(place, t.dtype) for place, t in enumerate(sources, len(total.inputs)))
+    weight, bias = (rest.pop(0) if t else absent for t, absent in ((norm.weight, 1), (norm.bias, 0)))
+    y = activated(norm.activation, (x - mean) * (rstd * weight) + bias)
+    terms = total.expr.given({k: y for k, t in enumerate(total.inputs) if coincide(t, tensor)}).results
+    return draft.fuse([then], assembled(total, [*total.inputs, *views], list(zip(total.results, terms, strict=True))))
+
+
+SUM_FUSIONS = [Fusion(BatchNorm, Reduce, recompute_result)]  # This comes once the sums have taken in their Maps.
 
 
 def share_moments(draft: Draft) -> None:

@@ -13,7 +13,7 @@ from .fusions import CHAIN_FUSIONS, FUSIONS, apply_fusions
 from .graph import Graph
 from .layouts import choose_layouts
 from .maps import assembled, batch_maps, fuse_maps, restore_copies, results_of
-from .norms import LATE_FUSIONS, NORM_FUSIONS, share_moments
+from .norms import LATE_FUSIONS, NORM_FUSIONS, SUM_FUSIONS, share_moments
 from .shortcuts import SHORTCUTS
 from .views import is_own
 
@@ -64,7 +64,7 @@ PASSES: list[Callable[[Draft], None]] = [
     partial(apply_fusions, table=LATE_FUSIONS),
     fuse_maps,
     prune,
-    partial(apply_fusions, table=CHAIN_FUSIONS),
+    partial(apply_fusions, table=CHAIN_FUSIONS + SUM_FUSIONS),
     batch_maps,
     restore_copies,
 ]

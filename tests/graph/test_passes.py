@@ -181,6 +181,18 @@ def test_weights_are_cast_in_one_launch(planned, normal):
     assert ops(planned(network, normal(1, 4, 5, dtype="float64"))) == "map_each conv conv conv"
 
 
+def test_casts_come_only_so_long_before_their_time(planned, normal, monkeypatch):
+    monkeypatch.setattr("numdnn._graph.maps._MOST_EARLY", 2 * 4 * 4 * 8)
+    weights = [normal(4, 4, 1) / 4 for _ in range(4)]
+
+    def network(x):
+        for weight in weights:
+            x = numdnn.conv(x, numdnn.transform(weight, dtype="float64"))
+        return (x,)
+
+    assert ops(planned(network, normal(1, 4, 5, dtype="float64"))) == "map_each conv conv map_each conv conv"
+
+
 def test_a_write_through_another_closed_over_view_is_seen(normal):
     memory = np.ones(8, "float32")
     whole, part = memory[:], memory[:4]

@@ -87,6 +87,16 @@ def test_autocast_is_as_accurate_as_pytorchs(reference):
     assert_as_good_as_stock(stock, compiled(copy.deepcopy(stock)), torch.randn(8, 3, 16, 16), torch.bfloat16)
 
 
+def test_a_gated_norms_result_is_not_kept(reference):
+    """Each norm's input is, and the first one's result, for the convolution after it."""
+    x, saved = random(2, 3, 16, 16), []
+    model = assert_as_eager(Excited().double(), x)
+    with torch.autograd.graph.saved_tensors_hooks(lambda tensor: saved.append(tensor) or tensor, lambda tensor: tensor):
+        model(x.requires_grad_())
+    large, small = 2 * 8 * 16 * 16 * 8, 2 * 8 * 8 * 8 * 8
+    assert sum(block.nbytes for block in saved if block.dtype == torch.uint8) < 2 * large + 2 * small
+
+
 def test_the_devices_own_kernels(each_device, without_tf32):
     stock, x = Network().to(each_device), torch.randn(4, 3, 12, 12, device=each_device)
     assert_as_eager(stock, x, tolerance=1e-4)
