@@ -62,6 +62,8 @@ def max_pool_backward(dy: Any, saved: Any, needs: Any = None, *, out: Any = None
 from numdnn._ops.arithmetic.functions import multiply as multiply
 def multiply_backward(dy: Any, saved: Any, needs: Any = None, *, out: Any = None, accumulate: bool = False) -> Any: ...
 from numdnn._runtime.options import options as options
+from numdnn._ops.pad.functions import pad as pad
+def pad_backward(dy: Any, saved: Any, needs: Any = None, *, out: Any = None, accumulate: bool = False) -> Any: ...
 from numdnn._ops.quantized.functions import quantize as quantize
 from numdnn._ops.quantized.functions import quantized_conv as quantized_conv
 from numdnn._ops.quantized.functions import quantized_linear as quantized_linear

@@ -25,12 +25,18 @@ def integer(name: str, value: Any, least: int = 1, most: int = MAX_INTEGER) -> i
     return number
 
 
-def real(name: str, value: Any, least: float = -_LARGEST) -> float:
+def real(name: str, value: Any, least: float = -_LARGEST, most: float = _LARGEST) -> float:
     if not isinstance(value, numbers.Real):
         raise ArgumentTypeError(f"{name}={value!r} must be a number")
-    if not least <= (value if isinstance(value, int) else float(value)) <= _LARGEST:  # Some integers are no float.
-        raise ArgumentError(f"{name}={value!r} must be finite, and from {least:.3g} to {_LARGEST:.3g}")
+    if not least <= (value if isinstance(value, int) else float(value)) <= most:  # Some integers are no float.
+        raise ArgumentError(f"{name}={value!r} must be finite, and from {least:.3g} to {most:.3g}")
     return float(value)
+
+
+def one_of(name: str, value: Any, choices: tuple[str, ...]) -> str:
+    if not isinstance(value, str) or value not in choices:
+        raise ArgumentError(f"{name}={value!r} must be one of {choices}")
+    return value
 
 
 def axis_index(axis: Any, ndim: int) -> int:

@@ -165,6 +165,8 @@ def _check_field(name: str, value: Any, written: bool, takes_function: bool) -> 
         require(not (written and overlaps_itself(value)), f"{name}={value} is written, and overlaps itself")
     elif isinstance(value, Activation) and value.function:
         require(takes_function, f"{name} cannot be a function")
+    elif name == "value":
+        require(not math.isnan(value), f"{name}={value} must be a number")
     elif isinstance(value, float | Activation):
         require(
             math.isfinite(value.parameter if isinstance(value, Activation) else value), f"{name}={value} must be finite"

@@ -19,7 +19,7 @@ M = TypeVar("M", bound=nn.Module)
 def convert(model: M) -> M:
     """Make the stock layers of `model` run on numdnn, in place, and return it.
 
-    Convolutions, linear layers, norms, pools, upsampling, softmaxes and recurrent layers move. Inside an
+    Convolutions, linear layers, norms, pools, padding, upsampling, softmaxes and recurrent layers move. Inside an
     `nn.Sequential`, a layer takes in the activation that follows it. The model does what it did before: a call that
     numdnn cannot serve runs PyTorch's own code. `explain` says who ran what.
     """

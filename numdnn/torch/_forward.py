@@ -11,7 +11,6 @@ from typing import Any
 
 from torch import nn
 from torch.compiler import is_dynamo_compiling
-from torch.nn import functional as F
 from torch.nn.modules import module as _hooks
 
 from ._context import oddity, stranger_among, watcher
@@ -123,7 +122,7 @@ def _layer(module: nn.Module, stock: Stock, args: Any, kwargs: Any) -> Any:
     result = step if isinstance(step, str) else attempt(step)
     if isinstance(result, str):
         note(module, "PyTorch", result)
-        return in_pytorch(getattr(F, stock.function), *arguments)
+        return in_pytorch(stock.theirs, *arguments)
     note(module, "numdnn")
     return result
 

@@ -46,6 +46,52 @@ def conv(
     return _convolve("conv", spatial, input, weight, bias, (stride, padding, per_axis(dilation, spatial)), groups)
 
 
+def conv_layer(spatial: int, input: Tensor, weight: Tensor, *others: Any) -> Step | str:
+    """The arguments of `conv`. If a padding mode follows them, the padding is as `pad` takes it."""
+    if len(others) == 5:
+        return conv(spatial, input, weight, *others)
+    bias, stride, sides, dilation, groups, mode = others
+    x = batched(input, spatial)
+    if not _pads_in_order(x, mode) and not is_channels_last(weight):
+        input = input.contiguous()
+    window = per_axis(stride, spatial), _pairs(sides), per_axis(dilation, spatial)
+    step = _convolve("conv", spatial, input, weight, bias, window, groups)
+    return step if isinstance(step, str) else step._replace(attributes=(*step.attributes, mode))
+
+
+def _pairs(sides: Sequence[int]) -> tuple[tuple[int, int], ...]:
+    """PyTorch lists them from the last axis backwards."""
+    return tuple([(integer(sides[at - 2]), integer(sides[at - 1])) for at in range(len(sides), 0, -2)])
+
+
+def _pads_in_order(x: Tensor, mode: str) -> bool:
+    """Whether PyTorch's padding keeps channels last."""
+    return mode == "constant" or (mode != "circular" and x.is_cpu)
+
+
+def pad(input: Tensor, pad: Sequence[int], mode: str = "constant", value: float | None = None) -> Step | str:
+    """Extend the last axes, of which there may be three."""
+    spatial, rank = len(pad) // 2, input.ndim
+    if len(pad) % 2 or not 1 <= spatial <= min(rank, 3):
+        return "numdnn pads one to three axes"
+    if mode != "constant" and rank - spatial not in (1, 2):
+        return f"mode={mode!r} needs one or two axes that are not padded"
+    widens = mode == "replicate" or (mode == "reflect" and spatial < 3)
+    x, padding = widened(input, "cpu") if widens else input, _pairs(pad)
+    after: Any = None
+    if rank - spatial >= 2 and rank <= 5:
+        padding = ((0, 0),) * (rank - spatial - 2) + padding
+        x = dense(x) if _pads_in_order(x, mode) else x.contiguous()
+    elif mode == "constant" and is_channels_last(x):
+        return "it pads the channels of a channels-last tensor"
+    else:
+        x, after = (
+            x.contiguous().view(1, -1, *x.shape[-spatial:]),
+            lambda y: y.view(*input.shape[:-spatial], *y.shape[2:]),
+        )
+    return step_of("pad", (x,), (padding, mode, 0.0 if value is None else value, 1), after)
+
+
 def conv_transpose(
     spatial: int,
     input: Tensor,

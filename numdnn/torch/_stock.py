@@ -27,6 +27,13 @@ class Stock(NamedTuple):
     arguments: Any = None  # ...whose arguments this gives for the module and its input, or else a reason to decline.
     translate: Any = None
 
+    def theirs(self, *arguments: Any) -> Any:
+        """PyTorch's result for what `arguments` gave."""
+        if self.arguments is _conv and len(arguments) == 8:
+            input, weight, bias, stride, sides, dilation, groups, mode = arguments
+            arguments = F.pad(input, sides, mode), weight, bias, stride, 0, dilation, groups
+        return getattr(F, self.function)(*arguments)
+
     def patch(self, module: nn.Module) -> str | None:
         """The name of a part of the layer's code that is not PyTorch's now."""
         for name, function in self.methods:
@@ -53,6 +60,7 @@ def genuine(owner: Any, name: str) -> Any:
 
 STOCK: dict[Any, Stock] = {}  # By `forward`, so that a subclass is covered exactly if it inherits that.
 CLASSES: set[type] = set()
+_PAD = genuine(F, "pad")
 
 
 def _add(kind: type, function: str, arguments: Any = None, translate: Any = None, methods: str = "") -> None:
@@ -66,9 +74,9 @@ def _add(kind: type, function: str, arguments: Any = None, translate: Any = None
 def _conv(m: Any, input: Tensor) -> Any:
     if m.padding_mode == "zeros":
         return input, m.weight, m.bias, m.stride, m.padding, m.dilation, m.groups
-    weight, bias = m.weight, m.bias
-    padded = F.pad(input, m._reversed_padding_repeated_twice, mode=m.padding_mode)
-    return padded, weight, bias, m.stride, (0,) * len(m.kernel_size), m.dilation, m.groups
+    if F.pad is not _PAD:
+        return "pad has been replaced"
+    return input, m.weight, m.bias, m.stride, m._reversed_padding_repeated_twice, m.dilation, m.groups, m.padding_mode
 
 
 def _conv_transpose(spatial: int, m: Any, input: Tensor, output_size: Any = None) -> Any:
@@ -76,6 +84,12 @@ def _conv_transpose(spatial: int, m: Any, input: Tensor, output_size: Any = None
         return "its padding is not a tuple of zeros' widths"
     extra = m._output_padding(input, output_size, m.stride, m.padding, m.kernel_size, spatial, m.dilation)
     return input, m.weight, m.bias, m.stride, m.padding, extra, m.groups, m.dilation
+
+
+def _padding(mode: str, m: Any, input: Tensor) -> Any:
+    if mode == "circular":
+        m._check_input_dim(input)
+    return input, m.padding, mode, m.value if mode == "constant" else None
 
 
 def _batch_norm(m: Any, input: Tensor) -> Any:
@@ -122,8 +136,12 @@ for _n in (1, 2, 3):
         ("AdaptiveMaxPool", "adaptive_max_pool", _reading("output_size return_indices"), ""),
         ("AdaptiveAvgPool", "adaptive_avg_pool", _reading("output_size"), ""),
     ):
-        _translate = partial(getattr(layers, _name), _n)
+        _translate = partial(getattr(layers, "conv_layer" if _name == "conv" else _name), _n)
         _add(getattr(nn, f"{_class}{_n}d"), f"{_name}{_n}d", _arguments, _translate, _methods)
+    for _class, _mode in ("Reflection", "reflect"), ("Replication", "replicate"), ("Circular", "circular"):
+        _add(getattr(nn, f"{_class}Pad{_n}d"), "pad", partial(_padding, _mode), layers.pad)
+    for _class in "Constant", "Zero":
+        _add(getattr(nn, f"{_class}Pad{_n}d"), "pad", partial(_padding, "constant"), layers.pad)
     _add(getattr(nn, f"BatchNorm{_n}d"), "batch_norm", _batch_norm, layers.batch_norm)
     _add(
         getattr(nn, f"InstanceNorm{_n}d"), "instance_norm", _instance_norm, layers.instance_norm, "_apply_instance_norm"

@@ -11,7 +11,6 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn import functional as F
 
 from .._runtime.options import current
 from ._autocast import cast_together, narrow_dtype
@@ -114,7 +113,7 @@ class _Run:
         if isinstance(result, str):
             note(module, "PyTorch", result)
             self.released()
-            result = in_pytorch(getattr(F, stock.function), *arguments)
+            result = in_pytorch(stock.theirs, *arguments)
         self.x = result
 
     def _count_later(self, counter: Tensor | None) -> None:

@@ -36,8 +36,15 @@ def _convolved(name: str, x: Tensor, weight: Tensor, bias: Any, channel_axis: in
 
 
 def _conv(x: Tensor, weight: Tensor, bias: Any, _: None, *attributes: Any) -> Tensor:
-    *geometry, channel_axis, activation = attributes
-    return activate(_convolved("conv", x, weight, bias, channel_axis, *geometry), activation)
+    stride, padding, dilation, groups, channel_axis, activation, *mode = attributes
+    if mode:
+        x, padding = _pad(x, padding, mode[0], 0.0, channel_axis), 0
+    return activate(_convolved("conv", x, weight, bias, channel_axis, stride, padding, dilation, groups), activation)
+
+
+def _pad(x: Tensor, padding: Any, mode: str, value: float, channel_axis: int) -> Tensor:
+    sides = [side for pair in reversed(padding) for side in pair]
+    return F.pad(x.movedim(channel_axis, 1), sides, mode, value).movedim(1, channel_axis)
 
 
 def _conv_transpose(x: Tensor, weight: Tensor, bias: Any, *attributes: Any) -> Tensor:
@@ -106,6 +113,7 @@ TWINS = {
     "group_norm": Twin(_group_norm),
     "layer_norm": Twin(lambda x, weight, bias, shape, eps, _: F.layer_norm(x, shape, weight, bias, eps)),
     "rms_norm": Twin(lambda x, weight, shape, eps, _: F.rms_norm(x, shape, weight, eps)),
+    "pad": Twin(_pad),
     "interpolate": Twin(_interpolate),
     "max_pool": Twin(lambda x, indices, _, *window: _spatial("max_pool", x)(x, *window, indices), saves_inputs=True),
     "adaptive_max_pool": Twin(lambda x, both, _, n: _spatial("adaptive_max_pool", x)(x, n, both), saves_inputs=True),

@@ -28,7 +28,7 @@ __all__ = [
     "adaptive_max_pool3d", "avg_pool1d", "avg_pool2d", "avg_pool3d", "batch_norm", "conv1d", "conv2d", "conv3d",
     "conv_transpose1d", "conv_transpose2d", "conv_transpose3d", "elu", "gelu", "group_norm", "hardsigmoid", "hardswish",
     "interpolate", "layer_norm", "leaky_relu", "linear", "log_softmax", "max_pool1d", "max_pool2d", "max_pool3d",
-    "mish", "relu", "relu6", "rms_norm", "sigmoid", "silu", "softmax", "softplus", "tanh",
+    "mish", "pad", "relu", "relu6", "rms_norm", "sigmoid", "silu", "softmax", "softplus", "tanh",
 ]  # fmt: skip
 
 
@@ -82,7 +82,7 @@ max_pool1d, max_pool2d, max_pool3d = _family("max_pool")
 avg_pool1d, avg_pool2d, avg_pool3d = _family("avg_pool")
 adaptive_max_pool1d, adaptive_max_pool2d, adaptive_max_pool3d = _family("adaptive_max_pool")
 adaptive_avg_pool1d, adaptive_avg_pool2d, adaptive_avg_pool3d = _family("adaptive_avg_pool")
-linear, interpolate = (_offer(name, getattr(layers, name)) for name in ("linear", "interpolate"))
+linear, interpolate, pad = (_offer(name, getattr(layers, name)) for name in ("linear", "interpolate", "pad"))
 batch_norm, group_norm, layer_norm, rms_norm = (
     _offer(name, getattr(layers, name)) for name in ("batch_norm", "group_norm", "layer_norm", "rms_norm")
 )

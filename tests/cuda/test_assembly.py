@@ -60,6 +60,7 @@ LAYERS = {
     "layer_norm": ("layer_norm", np.empty((4096, 64), "float16"), (64, ONES, ONES), {}),
     "interpolate": ("interpolate", images(64, 28), (56,), {"mode": "linear"}),
     "interpolate, far": ("interpolate", images(64, 2), (64,), {"mode": "linear"}),
+    "pad": ("pad", images(64, 28), (1,), {"mode": "reflect"}),
     "softmax": ("softmax", np.empty((512, 1024), "float16"), (), {}),
 }
 

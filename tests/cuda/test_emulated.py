@@ -25,6 +25,8 @@ PORTABLE = [
     "pool/adaptive_*,2x8x10x13,float32,last,*",
     "pool/adaptive_*,1x8x2x1,float32,last,*",
     "interpolate/*,3x8x2x1,float16,*",
+    "pad/pad,2x4x3x*",
+    "pad/pad,*,first,*mode=re*",
     "recurrent/gru,6x5x7,to13,float32,*",
     "softmax/softmax,37x33,float32",
     "conv/*values=function*groups=16*",

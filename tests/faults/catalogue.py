@@ -64,6 +64,7 @@ FLOAT_OPS = {
     "adaptive_max_pool": lambda x, **o: numdnn.adaptive_max_pool(x, 3, **o),
     "adaptive_avg_pool": lambda x, **o: numdnn.adaptive_avg_pool(x, 1, **o),
     "interpolate": lambda x, **o: numdnn.interpolate(x, x.shape[2] + 1, mode="linear", **o),
+    "pad": lambda x, **o: numdnn.pad(x, ((0, 1),), mode="circular", **o),
     "batch_norm": lambda x, **o: numdnn.batch_norm(x, *_statistics(x), _vector(x), _vector(x), **o),
     "group_norm": lambda x, **o: numdnn.group_norm(x, 2, _vector(x), _vector(x), **o),
     "layer_norm": lambda x, **o: numdnn.layer_norm(x, x.shape[1], _vector(x), _vector(x), axis=1, **o),

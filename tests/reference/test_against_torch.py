@@ -44,8 +44,11 @@ class Torch:
     def _spatial(self, name, x):
         return getattr(self.functional, f"{name}{x.ndim - 2}d")
 
-    def _padded(self, x, sides, value=0.0):
-        return self.functional.pad(x, [side for pair in reversed(sides) for side in pair], value=value)
+    def _padded(self, x, sides, value=0.0, mode="constant"):
+        return self.functional.pad(x, [side for pair in reversed(sides) for side in pair], mode, value)
+
+    def pad(self, x, padding, **options):
+        return self._padded(x, pairs(padding, x.shape[2:], 1, 1, 1), **options)
 
     def _finish(self, y, residual=None, activation=None):
         y = y if residual is None else y + residual
@@ -59,8 +62,10 @@ class Torch:
             return (self.functional.relu6(x + 3) / 6).where(~x.isnan(), x.detach())
         return getattr(self.functional, kind)(x, *parameter)
 
-    def conv(self, x, weight, bias=None, stride=1, padding=0, dilation=1, groups=1, **epilogue):
-        x = self._padded(x, pairs(padding, x.shape[2:], tuple(weight.shape[2:]), stride, dilation))
+    def conv(
+        self, x, weight, bias=None, stride=1, padding=0, dilation=1, groups=1, padding_mode="constant", **epilogue
+    ):
+        x = self._padded(x, pairs(padding, x.shape[2:], tuple(weight.shape[2:]), stride, dilation), mode=padding_mode)
         return self._finish(self._spatial("conv", x)(x, weight, bias, stride, 0, dilation, groups), **epilogue)
 
     def conv_transpose(self, x, weight, bias=None, stride=1, padding=0, output_padding=0, dilation=1, groups=1):

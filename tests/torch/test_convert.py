@@ -151,6 +151,11 @@ def test_changes_after_converting():
     [
         (lambda: nn.Conv2d(3, 4, 3, padding=(1, 2), padding_mode="reflect"), (2, 3, 5, 5)),
         (lambda: nn.Conv1d(3, 4, 4, padding="same", padding_mode="circular"), (3, 6)),
+        (lambda: nn.ReflectionPad2d((1, 2, 0, 1)), (2, 3, 4, 4)),
+        (lambda: nn.ReplicationPad1d(3), (3, 4)),
+        (lambda: nn.CircularPad3d(1), (2, 3, 2, 2, 2)),
+        (lambda: nn.ConstantPad2d(1, 0.5), (2, 3, 4, 4)),
+        (lambda: nn.ZeroPad1d((2, 0)), (4,)),
         (lambda: nn.Conv3d(3, 4, 2), (2, 3, 3, 3, 3)),
         (lambda: nn.ConvTranspose2d(3, 4, 3, 2, 1, 1), (2, 3, 4, 4)),
         (lambda: nn.utils.parametrizations.spectral_norm(nn.Conv1d(3, 4, 2)), (2, 3, 5)),

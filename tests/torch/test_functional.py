@@ -55,6 +55,9 @@ CASES = [
     ("interpolate", [(2, 3, 4, 6)], {"scale_factor": (0.5, 1.5), "mode": "bilinear"}),
     ("interpolate", [(2, 3, 7)], {"scale_factor": 1.3, "mode": "linear", "recompute_scale_factor": True}),
     ("interpolate", [(1, 2, 3, 4, 2)], {"size": (4, 3, 5), "mode": "trilinear", "align_corners": True}),
+    *[("pad", [(2, 3, 4, 5)], {"pad": (2, 0, 1, 3), "mode": mode}) for mode in ("reflect", "replicate", "circular")],
+    *[("pad", [(2, 3, 4, 5)], {"pad": (1, 2, 0, 1, 1, 0)[:n], "value": -2}) for n in (2, 4, 6)],
+    ("pad", [(3, 4, 5)], {"pad": (2, 0, 1, 3), "mode": "reflect"}),
     ("softmax", [(2, 3, 4, 5)], {"dim": 1}),
     ("log_softmax", [(3, 5)], {"dim": -1}),
     ("leaky_relu", [(3, 5)], {"negative_slope": 0.2}),
@@ -197,6 +200,8 @@ def edges():
         yield f"avg_pool{n}d", images, [2, (4,)], [None, 2.0], [0, 1, 2], [True, False], [True, None]
         for kind in ("max", "avg"):
             yield f"adaptive_{kind}_pool{n}d", images, [0, 2, 5, (2,), None, (None,) * n, -1]
+        sides = [(), (1,), (0, 0) * n, (1, 2) * n, (3, 0) * n, (0, 4) * n, (-1, 0) * n]
+        yield "pad", images, sides, ["constant", "reflect", "replicate", "circular", "zeros"], [None, 0, 1, 1e39]
         modes = ["nearest", "linear", "bilinear", "area"]
         yield "interpolate", images[:3], [None, 0, 2, (2,)], [None, 2, 0.4], modes, [None, False], [None, True]
     yield "avg_pool2d", [ones(1, 1, 3, 3)], [2], [2], [0], [True, False], [True], [3, 0, -1]

@@ -16,6 +16,7 @@ from ..arguments import (
     check_matches,
     check_per_channel,
     integer,
+    one_of,
     traced_activation,
 )
 from ..gradients import Form, LayerGradients, with_gradient
@@ -23,6 +24,8 @@ from ..registry import register
 from ..spatial import Axes
 from . import layer as layers
 from .layer import Layer
+
+_PADDING_MODES = ("zeros", "reflect", "replicate", "circular")
 
 
 def conv(
@@ -34,6 +37,7 @@ def conv(
     padding: Any = 0,
     dilation: Any = 1,
     groups: int = 1,
+    padding_mode: str = "zeros",
     residual: Any = None,
     activation: Any = None,
     channel_axis: int = 1,
@@ -49,11 +53,12 @@ def conv(
     stride, dilation: an integer, or one for each spatial axis.
     padding: an integer, one for each axis, a `(before, after)` pair for each axis, "valid" or "same".
     groups: the number of separate blocks of channels. With `C` of them the convolution is depthwise.
+    padding_mode: "zeros", or as in `pad`, "reflect", "replicate" or "circular".
     residual: None, or an array like the result. `out` may be exactly it.
     activation: None, or a `kind` of `activation`, which may be a function.
     """
     attributes = (stride, padding, dilation, groups, channel_axis, traced_activation(activation, "conv: activation"))
-    return execute(_CONV, (x, weight, bias, residual), attributes, out, accumulate, save)
+    return execute(_CONV, (x, weight, bias, residual), (*attributes, padding_mode), out, accumulate, save)
 
 
 def conv_backward_input(
@@ -162,11 +167,12 @@ def layer_of(axes: Axes, like: Tensor, x_shape: Shape, weight_shape: Shape, *arg
 def _describe(
     call: Description, x: Tensor, weight: Tensor, bias: Tensor | None, residual: Tensor | None, *attributes: Any
 ) -> None:
-    *geometry, channel_axis, activation = attributes
+    *geometry, channel_axis, activation, padding_mode = (*attributes, "zeros")[:7]  # The last is optional.
     check_float(x)
     layer = layer_of(Axes.of(x, channel_axis), x, x.shape, check_given("weight", weight, x).shape, *geometry)
     check_per_channel(bias, weight.shape[0], x.dtype)
     layer = layer._replace(activation=activation_named(activation, x.dtype))
+    layer = layer.padded(one_of("padding_mode", padding_mode, _PADDING_MODES))
     call.batched(x, residual)
     layers.forward(call, layer, x, weight, bias, residual)
 

@@ -12,6 +12,7 @@ from ..dense import read_dense
 from ..elementwise.mapping import sloping, sum_channels
 from ..elementwise.problems import Transform, Zero
 from ..gradients import Form, accumulating_gradient, activate_saving, can_fuse, gradient, wanted
+from ..pad.margins import Margins
 from ..spatial import Axes
 from .problems import Conv, ConvBackwardInput, ConvBackwardWeight
 
@@ -29,6 +30,19 @@ class Layer(NamedTuple):
     y: Form
     activation: Activation = IDENTITY
     transposed: bool = False
+    margins: Margins | None = None  # Padding other than zeros, which goes into a copy of the input.
+
+    def padded(self, mode: str) -> Layer:
+        """With its window's padding in this mode."""
+        before, after = self.window.before, self.window.after
+        if mode == "zeros" or self.axes is None or not any((*before, *after)):
+            return self
+        window = Window(self.window.size, self.window.stride, self.window.dilation)
+        return self._replace(window=window, margins=Margins.of(self.axes, self.x, before, after, mode))
+
+    def read(self, call: Description, x: Tensor) -> Tensor:
+        """What the window slides over. A copy is made again for the gradient, so that only `x` is kept."""
+        return x if self.margins is None else self.margins.pad(call, x, self.margins.room())
 
 
 def grouped(weight: Tensor, groups: int) -> Tensor:
@@ -89,7 +103,7 @@ def forward(
     if layer.transposed:
         convolve_backwards(call, layer, x, weight, y, accumulate, bias)
     else:
-        convolve(call, layer, x, weight, y, accumulate, bias, residual, fused)
+        convolve(call, layer, layer.read(call, x), weight, y, accumulate, bias, residual, fused)
     gate = None if layer.activation == IDENTITY else y
     call.save((x, weight, gate), layer, Form.of(bias), None if residual is None else layer.y)
 
@@ -185,9 +199,12 @@ def describe_backward(
         dy = dz
     elif dresidual is not None:
         call.run(Transform(x=dy, y=dresidual))
-    if dx is not None:
+    if dx is not None and layer.margins is not None:
+        convolve_backwards(call, layer, dy, weight, padded := layer.margins.room(), False)
+        layer.margins.gather(call, padded, call.staged(dx, layer.x.order, True) if add_dx else dx)
+    elif dx is not None:
         (convolve if layer.transposed else convolve_backwards)(call, layer, dy, weight, dx, add_dx)
     if dweight is not None:
-        correlate(call, layer, *((x, dy) if layer.transposed else (dy, x)), dweight, add_dweight)
+        correlate(call, layer, *((x, dy) if layer.transposed else (dy, layer.read(call, x))), dweight, add_dweight)
     if dbias is not None:
         sum_channels(call, dy, dbias, -1 if layer.axes is None or layer.axes.last else 1)

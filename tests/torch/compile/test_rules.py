@@ -97,6 +97,15 @@ def upsampling(x):
     ]  # fmt: skip
 
 
+def sampling(x):
+    """PyTorch traces padding in another memory order than it runs it."""
+    padded = (
+        F.pad(x, (1, 2, 0, 3), "reflect"), F.pad(x[0], (4, 0), "replicate"), F.pad(x, (1, 1) * 3, "replicate"),
+        F.pad(x, (2, 0, 1, 1), "circular"),
+    )  # fmt: skip
+    return [y.flatten() for y in padded]
+
+
 def norms(x, w, b):
     mean, variance = w.detach() * 0.1, b.detach().exp()
     return [
@@ -117,6 +126,7 @@ ROWS = {
     products: [(3, 4), (4, 5), (5,)],
     pools: [IMAGES],
     upsampling: [IMAGES],
+    sampling: [IMAGES],
     norms: [IMAGES, (4,), (4,)],
 }
 STAYS = {pools: ["cumsum"], products: ["nan_to_num"], movement: ["slice", "slice_backward", "zeros"]}

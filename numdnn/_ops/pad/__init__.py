@@ -1,0 +1,1 @@
+"""Padding, alone and as a part of a convolution."""

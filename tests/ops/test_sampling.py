@@ -1,0 +1,42 @@
+"""Known answers and refusals of the ops that pick or blend pixels."""
+
+import numpy as np
+import pytest
+
+import numdnn
+
+X = np.ones((2, 3, 4, 4), np.float32)
+
+on_each_device = pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+
+
+def placed(values, device, *shape):
+    return numdnn.asarray(np.array(values, np.float32).reshape(shape), device)
+
+
+def listed(array):
+    return array.to_numpy("cpu").ravel().tolist()
+
+
+@on_each_device
+def test_circular_padding_on_one_side(device):
+    y, saved = numdnn.pad(placed([1, 2, 3], device, 1, 1, 3), ((2, 0),), mode="circular", save=True)
+    assert listed(y) == [2, 3, 1, 2, 3]
+    assert listed(numdnn.pad_backward(placed([1] * 5, device, 1, 1, 5), saved).x) == [1, 2, 2]
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (lambda: numdnn.pad(X, 4, mode="reflect"), "padding of 4 is too wide for an axis of size 4"),
+        (lambda: numdnn.conv(X, X, padding=5, padding_mode="circular"), "'circular' allows at most 4"),
+        (lambda: numdnn.conv(X, X, padding_mode="constant"), "padding_mode='constant'"),
+        (lambda: numdnn.pad(X, -1), "padding=-1"),
+        (lambda: numdnn.pad(X, "same"), "padding='same'"),
+        (lambda: numdnn.pad(X, 1, mode="reflect", value=1), "value=1 needs"),
+        (lambda: numdnn.pad(X.astype("float16"), 1, value=1e5), "value=100000"),
+    ],
+)
+def test_errors_name_the_argument(call, message):
+    with pytest.raises(numdnn.ArgumentError, match=message):
+        call()
