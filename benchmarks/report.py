@@ -15,6 +15,8 @@ DOCS = RESULTS.parents[1] / "docs"
 
 _GENERATED = re.compile(r"(?<=<!-- results -->\n).*(?=<!-- end of results -->)", re.DOTALL)
 _LOSSES_SHOWN = 8
+_PEERS = ("eager", "reduce-overhead")
+_BESIDES = (("first_step", 1), ("peak_bytes", 2**-20))  # Ours and the best peer's, in seconds and in MiB.
 
 
 def markdown(table: Table) -> str:
@@ -29,11 +31,11 @@ def machines() -> list[Record]:
 
 
 def _columns(heading: str, records: Sequence[Record], cells: Callable[[Record], dict[str, str]]) -> Iterator[str]:
-    """A table with a column for each machine."""
-    columns = [cells(record) for record in records]
-    if labels := list(dict.fromkeys(label for column in columns for label in column)):
-        lines = ([label, *(column.get(label, "–") for column in columns)] for label in labels)
-        yield markdown([[heading, *(record.name for record in records)], *lines])
+    """A table with a column for each machine that has any of it."""
+    columns = {record.name: column for record in records if (column := cells(record))}
+    if labels := list(dict.fromkeys(label for column in columns.values() for label in column)):
+        lines = ([label, *(column.get(label, "–") for column in columns.values())] for label in labels)
+        yield markdown([[heading, *columns], *lines])
 
 
 def _networks(record: Record) -> dict[str, str]:
@@ -43,11 +45,21 @@ def _networks(record: Record) -> dict[str, str]:
         others = "".join(f"; {name} {cell(time / row['ours'])}" for name, time in row.get("others", {}).items())
         return f"**{cell(row['ratio'])}** ({figure(row['ours'], 1e3)} ms{others})"
 
-    return {
-        f"{suite}: {row['name']}": text(row)
-        for suite in ("compiled", "training", "inference")
-        for row in record.rows(suite)
-    }
+    return {f"{suite}: {row['name']}": text(row) for suite in ("training", "inference") for row in record.rows(suite)}
+
+
+def _compiled(record: Record) -> Iterator[str]:
+    def line(row: Row) -> list[str]:
+        if "ratio" not in row:
+            return [row["name"], "failed" if "failure" in row else "no peer", *"–" * 5]
+        times = (figure(seconds, 1e3) for seconds in (row["ours"], *map(row["others"].get, _PEERS)))
+        pairs = (f"{figure(row[name], unit)}, {figure(row[f'peer_{name}'], unit)}" for name, unit in _BESIDES)
+        return [row["name"], f"**{cell(row['ratio'])}**", *times, *pairs]
+
+    if rows := record.rows("compiled"):
+        times = (f"{name}, ms" for name in ("numdnn", *_PEERS))
+        headings = f"Compiled, on the {record.name}", "Ratio", *times, "First step, s", "Peak MiB"
+        yield markdown([[*headings], *map(line, rows)])
 
 
 def _sets(record: Record) -> dict[str, str]:
@@ -112,7 +124,11 @@ def results(records: Sequence[Record]) -> str:
     blocks = []
     for heading, is_cpu in (("GPU", False), ("CPU", True)):
         if members := [record for record in records if (record.hardware["device"] == "cpu") == is_cpu]:
-            blocks += [f"## {heading}", markdown(_machine_table(members)), *_columns("Network", members, _networks)]
+            blocks += [f"## {heading}", markdown(_machine_table(members))]
+            blocks += [
+                *(table for record in members for table in _compiled(record)),
+                *_columns("Network", members, _networks),
+            ]
             blocks += [*_columns("Set of layers", members, _sets), *_losses(members)]
             blocks += _columns("Overhead", members, _overheads)
     return "\n" + "\n\n".join(blocks) + "\n\n"
@@ -131,14 +147,15 @@ def _bars(record: Record) -> Iterator[Bar]:
 
 
 def picture(records: Sequence[Record]) -> str:
-    """Every network and set, on the GPU and the CPU that were measured last."""
-    panels: dict[bool, tuple[Heading, list[Bar]]] = {}
-    for record in sorted(records, key=lambda record: max(run["date"] for run in record.runs)):
+    """Every network and set, on each GPU and on the CPU that was measured last."""
+    panels: dict[str, tuple[Heading, list[Bar]]] = {}
+    for record in sorted(records, key=lambda record: max(run["date"] for run in record.runs), reverse=True):
         is_cpu = record.hardware["device"] == "cpu"
         peer = "PyTorch, and ONNX Runtime in inference" if is_cpu else "PyTorch on cuDNN"
+        peer += ", and torch.compile in the compiled rows" if record.rows("compiled") else ""
         name = f"{record.name}, {record.hardware['threads']} threads" if is_cpu else record.name
-        panels[is_cpu] = (name, peer), list(_bars(record))
-    return chart(dict(panel for _, panel in sorted(panels.items())))
+        panels.setdefault("cpu" if is_cpu else name, ((name, peer), list(_bars(record))))
+    return chart(dict(panels[key] for key in sorted(panels, key="cpu".__eq__)))
 
 
 def main(words: Sequence[str]) -> int:
