@@ -17,7 +17,7 @@ from ..kernel import Kernel
 from ..target import Target
 from .arrays import make_array
 from .dialects import dialect_of
-from .emitter import Emitter
+from .emitter import AWAIT_TURN, Emitter
 from .frontend import Frontend
 from .rewrite import Dialect
 from .types import ELEMENTS, GENERIC, GLOBAL, I32, I64, PointerType, Value
@@ -35,11 +35,12 @@ def to_ptx(kernel: Kernel, signature: Signature, target: Target) -> str:
         entry.calling_convention = "ptx_kernel"
         frontend, builder = _frontend(dialect_of(signature), target.level), ir.IRBuilder(entry.append_basic_block())
         if target.overlaps_launches:
-            # Wait for the kernel before this one, and then let the next be scheduled behind us.
-            frontend.emitter(builder).ptx("griddepcontrol.wait; griddepcontrol.launch_dependents;", [])
+            frontend.emitter(builder).ptx(AWAIT_TURN, [])
         call_kernel(frontend, builder, kernel.function(), signature, entry.args)
         machine = _machine(min(target.level, 80))
         text = machine.emit_assembly(optimise(module, machine))
+    if text.count(AWAIT_TURN) > 1:  # The kernel has a later place for it.
+        text = text.replace(AWAIT_TURN, "", 1)
     if kernel.divides_loosely:
         text = text.replace("div.rn.f32", "div.full.f32").replace("rcp.rn.f32", "rcp.approx.f32")
     return _finish(text, kernel, parameters, target)

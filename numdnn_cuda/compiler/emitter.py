@@ -11,6 +11,9 @@ from numba.core import cgutils
 
 from .types import F32, F64, I16, I32, I64, SHARED
 
+# Wait for the kernel before this one, and then let the next be scheduled behind it.
+AWAIT_TURN = "griddepcontrol.wait; griddepcontrol.launch_dependents;"
+
 _CONSTRAINTS = {I16: "h", I32: "r", I64: "l", F32: "f", F64: "d"}
 
 

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 from llvmlite import ir
 
 from ..compiler.conversion import SIGNS
-from ..compiler.emitter import Emitter, Primitive, operand_list, primitive, with_constants
+from ..compiler.emitter import AWAIT_TURN, Emitter, Primitive, operand_list, primitive, with_constants
 from ..compiler.operators import slot
 from ..compiler.types import I16, I32, I64, INT32, Value
 from ..tensor_map import PANEL
@@ -42,6 +42,9 @@ wait = _statement(
 )
 warpgroup_barrier = _statement(f"bar.sync $0, {WARPGROUP};", "(number from 1 to 15)")
 publish = _statement("fence.proxy.async.shared::cta;", "Show this thread's writes to the copy engine.")
+await_turn = _statement(
+    AWAIT_TURN, "For every thread. What comes before overlaps the previous kernel, and may touch no global memory."
+)
 prefetch_map = _statement("prefetch.tensormap [$0];", "(map)")
 load_rows = _statement(
     f"cp.async.bulk.tensor.2d.shared::cluster.global.{_ARRIVES} [$0], [$1, {{$3, $4}}], [$2];",

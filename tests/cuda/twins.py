@@ -83,6 +83,8 @@ class HostEmitter(Emitter):
     def ptx(self, text, results, *operands, tied=()):
         if "fence.acq_rel" in text:  # A grid's barrier. With one multiprocessor, such a grid is one block.
             return []
+        if text.startswith("griddepcontrol"):  # Launches here run one after another.
+            return []
         if text.startswith("ld.param"):
             return [self.load(self.at(operands[0], I64))]
         after_predicate = re.split("@p |outside, .2, 0;| (?=vote)", text)[-1]

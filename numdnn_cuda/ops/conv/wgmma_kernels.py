@@ -167,6 +167,8 @@ def convolve(
         if cuda.threadIdx.x == WARP:  # In group 0, beside the warp that opens the ring.
             for other in unroll(groups):
                 init_barrier(arrived + other, 1)
+            prefetch_map(x.layout)
+            prefetch_map(weight)
             prefetch_map(y.layout)
         product.open()
         if group == groups:
@@ -252,6 +254,9 @@ def correlate(dtype: str, tile: Tile) -> Callable[..., None]:
         part, row = divmod(rest, c.down)
         start = part * c.span
         end = start + min(c.span, c.pixels - start)
+        if cuda.threadIdx.x == WARP:
+            prefetch_map(dy.layout)
+            prefetch_map(x.layout)
         product.open()
         if cuda.threadIdx.x >= groups * WARPGROUP:
             if cuda.threadIdx.x == groups * WARPGROUP:

@@ -19,6 +19,7 @@ from ...language.hopper import (
     Panels,
     await_products,
     await_total,
+    await_turn,
     load_rows,
     load_tap,
     load_windows,
@@ -65,9 +66,11 @@ def pipeline(
 
     @cuda.jit(device=True)
     def open_() -> None:
+        """A kernel touches no global memory before this."""
         if cuda.threadIdx.x == 0:
             ring.prepare()
         open_rings()
+        await_turn()
 
     @cuda.jit(device=True)
     def drain(totals: Registers, turn: Turn, steps: int, errand: object) -> Turn:
