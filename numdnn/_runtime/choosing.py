@@ -50,12 +50,15 @@ class Offers:
                 self.all.append(Refusal(name, f"does not serve {device.name}"))
 
     def _ask(self, name: str, provider: Backend) -> None:
-        known = provider.understands.get(self.problem.op, "").split()
-        if unknown := [field for field, _ in self.problem.used_fields() if field not in known]:
-            reason = f"does not understand {', '.join(unknown)}" if known else f"has no {self.problem.op}"
+        problem, understands = self.problem, provider.understands
+        if problem.op not in understands:
+            problem = next((other for other in problem.restatements() if other.op in understands), problem)
+        known = understands.get(problem.op, "").split()
+        if unknown := [field for field, _ in problem.used_fields() if field not in known]:
+            reason = f"does not understand {', '.join(unknown)}" if known else f"has no {problem.op}"
             self.all.append(Refusal(name, reason))
             return
-        problem, finish = ("function" not in known and self.problem.without_function()) or (self.problem, None)
+        problem, finish = ("function" not in known and problem.without_function()) or (problem, None)
         for offer in provider.propose(problem, self.device):
             if finish and isinstance(offer, Candidate):
                 offer = offer._replace(build=partial(_and_then, offer, finish))
@@ -92,14 +95,15 @@ class Offers:
         return None
 
     def recorded(self) -> record.Entry | None:
-        """The first record's entry whose algorithm is still on offer."""
+        """The first record's entry whose algorithm is still on offer, for the problem or else for a restatement."""
         for entry in record.entries_for(self.key):
             if entry.algorithm in self.candidates:
                 return entry
             if entry.forced:
                 message = f"the tuning record forces {entry.algorithm!r}, which is no candidate for `{self.problem}`"
                 warnings.warn(message, stacklevel=2)
-        return None
+        keys = (self.key._replace(problem=record.problem_text(other)) for other in self.problem.restatements())
+        return next((e for key in keys for e in record.entries_for(key) if e.algorithm in self.candidates), None)
 
     def _unsupported(self, subject: str, refusals: list[Refusal]) -> UnsupportedError:
         reasons = "; ".join(f"{name}: {reason}" for name, reason in refusals)
@@ -158,6 +162,9 @@ class Builder:
 
     def _build(self, problem: Problem, candidate: Candidate, included: bool) -> None:
         self._watch(Choice(problem, self.planner.device, candidate.name, included))
+        for name, (low, high) in problem.ranges().items() if self.planner.device.name == "cpu" else ():
+            limit = Limit(f"{problem.op}: {name}", problem.tensors[name], low, high, f"from {low} to {high}")
+            self.planner.launch(limit.check, limit.tensor)
         candidate.build(self.planner)
 
 

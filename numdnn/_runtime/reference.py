@@ -42,7 +42,7 @@ def _launch(problem: Problem, stream: int, *addresses: int) -> None:
         return
     with np.errstate(all="ignore"):
         values = {name: decode(view, tensors[name].dtype) for name, view in views.items()}
-        if hasattr(problem, "expr"):  # Which computes on all 64 bits.
+        if hasattr(problem, "expr") or problem.ranges():  # These need all 64 bits.
             values |= {name: view.copy() for name, view in views.items() if view.dtype == np.int64}
         for name, result in solve(problem, values).items():
             total = result + values[name] if getattr(problem, "accumulate", False) else result

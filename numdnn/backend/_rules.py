@@ -5,10 +5,12 @@ from __future__ import annotations
 import operator
 from typing import TYPE_CHECKING
 
+from .expr import operand
 from .tensor import FLOATS, ITEMSIZES, Tensor, accumulator_dtype
 from .window import Window, window_counts
 
 if TYPE_CHECKING:
+    from .activations import Activation
     from .problem import Problem
 
 Pattern = tuple[int | None, ...]  # A shape, in which None is any size.
@@ -22,6 +24,14 @@ SCALES = 2.0**-126, 2.0**126  # Each has a reciprocal in float32.
 def require(condition: object, message: str) -> None:
     if not condition:
         raise ValueError(message)
+
+
+def check_function(activation: Activation, dtype: str) -> None:
+    """Of a product on data of `dtype`, whose activation may be a function."""
+    if function := activation.function:
+        x = operand(0, dtype)
+        leaves = {term for term in function.terms() if term.op in ("operand", "index")}
+        require(leaves <= {x} and function.type == x.type, f"the activation must be a {x.type} function of {x}")
 
 
 def or_wider(dtype: str) -> tuple[str, str]:

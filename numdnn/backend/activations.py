@@ -26,7 +26,7 @@ class Activation(NamedTuple):
     """An activation in a problem: one of the kinds or "identity", and the parameter of leaky_relu or elu.
 
     A Conv's may also be a "function", whose parameter is an Expr of operand 0. Only a backend that lists "function"
-    among the Conv's fields meets one.
+    among the Conv's fields meets one. A Matmul's may always be.
     """
 
     kind: str

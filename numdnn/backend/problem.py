@@ -83,6 +83,14 @@ class Problem:
         """If its activation is a function: the problem without that, and the Map that then finishes the work."""
         return None
 
+    def restatements(self) -> list[Any]:
+        """The same work as problems of other kinds, the most apt first, for backends and records that lack this one."""
+        return []
+
+    def ranges(self) -> dict[str, tuple[int, int]]:
+        """The least and the greatest value of each tensor of indices. On the host, the core checks them."""
+        return {}
+
     def __str__(self) -> str:
         return " ".join([self.op, *(f"{name}={value}" for name, value in self.used_fields())])
 
@@ -114,7 +122,7 @@ class Problem:
         problem = problem.with_tensors({name: replace(t, buffer=name) for name, t in problem.tensors.items()})
         try:
             for name, value in (dict(problem.used_fields()) | problem.tensors).items():
-                _check_field(name, value, problem.writes(name), op == "conv")
+                _check_field(name, value, problem.writes(name), op in ("conv", "matmul"))
             problem._check()
         except ValueError as error:
             raise ArgumentError(f"problem {op} is inconsistent: {error}") from None

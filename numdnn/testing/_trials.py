@@ -19,7 +19,7 @@ from ..backend import Problem
 from ._case import Case, Fill, whole
 
 # The operands that get the awkward values. Each one's huge value swamps ordinary ones, and their product fits float32.
-_HUGE = {"x": 1e20, "dy": 1e15}
+_HUGE = {"x": 1e20, "a": 1e20, "dy": 1e15}
 _HEADROOM = 64  # For a weight or a scale to multiply a huge float16 by.
 
 
@@ -62,7 +62,7 @@ def further_trials(case: Case, problems: Iterable[Problem]) -> list[Trial]:
     """Those after the ordinary one, for a case whose calls have these problems."""
     trials = [INTEGERS] * case.exact
     for problem in problems:
-        if hasattr(problem, "window") or problem.family == "interpolate":
+        if hasattr(problem, "window") or problem.family in ("interpolate", "matmul"):
             return [*trials, NON_FINITE, UNEVEN]
         if hasattr(problem, "rstd"):  # A mean that is summed about an infinity is NaN, and may be.
             return [*trials, NAN, UNEVEN]

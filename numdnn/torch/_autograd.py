@@ -48,7 +48,7 @@ def to_save(step: Step, arrays: Inputs) -> Inputs:
     """The core's saved arrays, but for those that a model may overwrite because PyTorch would not have kept them."""
     if step.op.name == "activation" and step.attributes[0] != "relu":
         return step.inputs
-    if step.op.name == "linear" and step.attributes[0] is None:  # Each operand serves only the other's gradient.
+    if step.op.name in ("linear", "matmul") and step.attributes[0] is None:  # Each serves only the other's gradient.
         x, weight = step.inputs[:2]
         unwatched = not x.requires_grad and type(weight) in PLAIN
         return arrays[0] if weight.requires_grad else None, weight.data if unwatched else weight, None

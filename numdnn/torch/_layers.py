@@ -149,6 +149,30 @@ def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Step | 
     return step_of("linear", (tensors[0].contiguous(), *tensors[1:], None), (None,))
 
 
+def matmul(input: Tensor, other: Tensor) -> Step | str:
+    """`input @ other`, as `torch.matmul`."""
+    tensors = _narrowed(input, other, None)
+    return tensors if isinstance(tensors, str) else step_of("matmul", (*tensors, None), (None,))
+
+
+def embedding(
+    input: Tensor,
+    weight: Tensor,
+    padding_idx: int | None = None,
+    max_norm: float | None = None,
+    norm_type: float = 2.0,
+    scale_grad_by_freq: bool = False,
+    sparse: bool = False,
+) -> Step | str:
+    """The rows of `weight` at the indices in `input`."""
+    if max_norm is not None or flag(scale_grad_by_freq) or flag(sparse):
+        return "it has a max_norm, or its gradient is scaled or sparse"
+    if weight.ndim != 2 or (padding_idx is not None and not -len(weight) <= integer(padding_idx) < len(weight)):
+        return f"weight has shape {tuple(weight.shape)}, and padding_idx={padding_idx}"
+    frozen = -1 if padding_idx is None else integer(padding_idx) % len(weight)
+    return stranger_among([input]) or step_of("take", (weight, input), (0, False, frozen))
+
+
 def _unfit(x: Tensor, parameters: Any, eps: float, may_widen: bool) -> str | None:
     """What is wrong with a norm's arguments. With `may_widen` its parameters may all be float32 beside half inputs."""
     dtype = None

@@ -109,6 +109,8 @@ TWINS = {
     "conv": Twin(_conv, "conv"),
     "conv_transpose": Twin(_conv_transpose, "conv"),
     "linear": Twin(_linear, "matmul"),
+    "matmul": Twin(lambda a, b, *_: a @ b, "matmul"),
+    "take": Twin(lambda weight, indices, _, __, frozen: F.embedding(indices, weight, None if frozen < 0 else frozen)),
     "batch_norm": Twin(_batch_norm),
     "group_norm": Twin(_group_norm),
     "layer_norm": Twin(lambda x, weight, bias, shape, eps, _: F.layer_norm(x, shape, weight, bias, eps)),

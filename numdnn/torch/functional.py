@@ -26,9 +26,10 @@ from ._steps import Step
 __all__ = [
     "adaptive_avg_pool1d", "adaptive_avg_pool2d", "adaptive_avg_pool3d", "adaptive_max_pool1d", "adaptive_max_pool2d",
     "adaptive_max_pool3d", "avg_pool1d", "avg_pool2d", "avg_pool3d", "batch_norm", "conv1d", "conv2d", "conv3d",
-    "conv_transpose1d", "conv_transpose2d", "conv_transpose3d", "elu", "gelu", "group_norm", "hardsigmoid", "hardswish",
-    "interpolate", "layer_norm", "leaky_relu", "linear", "log_softmax", "max_pool1d", "max_pool2d", "max_pool3d",
-    "mish", "pad", "relu", "relu6", "rms_norm", "sigmoid", "silu", "softmax", "softplus", "tanh",
+    "conv_transpose1d", "conv_transpose2d", "conv_transpose3d", "elu", "embedding", "gelu", "group_norm", "hardsigmoid",
+    "hardswish", "interpolate", "layer_norm", "leaky_relu", "linear", "log_softmax", "matmul", "max_pool1d",
+    "max_pool2d", "max_pool3d", "mish", "pad", "relu", "relu6", "rms_norm", "sigmoid", "silu", "softmax", "softplus",
+    "tanh",
 ]  # fmt: skip
 
 
@@ -37,8 +38,11 @@ def _offer(name: str, translate: Callable[..., Any], *leading: Any) -> Callable[
     parameters = list(inspect.signature(translate).parameters.values())[len(leading) :]
     signature = inspect.Signature(parameters[:-1] if name == "avg_pool1d" else parameters)
 
+    at, subject = (1, "weight") if name == "embedding" else (0, "input")  # The argument that is of floats.
+    library = torch if name == "matmul" else torch.nn.functional
+
     def function(*arguments: Any, **keywords: Any) -> Any:
-        x = arguments[0] if arguments else keywords.get("input")
+        x = arguments[at] if len(arguments) > at else keywords.get(subject)
         step = watcher() or oddity(x) or translated(translate, *leading, *arguments, **keywords)
         result = step if isinstance(step, str) else attempt(step)
         if not isinstance(result, str):
@@ -46,7 +50,7 @@ def _offer(name: str, translate: Callable[..., Any], *leading: Any) -> Callable[
         if name == "gelu" and len(arguments) == 2:  # PyTorch takes it only by keyword.
             keywords["approximate"], arguments = arguments[1], arguments[:1]
         note(name, "PyTorch", result)
-        theirs = getattr(torch.nn.functional, name)
+        theirs = getattr(library, name)
         return (
             theirs(*arguments, **keywords)
             if is_dynamo_compiling()
@@ -83,6 +87,7 @@ avg_pool1d, avg_pool2d, avg_pool3d = _family("avg_pool")
 adaptive_max_pool1d, adaptive_max_pool2d, adaptive_max_pool3d = _family("adaptive_max_pool")
 adaptive_avg_pool1d, adaptive_avg_pool2d, adaptive_avg_pool3d = _family("adaptive_avg_pool")
 linear, interpolate, pad = (_offer(name, getattr(layers, name)) for name in ("linear", "interpolate", "pad"))
+matmul, embedding = (_offer(name, getattr(layers, name)) for name in ("matmul", "embedding"))
 batch_norm, group_norm, layer_norm, rms_norm = (
     _offer(name, getattr(layers, name)) for name in ("batch_norm", "group_norm", "layer_norm", "rms_norm")
 )

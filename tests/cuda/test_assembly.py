@@ -61,6 +61,9 @@ LAYERS = {
     "interpolate": ("interpolate", images(64, 28), (56,), {"mode": "linear"}),
     "interpolate, far": ("interpolate", images(64, 2), (64,), {"mode": "linear"}),
     "pad": ("pad", images(64, 28), (1,), {"mode": "reflect"}),
+    "matmul": ("matmul", np.empty((64, 197, 64), "float16"), (np.empty((64, 197, 64), "float16").mT,), {}),
+    "matmul, few rows": ("matmul", np.empty((2, 4096), "float16"), (np.empty((768, 4096), "float16").T,), {}),
+    "take": ("take", np.empty((1000, 768), "float16"), (np.empty(4096, "int64"),), {}),
     "softmax": ("softmax", np.empty((512, 1024), "float16"), (), {}),
 }
 

@@ -59,6 +59,9 @@ FLOAT_OPS = {
     "conv, depthwise": lambda x, **o: _depthwise(numdnn.conv, x, **o),
     "conv_transpose": lambda x, **o: numdnn.conv_transpose(x, _filters(x, 2), **o),
     "linear": lambda x, **o: _rows(numdnn.linear, x, _new(x, x.shape[1], x.shape[1]), **o),
+    "matmul": lambda x, **o: numdnn.matmul(x, _new(x, x.shape[2], x.shape[2]), **o),
+    "matmul, batched": lambda x, **o: numdnn.matmul(_new(x, x.shape[1], x.shape[1]), x, **o),
+    "take": lambda x, **o: numdnn.take(x, numdnn.asarray(np.array([-1, 0, 0]), x.device), 2, **o),
     "max_pool": lambda x, **o: numdnn.max_pool(x, 3, stride=1, padding=1, **o),
     "avg_pool": lambda x, **o: numdnn.avg_pool(x, 3, stride=1, padding=1, **o),
     "adaptive_max_pool": lambda x, **o: numdnn.adaptive_max_pool(x, 3, **o),
@@ -96,6 +99,7 @@ FLOAT_OPS |= {op: use for op, use in OPS.items() if has_gradient(op)}
 _OF_ROWS = ("linear", "lstm", "gru", "rnn")
 # These have a weight for each pair of channels.
 DENSE = (*_OF_ROWS, "conv", "conv, padded", "conv_transpose", "quantized_conv", "quantized_linear")
+DENSE += ("matmul, batched",)
 
 
 def images(name, shape, dtype="float32", seed=0):

@@ -68,6 +68,7 @@ CALLS = {
     "layer_norm": {"x": X, "normalized_shape": (2,), **AFFINE, "axis": 1},
     "linear": {"x": X, "weight": ramp(4, 4), "bias": ramp(4), "residual": -X},
     "lstm": recurrent(4, (ramp(1, 2, 2), ramp(1, 2, 2))),
+    "matmul": {"a": X, "b": ramp(2, 4, 4), "bias": ramp(4), "residual": -X},
     "max_pool": {"x": X, "kernel_size": (3, 3), **SLIDE},
     "multiply": {"a": X, "b": ramp(4)},
     "options": {"threads": 1},
@@ -79,6 +80,7 @@ CALLS = {
     "softmax": {"x": X},
     "sum": {"x": X, "axis": (0, 2)},
     "synchronize": {},
+    "take": {"x": X, "indices": np.array([[3, 0], [-1, 2]]), "axis": 2},
     "transform": {"x": X, "order": "channels_last"},
     "zeros": {"shape": 3},
 }

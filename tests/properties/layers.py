@@ -3,10 +3,13 @@
 import math
 from dataclasses import replace
 
+import numpy as np
 from hypothesis import assume
 
+from numdnn._ops.matmul import cases as products
 from numdnn._ops.quantized import cases as quantized
 from numdnn._ops.recurrent import cases as recurrent
+from numdnn._ops.take import cases as lookups
 from numdnn.backend.problems.quantized import RANGES
 from numdnn.testing import _rows as rows
 from numdnn.testing._case import Input, named, normal, repeating
@@ -167,6 +170,29 @@ def linear(draw):
     case = rows.layer(name, "linear", x, *shapes, outputs, **options)
     special = _factors(case, dict.fromkeys((*GRADIENTS, "dy"), ANY))
     return draw.varied(case, special, needs=GRADIENTS, in_place=["residual"], constants=("weight", "bias"))
+
+
+def matmul(draw):
+    batch = draw.each(draw.between(0, 3), 1, 2, 3)
+    rows, depth = draw.shape(2, 4000 // math.prod(batch), empty=(0, 1))
+    columns = draw.size(4000 // math.prod(batch) // max(rows, depth, 1))
+    left, right = ([size if not draw.flag(4) else 1 for size in batch[draw.pick(0, 0, 1) :]] for _ in range(2))
+    a, b = (*left, rows, depth), (*right, depth, columns)
+    shape, dtype = (*np.broadcast_shapes(a[:-2], b[:-2]), rows, columns), draw.dtype()
+    options = {"bias": draw.flag(), "precision": _precision(draw)} | draw.activation(dtype)
+    options |= {"residual": draw.pick(shape, shape, shape[1:])} if draw.flag(3) else {}
+    case = products.matmul(a, b, dtype, *draw.each(2, "", "swapped"), **options)
+    special = {"a": ANY, "b": ("ties", "zeros", "sparse", "inf"), "dy": ANY}
+    in_place = ["residual"] * (options.get("residual") == shape)
+    return draw.varied(case, special, needs=("a", "b", "bias", "residual"), in_place=in_place, constants=("b",))
+
+
+def take(draw):
+    shape = draw.shape(draw.between(1, 3), 600)
+    axis = draw.between(0, len(shape) - 1)
+    places = draw.shape(draw.between(0, 2), max(6000 * shape[axis] // math.prod(shape), 30))
+    case = lookups.take(shape, places, draw.dtype(), axis=axis, index=draw.pick("int64", "int32"))
+    return draw.varied(case, {"x": ANY, "dy": FINITE})
 
 
 def _scales(draw, dtype):

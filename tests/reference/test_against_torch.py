@@ -78,6 +78,12 @@ class Torch:
     def linear(self, x, weight, bias=None, **epilogue):
         return self._finish(self.functional.linear(x, weight, bias), **epilogue)
 
+    def matmul(self, a, b, bias=0.0, **epilogue):
+        return self._finish(a @ b + bias, **epilogue)
+
+    def take(self, x, indices, axis=0):
+        return x[(*[slice(None)] * (axis % x.ndim), indices)].clone()
+
     def batch_norm(self, x, running_mean, running_var, residual=None, activation=None, **options):
         return self._finish(self.functional.batch_norm(x, running_mean, running_var, **options), residual, activation)
 
@@ -146,7 +152,9 @@ FLOAT_CASES = [case for case in FLOAT_CASES if not any(map(callable, case.attrib
 def test_values_and_gradients(case, torch):
     random = np.random.default_rng(0)
     arrays = {name: np.asarray(entry.fill(random, entry.shape)) for name, entry in case.inputs.items()}
-    tensors = {name: torch.tensor(array, requires_grad="running" not in name) for name, array in arrays.items()}
+    arrays |= {name: arrays[name].astype("int64") for name in arrays.keys() & {"indices"}}
+    fixed = ("running_mean", "running_var", "indices")
+    tensors = {name: torch.tensor(array, requires_grad=name not in fixed) for name, array in arrays.items()}
     attributes = {name: value for name, value in case.attributes.items() if name != "dtype"}
     ours, saved = getattr(numdnn, case.op)(**arrays, **attributes, save=True)
 

@@ -33,6 +33,9 @@ CASES = [
     ("linear", [(2, 3, 4, 5), (4, 5)], {}),
     ("linear", [(5,), (4, 5)], {}),
     ("linear", [(3, 5), (5,)], {}),
+    ("matmul", [(2, 1, 3, 5), (4, 5, 2)], {}),
+    ("matmul", [(5,), (2, 5, 3)], {}),
+    ("matmul", [(3, 0), (0, 2)], {}),
     ("max_pool1d", [(2, 3, 9)], {"kernel_size": 2, "dilation": 2}),
     ("max_pool2d", [(2, 3, 8, 7)], {"kernel_size": 3, "stride": 2, "padding": 1, "ceil_mode": True}),
     ("max_pool2d", [(3, 8, 7)], {"kernel_size": (2, 3), "return_indices": True}),
@@ -83,8 +86,12 @@ def moving_strides(x):
     return [step for size, step in zip(x.shape, x.stride(), strict=True) if size > 1 and x.numel()]
 
 
+def both(name):
+    return getattr(torch if name == "matmul" else F, name), getattr(N, name)
+
+
 def assert_agree(name, tensors, options):
-    theirs, ours = (getattr(library, name)(*tensors, **options) for library in (F, N))
+    theirs, ours = (function(*tensors, **options) for function in both(name))
     torch.testing.assert_close(ours, theirs)
     theirs, ours = (y[0] if isinstance(y, tuple) else y for y in (theirs, ours))
     assert moving_strides(ours) == moving_strides(theirs)
@@ -102,9 +109,9 @@ def test_matches_pytorch(name, shapes, options):
 
 
 def test_every_function_has_a_case_and_pytorchs_parameters():
-    assert {name for name, _, _ in CASES} | {"batch_norm"} == set(N.__all__)
+    assert {name for name, _, _ in CASES} | {"embedding", "batch_norm"} == set(N.__all__)
     for name in N.__all__:
-        theirs = getattr(F, name)
+        theirs = both(name)[0]
         if inspect.isfunction(theirs) and "args" not in inspect.signature(theirs).parameters:
             ours = inspect.signature(getattr(N, name)).parameters.values()
             expected = inspect.signature(theirs).parameters.values()
@@ -118,6 +125,14 @@ def test_a_channels_last_weight_decides_the_order_and_its_gradient_has_its_strid
     torch.testing.assert_close(y, F.conv2d(x, weight, groups=groups))
     assert y.is_contiguous(memory_format=torch.channels_last)
     assert torch.autograd.grad(y.sum(), weight)[0].stride() == weight.stride()
+
+
+@pytest.mark.parametrize("padding", [None, -2])
+def test_embedding(padding):
+    tokens, table = torch.tensor([[3, 0, 3], [4, 3, 1]]).T, random(5, 4)
+    results = [library.embedding(tokens, table, padding) for library in (F, N)]
+    assert type(results[1].grad_fn).__name__ == "NumdnnBackward"
+    torch.testing.assert_close(*((y, torch.autograd.grad(y.sin().sum(), table)) for y in results))
 
 
 def test_a_transposed_input_gives_a_contiguous_result_in_one_dimension():
@@ -175,8 +190,8 @@ def test_double_backward(function, shapes):
 @pytest.mark.parametrize(("name", "shapes", "options"), CASES)
 def test_second_derivatives_match_pytorchs(name, shapes, options):
     tensors, outcomes = [last(random(*shape)) for shape in shapes], []
-    for library in (F, N):
-        y = getattr(library, name)(*tensors, **options)
+    for function in both(name):
+        y = function(*tensors, **options)
         first = torch.autograd.grad((y[0] if isinstance(y, tuple) else y).sin().sum(), tensors, create_graph=True)
         penalty = sum(gradient.square().sum() for gradient in first)
         outcomes.append((first, name == "hardsigmoid" or torch.autograd.grad(penalty, tensors, materialize_grads=True)))
@@ -208,6 +223,9 @@ def edges():
     rows = [ones(2, 2), ones(1, 2), ones(1, 2, 0), ones(2, 0), ones(2), ones(), ones(2, 2, dtype=torch.bfloat16)]
     vectors, eps = [None, ones(2).abs(), ones(2, dtype=torch.bfloat16).abs(), ones(1, 2).abs()], [0.1, 0, -0.001]
     yield "linear", rows, [ones(3, 2), ones(3, 0), ones(0, 2), ones(2), ones(2, 2).bfloat16()], vectors
+    yield "matmul", rows, [*rows, ones(2, 2).long(), ones(3, 2, 1)]
+    tokens = [torch.tensor(values) for values in (1, [[0, 1]], [2], [-1], [True], [0.0])]
+    yield "embedding", [*tokens, tokens[1].int(), tokens[1][:0]], rows, [None, -2, 2], [None, 0.5]
     yield "batch_norm", rows, vectors[:3], vectors[:2], vectors, [None], [True, False], [0.1], eps[:2]
     yield "group_norm", rows, [1, 2, 0], vectors, vectors[:2], eps
     yield "layer_norm", rows, [2, (2,), (), (0,)], vectors, vectors[:2], eps[:2]
@@ -229,7 +247,7 @@ def outcome(function, arguments):
 def test_accepts_and_refuses_as_pytorch_does(edge):
     name, *choices = edge
     for arguments in itertools.product(*choices):
-        theirs, ours = (outcome(getattr(library, name), arguments) for library in (F, N))
+        theirs, ours = (outcome(function, arguments) for function in both(name))
         tolerances = {"rtol": 0.02, "atol": 0.02} if arguments[0].dtype is torch.bfloat16 else {}
         assert (ours is None) == (theirs is None), arguments
         torch.testing.assert_close(ours, theirs, equal_nan=True, **tolerances, msg=repr(arguments))
@@ -280,7 +298,7 @@ def test_tf32_flags(flag, owner):
 def test_autocast_gives_pytorchs_dtypes(name, shapes, options):
     x, *others = (torch.randn(shape, requires_grad=True) for shape in shapes)
     with torch.autocast("cpu", torch.bfloat16):
-        theirs, ours = (getattr(library, name)(x.bfloat16(), *others, **options) for library in (F, N))
+        theirs, ours = (function(x.bfloat16(), *others, **options) for function in both(name))
     theirs, ours = (y[0] if isinstance(y, tuple) else y for y in (theirs, ours))
     assert ours.dtype == theirs.dtype
     assert (ours - theirs).norm() <= 2 * torch.finfo(torch.bfloat16).eps * theirs.norm()

@@ -25,6 +25,8 @@ CALLS = {
         lambda a, b: N.conv(a, b[..., :1], activation=lambda x: 0.5 * x * x),
         lambda a, b: 0.5 * F.conv1d(a, b[..., :1]) ** 2,
     ),
+    "matmul": (lambda a, b: N.matmul(a.mT, b[:1]), lambda a, b: a.mT @ b[:1]),
+    "take": (lambda a, b: N.take(a * b, torch.tensor([2, -1]), 1), lambda a, b: (a * b)[:, [2, -1]]),
     "conv": (lambda a, b: N.conv(a, b[..., :1], activation="silu"), lambda a, b: F.silu(F.conv1d(a, b[..., :1]))),
 }
 

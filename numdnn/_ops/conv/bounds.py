@@ -8,7 +8,7 @@ import numpy as np
 
 from ..._numbers import FORMATS, Values
 from ..._runtime.reference import solve
-from ...backend import Problem
+from ...backend import Activation, Problem
 from ...testing._terms import Terms, activated
 from ..elementwise.bounds import errors_of
 from ..norm.bounds import batch_norm_backward, moment_errors
@@ -21,14 +21,17 @@ def conv(problem: Conv, terms: Terms) -> Values:
     error = convolutions.before_activation(problem, terms.doubts("x", "bias", "residual") | factors)
     if problem.activation.kind != "identity":
         z = convolutions.before_activation(problem, terms.values)
-        if function := problem.activation.function:  # A backend may store `z`, and leave the function to a Map.
-            error = errors_of(function, [z], [error + FORMATS[problem.y.dtype].spacing(z) / 2], z.shape, terms)[0]
-        else:
-            error = activated(problem.activation, z, error, terms)
+        error = after_activation(problem.activation, z, error, problem.y.dtype, terms)
     if not problem.moments:
         return {"y": error}
     y = terms.results["y"]
     return {"y": error, "moments": moment_errors(y, error + FORMATS[problem.y.dtype].spacing(y), terms.unit)}
+
+
+def after_activation(activation: Activation, z: np.ndarray, error: np.ndarray, dtype: str, terms: Terms) -> np.ndarray:
+    if function := activation.function:  # A backend may store `z`, and leave the function to a Map.
+        return errors_of(function, [z], [error + FORMATS[dtype].spacing(z) / 2], z.shape, terms)[0]
+    return activated(activation, z, error, terms)
 
 
 def conv_backward_input(problem: ConvBackwardInput, terms: Terms) -> Values:

@@ -9,7 +9,7 @@ import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 
-from ...backend._rules import check_geometry, check_moments, or_wider, require
+from ...backend._rules import check_function, check_geometry, check_moments, or_wider, require
 from ...backend.activations import IDENTITY, Activation
 from ...backend.expr import operand
 from ...backend.planner import scratch
@@ -60,10 +60,7 @@ class Conv(Problem):
         return replace(self, y=z, activation=IDENTITY, accumulate=False), finish
 
     def _check(self) -> None:
-        if function := self.activation.function:
-            x = operand(0, self.x.dtype)
-            leaves = {term for term in function.terms() if term.op in ("operand", "index")}
-            require(leaves <= {x} and function.type == x.type, f"the activation must be a {x.type} function of {x}")
+        check_function(self.activation, self.x.dtype)
         check_geometry(self, self.window, "x", "weight", "y")
         self._expect("x", None, FLOATS)
         self._expect("weight", None, [self.x.dtype])

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from ..._numbers import Values, per_channel, rounded
-from ...backend import Window
+from ...backend import Activation, Window
 from ..elementwise import activations
 from ..elementwise.evaluation import evaluate
 from ..norm.reference import CHANNELS
@@ -17,9 +17,13 @@ from .problems import Conv, ConvBackwardInput, ConvBackwardWeight
 
 
 def conv(problem: Conv, values: Values) -> Values:
-    z, function = before_activation(problem, values), problem.activation.function
-    y = evaluate(function, [z], z.shape)[0] if function else activations.value(problem.activation, z)
+    y = activate(problem.activation, before_activation(problem, values))
     return {"y": y, "moments": np.stack(CHANNELS.moments(rounded(y, problem.y.dtype)))} if problem.moments else {"y": y}
+
+
+def activate(activation: Activation, z: np.ndarray) -> np.ndarray:
+    function = activation.function
+    return evaluate(function, [z], z.shape)[0] if function else activations.value(activation, z)
 
 
 def before_activation(problem: Conv, values: Values) -> np.ndarray:

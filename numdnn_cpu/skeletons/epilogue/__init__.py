@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from numdnn.backend import Planner, Tensor
 from numdnn.backend.problems.conv import Conv
+from numdnn.backend.problems.matmul import Matmul
 from numdnn.backend.problems.quantized import QuantizedConv
 
 from ...encoding import number_words
@@ -12,9 +13,9 @@ from ..blocking import channel_vector, strides_of
 from .geometry import Epilogue, Scaling
 
 
-def epilogue(conv: Conv) -> Epilogue:
+def epilogue(conv: Conv | Matmul) -> Epilogue:
     scaling = Scaling(conv.scale, 1 / conv.y_scale, conv.y_zero_point) if isinstance(conv, QuantizedConv) else Scaling()
-    residual = conv.residual is not None, strides_of(conv.residual)
+    residual = conv.residual is not None, strides_of(conv.residual if isinstance(conv, Conv) else None)
     a, b = conv.activation.arguments
     a, numbers = (0.0, number_words(a)) if conv.activation.function else (a, ())
     return Epilogue(a, b, numbers, conv.accumulate, *residual, scaling)

@@ -11,6 +11,7 @@ from numdnn.backend.problems.conv import Conv, ConvBackwardInput, ConvBackwardWe
 
 from ...gpu import Gpu, gpu_of
 from ...skeletons.contraction.geometry import FEW_CHANNELS, STAGE_BYTES
+from ...skeletons.contraction.tiers import refuse_mma
 from ...skeletons.plain import ending_plainly
 from . import bundle, depthwise, fold, gemm, halo, plain, strip, tf32, toeplitz, wgmma
 from .fold import Proposer
@@ -118,7 +119,7 @@ def _by_phase(problem: ConvBackwardInput, gpu: Gpu, direct: Proposer) -> Proposa
 def _shared_copies(problem: ConvBackwardInput, gpu: Gpu) -> dict[str, Order]:
     """The copies that tensor cores would need for each phase, to be made once for all."""
     filters, channels = problem.weight.shape[1:3]
-    if max(problem.window.stride) == 1 or gemm.refuse_mma(problem.dy.dtype, problem.precision, filters, gpu):
+    if max(problem.window.stride) == 1 or refuse_mma(problem.dy.dtype, problem.precision, filters, gpu):
         return {}
     orders = {
         name: CHANNELS_LAST for name in ("dy", "dx") if not problem.tensors[name].channels_last and channels % 8 == 0

@@ -5,13 +5,9 @@ from __future__ import annotations
 from numdnn.backend import Tensor
 
 from ...arguments import Long, check_counts
-from ...skeletons.contraction.geometry import Matrix, Walk
+from ...skeletons.contraction.geometry import Matrix, Walk, group_steps
 from ...skeletons.window import check_positions
 from .roles import Roles
-
-
-def _line(length: int, stride: int) -> Walk:
-    return Walk.over((length, 1, 1, 1, 1), (stride, 0, 0, 0, 0))
 
 
 def transposed(matrix: Matrix) -> Matrix:
@@ -38,15 +34,15 @@ def windows(roles: Roles) -> Matrix:
     )
     if max(*window.before, *window.after) <= 0:  # There is no padding to look out for.
         pixels, features = pixels._replace(moves=(0, 0, 0)), features._replace(moves=(0, 0, 0))
-    return Matrix(x, pixels, features, Long(channels * x.strides[1]), x.shape[:1:-1], not x.channels_last)
+    return Matrix(x, pixels, features, group_steps(channels * x.strides[1]), x.shape[:1:-1], not x.channels_last)
 
 
 def filters(weight: Tensor) -> Matrix:
     """A row for each output channel, and the columns of `windows`."""
     _, outputs, channels, *size = weight.shape
     features = Walk.over((channels, *size[::-1], 1), (weight.strides[2], *weight.strides[:2:-1], 0))
-    rows = _line(outputs, weight.strides[1])
-    return Matrix(weight, rows, features, Long(weight.strides[0]), along_rows=weight.strides[1] == 1)
+    rows = Walk.line(outputs, weight.strides[1])
+    return Matrix(weight, rows, features, group_steps(weight.strides[0]), along_rows=weight.strides[1] == 1)
 
 
 def outputs(y: Tensor, groups: int) -> Matrix:
@@ -55,5 +51,9 @@ def outputs(y: Tensor, groups: int) -> Matrix:
     check_counts(y.shape[1])
     channels = y.shape[1] // groups
     return Matrix(
-        y, pixels, _line(channels, y.strides[1]), Long(channels * y.strides[1]), along_rows=not y.channels_last
+        y,
+        pixels,
+        Walk.line(channels, y.strides[1]),
+        group_steps(channels * y.strides[1]),
+        along_rows=not y.channels_last,
     )

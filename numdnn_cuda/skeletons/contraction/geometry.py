@@ -73,6 +73,10 @@ class Walk(NamedTuple):
         steps = *map(narrow, strides[:4]), Long(strides[4])
         return cls(math.prod(sizes), tuple(map(Divisor.of, sizes[:4])), steps, *position)
 
+    @classmethod
+    def line(cls, length: int, stride: int) -> Walk:
+        return cls.over((length, 1, 1, 1, 1), (stride, 0, 0, 0, 0))
+
     def straightened(self) -> Walk | None:
         """The same walk in its first digit alone, if one stride covers it and its position stays put."""
         sizes = [radix.value for radix in self.radices]
@@ -95,9 +99,13 @@ class Matrix(NamedTuple):
     data: Any
     rows: Walk
     columns: Walk  # For an operand, the contracted index.
-    group_step: Long
+    group_steps: tuple[Long, ...]  # For each of a group's three digits.
     extent: tuple[int, ...] = (1, 1, 1)
     along_rows: bool = False  # Consecutive rows are closer in memory than consecutive columns.
+
+
+def group_steps(*steps: int) -> tuple[Long, ...]:
+    return tuple(map(Long, (*steps, 0, 0, 0)[:3]))
 
 
 class Grid(NamedTuple):
@@ -105,9 +113,10 @@ class Grid(NamedTuple):
 
     across: Divisor
     down: Divisor
-    groups: Divisor
+    groups: tuple[Divisor, ...]  # Three, fastest first. A convolution has only the first, and a batch any.
     span: int  # Of the contracted index, in one split.
     split_step: Long  # From one split's result to the next.
+    bias_step: int  # From one group's channels to the next's.
     bias_by_row: bool
     definition: Any  # If the weight is bundled, or else an empty tuple.
 

@@ -21,6 +21,8 @@ from .definition_geometry import Definition
 from .definition_kernels import Output, mender, output_at
 from .geometry import MAX_COORDINATE, RESULT_PADDING, Grid, Matrix, Tile, Walk
 
+Group = tuple[int, int, int]  # Its digits.
+
 
 class Place(NamedTuple):
     offset: int
@@ -34,7 +36,7 @@ class Job(NamedTuple):
 
     row: int
     column: int
-    group: int
+    group: Group
     split: int
     start: int
     end: int
@@ -79,20 +81,27 @@ def straight_place_of(walk: Walk, index: int, end: int) -> Place:
 def job_of(grid: Grid, rows: int, columns: int, depth: int) -> Job:
     rest, across = divmod(cuda.blockIdx.x, grid.across)
     rest, down = divmod(rest, grid.down)
-    split, group = divmod(rest, grid.groups)
-    start = split * grid.span
+    rest, first = divmod(rest, grid.groups[0])
+    rest, second = divmod(rest, grid.groups[1])
+    split, third = divmod(rest, grid.groups[2])
+    start, group = split * grid.span, (first, second, third)
     return Job(down * rows, across * columns, group, split, start, start + min(grid.span, depth - start))
+
+
+@cuda.jit(device=True)
+def offset_of(matrix: Matrix, group: Group) -> int:
+    return group[0] * matrix.group_steps[0] + group[1] * matrix.group_steps[1] + group[2] * matrix.group_steps[2]
 
 
 def row_keeper(count: int, windowed: bool) -> RowKeeper:
     """Makes functions for a thread's `count` rows of an operand. Only a `windowed` one has padding."""
 
     @cuda.jit(device=True)
-    def remember(rows: Rows, matrix: Matrix, group: int, first: int, step: int) -> None:
+    def remember(rows: Rows, matrix: Matrix, group: Group, first: int, step: int) -> None:
         offsets, positions = rows
         for k in unroll(count):
             place = place_of(matrix.rows, first + k * step, matrix.rows.length)
-            offsets[k] = place.offset + group * matrix.group_step
+            offsets[k] = place.offset + offset_of(matrix, group)
             positions[k, 0], positions[k, 1], positions[k, 2] = place.w, place.h, place.d
 
     @cuda.jit(device=True)
@@ -190,12 +199,13 @@ def tile_writer(
         if job.column + column >= columns:
             return
         start = place_of(result.columns, job.column + column, columns).offset
-        start += job.group * result.group_step + job.split * grid.split_step
-        terms = begin(epilogue, grid, job.group * columns + job.column + column)
+        start += offset_of(result, job.group) + job.split * grid.split_step
+        channel = job.group[0] * grid.bias_step
+        terms = begin(epilogue, grid, channel + job.column + column)
         for row in range(cuda.threadIdx.x // across, min(tile.rows, rows - job.row), tile.threads // across):
             sums = load(V, cuda.shared.array(0, wide) + row * pitch + column)
-            sums = mended(sums, grid.definition, (grid, job.group, job.row + row, job.column + column), True)
-            value = adjust(sums, terms, epilogue, grid, job.group * rows + job.row + row)
+            sums = mended(sums, grid.definition, (grid, job.group[0], job.row + row, job.column + column), True)
+            value = adjust(sums, terms, epilogue, grid, channel + job.row + row)
             finish(result.data, start + scalar(load(Offset, offsets + row)), value, epilogue)
 
     return write

@@ -19,7 +19,7 @@ from ..epilogue.geometry import Epilogue
 from ..epilogue.quantized_geometry import Requantization, sum_dtype
 from .fragments import BLOCK
 from .geometry import RESULT_PADDING, STAGE_BYTES, Grid, Matrix, Operand, Tile
-from .kernels import RowKeeper, Rows, job_of, place_of, row_keeper, straight_place_of, tile_writer
+from .kernels import Group, RowKeeper, Rows, job_of, place_of, row_keeper, straight_place_of, tile_writer
 
 STEPS = STAGE_BYTES // 32  # Fragments in a stage's depth.
 RUNS = STAGE_BYTES // 16  # In a line of shared memory.
@@ -56,7 +56,7 @@ def _loader(operand: Operand, threads: int, is_right: bool) -> _Loader:
         return (element, line) if along_rows else (line, element)
 
     @cuda.jit(device=True)
-    def begin(rows: Rows, matrix: Matrix, group: int, first: int) -> None:
+    def begin(rows: Rows, matrix: Matrix, group: Group, first: int) -> None:
         keeper.remember(rows, matrix, group, first + mine()[0], row_step)
 
     @cuda.jit(device=True)

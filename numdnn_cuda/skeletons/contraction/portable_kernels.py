@@ -17,7 +17,7 @@ from ..epilogue.geometry import Epilogue
 from ..epilogue.quantized_geometry import Requantization, sum_dtype
 from .geometry import PORTABLE_DEPTH as DEPTH
 from .geometry import RESULT_PADDING, SUM_BYTES, Grid, Matrix, Tile
-from .kernels import Job, Rows, job_of, place_of, row_keeper, tile_writer
+from .kernels import Group, Job, Rows, job_of, place_of, row_keeper, tile_writer
 
 SQUARE = 4
 LONGEST_SUM = 8 * DEPTH
@@ -36,7 +36,7 @@ def _stager(wide: str, rows: int, threads: int) -> tuple[Any, ...]:
         return (thread % sharing, thread // sharing) if matrix.along_rows else (thread // DEPTH, thread % DEPTH)
 
     @cuda.jit(device=True)
-    def begin(kept: Rows, matrix: Matrix, group: int, first: int) -> None:
+    def begin(kept: Rows, matrix: Matrix, group: Group, first: int) -> None:
         keeper.remember(kept, matrix, group, first + mine(matrix)[0], sharing)
 
     @cuda.jit(device=True)

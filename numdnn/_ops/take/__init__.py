@@ -1,0 +1,1 @@
+"""Gathering along an axis by indices, as an embedding does."""

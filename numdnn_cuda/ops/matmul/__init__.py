@@ -1,0 +1,57 @@
+"""Matrix products: which kernels to offer, and in what order.
+
+One whose `b` has no batch is a 1×1 convolution or the weight gradient of one, and has their kernels.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from functools import partial
+
+from numdnn.backend import Candidate, Problem, Proposals, Refusal
+from numdnn.backend.problems.conv import Conv
+from numdnn.backend.problems.matmul import Matmul
+
+from ...gpu import Gpu
+from ...skeletons.plain import ending_plainly
+from .. import conv
+from . import gemm, padding, plain, rows
+
+# The flops from which copies with padding pay: to leave the portable tier, and to leave `mma.sync`.
+_PADDING_FOR_MMA, _PADDING_FOR_WGMMA = 1 << 26, 1 << 33
+
+
+def propose(problem: Problem, gpu: Gpu) -> Proposals:
+    assert isinstance(problem, Matmul)
+    yield from rows.propose(problem)
+    if problem.as_convolution() is None:
+        yield from ending_plainly(problem, gemm.propose(problem, gpu), plain.build)
+    else:
+        yield from _unbatched(problem, gpu)
+
+
+def _unbatched(problem: Matmul, gpu: Gpu) -> Proposals:
+    convolution = problem.as_convolution()
+    assert convolution is not None
+    direct, padded = list(conv.propose(convolution, gpu)), list(_padded(problem, gpu))
+    split = list(gemm.propose(problem, gpu, "split")) if isinstance(convolution, Conv) else []
+    if _has("/mma/", direct):
+        pads = _has("/wgmma/", padded) and not _has("/wgmma/", direct) and problem.flops >= _PADDING_FOR_WGMMA
+    else:
+        pads = problem.flops >= _PADDING_FOR_MMA
+    first, then = (padded, direct) if pads else (direct, padded)
+    return [*split, *first, *then] if gemm.starves(problem, gpu) else [*first, *then, *split]
+
+
+def _has(tier: str, offers: Iterable[Candidate | Refusal]) -> bool:
+    return any(isinstance(offer, Candidate) and tier in offer.name for offer in offers)
+
+
+def _padded(problem: Matmul, gpu: Gpu) -> Proposals:
+    """The best tensor cores' kernels, for sizes that they cannot take as they are."""
+    if not (whole := padding.stand_in(problem)):
+        return
+    offers = [offer for offer in padding.offers(whole, gpu) if isinstance(offer, Candidate)]
+    tier = "/wgmma/" if _has("/wgmma/", offers) else "/mma/"
+    for offer in [offer for offer in offers if tier in offer.name][:2]:
+        yield Candidate(f"padded/{offer.name}", partial(padding.build, problem, offer.name))
