@@ -106,7 +106,7 @@ def _forward(problem: BatchNorm, whole: bool, plan: Planner) -> None:
         x, residual, y = (_rows(images, p.x) for images in (p.x, p.residual, p.y))
         scalars = (real(value, dtype) for value in (p.momentum, p.eps, count / max(count - 1, 1)))
         running = PerChannel.of(p.running_mean, dtype), PerChannel.of(p.running_var, dtype)
-        batch = *(known or [Null(wide)] * 2), p.x, Runs.of(view.outer, x.step, view.inner)
+        batch = *(known or (Null(wide),) * 2), p.x, Runs.of(view.outer, x.step, view.inner)
         statistics = Statistics._make((p.mean, p.rstd, *running, *scalars, *batch))
         phase = "running" if not p.training else "whole" if whole else "map"
         kernel = _kernel(view, whole, "norm.forward")(phase, p.activation.formula)

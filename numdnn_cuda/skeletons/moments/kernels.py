@@ -57,7 +57,7 @@ def merger(parts: Skeleton) -> Callable[..., tuple[Vector, Vector]]:
     @cuda.jit(device=True)
     def merged(mine: Sums, anchor: Vector, items: Items, count: Vector) -> tuple[Vector, Vector]:
         """As `as_part`, over the block. All its threads have the same `anchor`."""
-        drift = mine.sum / maximum(mine.count, 1.0)
+        drift = mine.sum * (1.0 / maximum(mine.count, 1.0))  # A division for each lane would spill registers.
         mean = anchor + parts.total((mine.pivot - anchor + drift) * mine.count, items) / count
         distance = mine.pivot - mean + drift
         deviations = mine.squares - mine.sum * drift + where(mine.count > 0.0, mine.count * distance * distance, 0.0)
