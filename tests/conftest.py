@@ -19,6 +19,7 @@ import pytest
 import numdnn
 from numdnn import _config
 from numdnn._runtime import registry, state
+from numdnn.backend import Planner
 from numdnn.backend.cache import cache_directory
 
 gc.set_threshold(50_000)  # The compiler makes many objects, and at the default collecting them slows it.
@@ -85,6 +86,12 @@ def reference():
     """Run on the reference backend, which compiles nothing."""
     with numdnn.options(backend="reference"):
         yield
+
+
+@pytest.fixture
+def planning_only(monkeypatch):
+    """For a device that only lists a plan's kernels. The core would otherwise compile them beforehand."""
+    monkeypatch.setattr(Planner, "lacks", lambda self, *recipes: False)
 
 
 @pytest.fixture

@@ -85,7 +85,7 @@ def test_every_kind_of_problem_checks_its_fields():
     assert all(kind._check is not Problem._check for kind in problem_kinds().values())
 
 
-def test_the_problems_that_a_plan_includes_can_be_read_back(problems):
+def test_the_problems_that_a_plan_includes_can_be_read_back(problems, planning_only):
     device = ForeignDevice(registry.device_named("cpu").variant, need=lambda code: None)
     included = [choice for problem in problems for choice in choices_of(problem, device, Options()) if choice.included]
     assert included and all(Problem.parse(str(choice.problem)) == choice.problem for choice in included)

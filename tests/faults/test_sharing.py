@@ -85,7 +85,7 @@ class ListingGpu(EmulatedGpu):
 @pytest.mark.parametrize(
     "listing", [lambda need: ForeignDevice(variants.VARIANTS["skylakex"], need), ListingGpu], ids=["cpu", "cuda"]
 )
-def test_no_width_is_compiled_into_a_kernel(name, listing, install):
+def test_no_width_is_compiled_into_a_kernel(name, listing, install, planning_only):
     def kernels(widths):
         needed = set()
         install(device := listing(needed.add))
