@@ -53,7 +53,7 @@ def _cpu(monkeypatch):
 def _cuda(monkeypatch):
     from numdnn_cuda.arguments import signature_of
     from numdnn_cuda.kernel import Kernel
-    from numdnn_cuda.ops.elementwise import kernels
+    from numdnn_cuda.ops.softmax import kernels
 
     from .cuda.emulator import EmulatedGpu
     from .cuda.running import emulate
@@ -65,7 +65,7 @@ def _cuda(monkeypatch):
     assert (y == np.maximum(x - 5, 0)).all()
     monkeypatch.setattr(kernels, "doubled", names["doubled"], raising=False)
     arguments = [*[numdnn.backend.Tensor((12,), (1,), "float32")] * 2, 3]
-    kernel = Kernel("elementwise.doubled", (4, 32), 32)
+    kernel = Kernel("softmax.doubled", (4, 32), 32)
     EmulatedGpu(75).bind(kernel, signature_of(tuple(arguments)), 1, arguments)(0, x.ctypes.data, y.ctypes.data)
     assert (y == 2 * x).all()
 

@@ -35,7 +35,7 @@ FAULTY = """
 # A device other than the CPU, whose memory happens to be the host's.
 CARD = """
     kinds = ("card",)
-    understands = Reference.understands
+    understands, propose = Reference.understands, Reference.propose
 
     class Card(backend.Device):
         name, model = "card:0", "pretend"

@@ -51,12 +51,13 @@ def test_a_contraction():
     kernel = planar_kernels.gemm(Shape(3, 2, 4), "float32", "clamp")
 
     @njit
-    def run(g, x, weights, bias, residual, y, panel):
+    def run(g, x, weights, bias, absent, y, panel):
+        none = pointer(absent)
         for item in range(g.pixels.blocks):
-            kernel(item, g, pointer(x), pointer(weights), pointer(bias), pointer(residual), pointer(y), pointer(panel))
+            kernel(item, g, pointer(x), pointer(weights), pointer(bias), none, pointer(y), (none, none), pointer(panel))
 
     x, weights, bias, y = normal(1, 5, 1, 1, 13), normal(7, 5), normal(7), np.zeros((1, 7, 1, 1, 13), np.float32)
-    relu = Epilogue(0.0, np.inf, False, False, strides_of(None), Scaling())
+    relu = Epilogue(0.0, np.inf, (), False, False, strides_of(None), Scaling())
     g = PlanarGemm(sliding(tensor(x), tensor(y), Window()), relu, 1, 5, cut(7, 7), cut(13, 8, 8), False, 0, 5, 1, 0)
     run(g, x, weights, bias, ABSENT, y, np.empty((5, 8), np.float32))
     np.testing.assert_allclose(y.squeeze(), np.maximum(weights @ x.squeeze() + bias[:, None], 0), atol=1e-5)

@@ -67,7 +67,7 @@ def runner(problem, device, algorithm):
     inputs = {name: random.standard_normal(tensor.size, "float32") for name, tensor in problem.tensors.items()}
 
     def run():
-        arrays = inputs | {name: np.full_like(inputs[name], np.nan) for name in problem.outputs}
+        arrays = inputs | {name: np.full_like(inputs[name], np.nan) for name in problem.outputs if name in inputs}
         workspace = device.allocate(plan.workspace, 0)
         device.run(plan.steps, [*(array.ctypes.data for array in arrays.values()), workspace.address], 0)
         assert np.isfinite(arrays[problem.outputs[0]]).all()

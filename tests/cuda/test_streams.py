@@ -69,12 +69,12 @@ def library(driver, monkeypatch):
 def scratch(driver, library):
     """A function that runs a replay, and returns the address of its scratch memory."""
     x, out = (Box(numdnn.empty(64, device="cuda")) for _ in "xy")
-    replay = numdnn.capture(lambda x: numdnn.activation(numdnn.activation(x, "relu"), "relu"), x)
+    replay = numdnn.capture(lambda x: numdnn.softmax(numdnn.activation(x, "relu")), x)
 
     def run():
         driver.parameters = 1
         replay(x, out=out)
-        (address,) = driver.launches[-2].parameters  # What the first kernel writes.
+        (address,) = driver.launches[-1].parameters  # What the softmax reads.
         assert address in driver.blocks and address not in (x.array._address, out.array._address)
         return address
 
