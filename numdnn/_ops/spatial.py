@@ -72,10 +72,10 @@ class Axes:
 
     def per_axis(self, name: str, value: Any, least: int = 1) -> Shape:
         """One integer for all spatial axes, or one for each, as three. The missing axes get `least`."""
-        values = self._each(name, value)
+        values = self.each(name, value)
         return (least,) * (3 - self.spatial) + tuple(integer(name, entry, least) for entry in values)
 
-    def _each(self, name: str, value: Any) -> tuple[Any, ...]:
+    def each(self, name: str, value: Any) -> tuple[Any, ...]:
         values = value if isinstance(value, tuple) else (value,) * self.spatial
         if len(values) != self.spatial:
             raise ArgumentError(f"{name}={value!r} must have one entry for each of the {self.spatial} spatial axes")
@@ -98,7 +98,7 @@ class Axes:
             return window._replace(before=tuple(t // 2 for t in totals), after=tuple(t - t // 2 for t in totals))
         if isinstance(padding, str):
             raise ArgumentError(f'padding={padding!r} must be "valid", "same", integers or (before, after) pairs')
-        pairs = [entry if isinstance(entry, tuple) else (entry, entry) for entry in self._each("padding", padding)]
+        pairs = [entry if isinstance(entry, tuple) else (entry, entry) for entry in self.each("padding", padding)]
         if any(len(entry) != 2 for entry in pairs):
             raise ArgumentError(f"padding={padding!r}: a nested entry must be a (before, after) pair")
         before, after = (self.per_axis("padding", side, 0) for side in zip(*pairs, strict=True))

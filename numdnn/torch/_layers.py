@@ -22,7 +22,7 @@ Sizes = int | Sequence[int]
 OutputSizes = int | Sequence[int | None]
 
 _CHANNELS_LAST = {2: torch.channels_last, 3: torch.channels_last_3d}
-_LINEAR_MODES = ("linear", "bilinear", "trilinear")
+_FILTERS = ("linear",), ("bilinear", "bicubic"), ("trilinear",)
 _SOFTPLUS_THRESHOLD = 20.0  # The core's.
 _MIXED = "its tensors differ in dtype"
 
@@ -334,21 +334,33 @@ def interpolate(
 ) -> Step | str:
     """Resample the spatial axes."""
     spatial, is_nearest = input.ndim - 2, mode == "nearest"
-    if antialias or not 1 <= spatial <= 3 or mode not in ("nearest", _LINEAR_MODES[spatial - 1]):
-        return "numdnn has no antialiasing" if antialias else f"numdnn has no mode {mode!r} for {input.ndim} axes"
+    if not 1 <= spatial <= 3 or mode not in ("nearest", *_FILTERS[spatial - 1]):
+        return f"numdnn has no mode {mode!r} for {input.ndim} axes"
+    if flag(antialias) and (spatial != 2 or is_nearest):
+        return "antialias needs the mode 'bilinear' or 'bicubic'"
     if size is not None and (scale_factor is not None or recompute_scale_factor):
         return "size excludes scale_factor and recompute_scale_factor"
     if align_corners is not None and (is_nearest or type(align_corners) is not bool):
         return f"align_corners={align_corners!r} does not suit mode {mode!r}"
+    scales = None
     if size is None:
         factors: Any = scale_factor if isinstance(scale_factor, (tuple, list)) else (scale_factor,) * spatial
         pairs = list(zip(input.shape[2:], factors, strict=True))
         if not (recompute_scale_factor or align_corners) and any(factor % 1 and n * factor % 1 for n, factor in pairs):
-            return f"scale_factor={scale_factor!r} gives no whole size"
+            if any(is_unsettled(n, factor, is_nearest) for n, factor in pairs):
+                return f"PyTorch's kernels differ on whether scale_factor={scale_factor!r} counts at these sizes"
+            scales = tuple([float(factor) for factor in factors])
         size = [torch.sym_int(n * factor) if factor % 1 else n * int(factor) for n, factor in pairs]
     (x,) = widened_for("upsample_nearest2d" if is_nearest else "upsample_bilinear2d", input)
     sizes = tuple([integer(n) for n in size]) if isinstance(size, (tuple, list)) else per_axis(size, spatial)
-    return step_of("interpolate", (dense(x),), (sizes, "nearest" if is_nearest else "linear", bool(align_corners), 1))
+    mode = "nearest" if is_nearest else "cubic" if mode == "bicubic" else "linear"
+    attributes = None if scales else sizes, scales, mode, bool(align_corners), antialias, 1
+    return step_of("interpolate", (dense(x),), attributes)
+
+
+def is_unsettled(size: int, factor: float, is_nearest: bool) -> bool:
+    """Some of PyTorch's kernels drop the fraction of a factor that keeps a size, or that doubles it in "nearest"."""
+    return size < size * factor < size + 1 or (is_nearest and 2 * size < size * factor < 2 * size + 1)
 
 
 def softmax(

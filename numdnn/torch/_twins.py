@@ -65,10 +65,10 @@ def _group_norm(x: Tensor, weight: Any, bias: Any, groups: int, eps: float, acti
     return activate(F.group_norm(x.contiguous(), groups, weight, bias, eps), activation)
 
 
-def _interpolate(x: Tensor, size: Any, mode: str, aligned: bool, _: int) -> Tensor:
+def _interpolate(x: Tensor, size: Any, scales: Any, mode: str, aligned: bool, antialias: bool, _: int) -> Tensor:
     if mode == "nearest":
-        return F.interpolate(x, size)
-    return F.interpolate(x, size, mode=("linear", "bilinear", "trilinear")[x.ndim - 3], align_corners=aligned)
+        return F.interpolate(x, size, scales)
+    return F.interpolate(x, size, scales, ("", "bi", "tri")[x.ndim - 3] + mode, aligned, antialias=antialias)
 
 
 def _avg_pool(x: Tensor, count_pad: bool, _: int, size: Any, stride: Any, padding: Any, __: Any, ceil: bool) -> Tensor:

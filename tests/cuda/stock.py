@@ -15,6 +15,7 @@ from numdnn.backend import Window
 from numdnn.backend.problems.interpolate import Ruler
 from numdnn_cuda.ops.conv import plain_kernels as conv
 from numdnn_cuda.ops.interpolate import plain_kernels as interpolate
+from numdnn_cuda.ops.interpolate.geometry import Table
 from numdnn_cuda.ops.pool import plain_kernels as pool
 from numdnn_cuda.ops.pool.geometry import axes_of
 
@@ -77,9 +78,12 @@ def check_interpolate(dtype):
     for mode in ("nearest", "linear"):
         y, saved = numdnn.interpolate(x, size, mode=mode, save=True)
         (dx,) = numdnn.interpolate_backward(dy := normal(y.shape, dtype), saved)
-        rulers = tuple(Ruler.of(*sizes, mode == "linear", False) for sizes in zip(x.shape[2:], size, strict=True))
-        agree(run(interpolate.resample, x, blank(y), rulers)[-1], y)
-        agree(run(interpolate.resample_backward, dy, blank(x), rulers)[-1], dx)
+        rulers = [Ruler.of(*sizes, mode == "linear", False) for sizes in zip(x.shape[2:], size, strict=True)]
+        shapes = ((7, 2), "int32"), (7, "int32"), ((7, 2), "float64")
+        tables = tuple(Table(ruler, *(cuda.to_device(np.zeros(*each)) for each in shapes)) for ruler in rulers)
+        for source, target, backward in ((x, y, False), (dy, dx, True)):
+            run(interpolate.tabulate, tables, backward)
+            agree(run(interpolate.resample, source, blank(target), tables, backward)[-1], target)
 
 
 def main():

@@ -24,6 +24,7 @@ PORTABLE = [
     "pool/*,2x24x13x12,float32,first,*",
     "pool/adaptive_*,2x8x10x13,float32,last,*",
     "pool/adaptive_*,1x8x2x1,float32,last,*",
+    "interpolate/*,first,*mode=cubic*",
     "interpolate/*,3x8x2x1,float16,*",
     "pad/pad,2x4x3x*",
     "pad/pad,*,first,*mode=re*",

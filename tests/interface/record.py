@@ -152,6 +152,17 @@ def promises(lines):
     return {promise for line in lines for promise in _promises(line)}
 
 
+def broken(before, after):
+    """The promises of some lines that others lack. A call may come to need fewer arguments."""
+    now = promises(after)
+    needs = {name: set(rest.split(", ")) for name, found, rest in (p.partition(" needs ") for p in now) if found}
+
+    def needs_no_more(name, _, rest):
+        return name in needs and needs[name] <= {"nothing", *rest.split(", ")}
+
+    return {p for p in promises(before) - now if " needs " not in p or not needs_no_more(*p.partition(" needs "))}
+
+
 def _promises(line):
     if " prints " in line:  # A tuning record knows a problem by its text, so its fields must keep their order.
         name, _, *fields = line.split()
@@ -173,6 +184,6 @@ def _promises(line):
 if __name__ == "__main__":
     for part in PARTS:
         lines, before = current(part), recorded(part)
-        if lost := unannounced(promises(before) - promises(lines)):
+        if lost := unannounced(broken(before, lines)):
             sys.exit("keep these, or give their upgrade steps in CHANGELOG.md:\n" + "\n".join(lost))
         (HERE / f"{part}.txt").write_text("\n".join(lines) + "\n", "utf-8")

@@ -3,7 +3,7 @@
 import pytest
 
 from ..interop.kits import load
-from .record import PARTS, current, promises, recorded, unannounced
+from .record import PARTS, broken, current, promises, recorded, unannounced
 
 
 @pytest.mark.parametrize("part", PARTS)
@@ -11,7 +11,7 @@ def test_the_interface_is_as_recorded(part):
     if part != "core":
         load(part)
     then, now = promises(recorded(part)), current(part)
-    assert unannounced(then - promises(now)) == [], "keep these, or give their upgrade steps in CHANGELOG.md"
+    assert unannounced(broken(recorded(part), now)) == [], "keep these, or give their upgrade steps in CHANGELOG.md"
     assert sorted(promises(now) - then) == [], "run `python -m tests.interface.record`"
 
 
@@ -34,6 +34,7 @@ def test_a_break_needs_its_upgrade_step_and_stored_data_has_no_excuse(changelog,
     [
         ("f(x, y=1, z=2, *, out=None, new=0)", False),
         ("f(x, y=1, out=None)", False),
+        ("f(x=0, y=1, *, out=None)", False),
         ("f(x, z=2, y=1, *, out=None)", True),
         ("f(x, y=2, *, out=None)", True),
         ("f(a, y=1, *, out=None)", True),
@@ -45,7 +46,7 @@ def test_a_break_needs_its_upgrade_step_and_stored_data_has_no_excuse(changelog,
     ],
 )
 def test_only_an_optional_addition_is_no_break(changed, breaks):
-    assert bool(promises(["f(x, y=1, *, out=None)"]) - promises([changed])) == breaks
+    assert bool(broken(["f(x, y=1, *, out=None)"], [changed])) == breaks
 
 
 @pytest.mark.parametrize(("changed", "breaks"), [("P prints x new y", False), ("P prints y x", True)])

@@ -25,12 +25,22 @@ def test_circular_padding_on_one_side(device):
     assert listed(numdnn.pad_backward(placed([1] * 5, device, 1, 1, 5), saved).x) == [1, 2, 2]
 
 
+@on_each_device
+@pytest.mark.parametrize(("antialias", "expected"), [(False, 0.878906), (True, 0.867188)])
+def test_each_cubic_has_its_own_coefficient(antialias, expected, device):
+    y = numdnn.interpolate(placed([0, 0, 1, 0], device, 1, 1, 4), 8, mode="cubic", antialias=antialias)
+    assert listed(y)[4] == pytest.approx(expected, abs=1e-6)
+
+
 @pytest.mark.parametrize(
     ("call", "message"),
     [
         (lambda: numdnn.pad(X, 4, mode="reflect"), "padding of 4 is too wide for an axis of size 4"),
         (lambda: numdnn.conv(X, X, padding=5, padding_mode="circular"), "'circular' allows at most 4"),
         (lambda: numdnn.conv(X, X, padding_mode="constant"), "padding_mode='constant'"),
+        (lambda: numdnn.interpolate(X, 8, scale_factor=2), "either size or scale_factor"),
+        (lambda: numdnn.interpolate(X, scale_factor=0.2), "scale_factor=0.2 must give sizes from 1"),
+        (lambda: numdnn.interpolate(X, 2, antialias=True), "antialias=True needs"),
         (lambda: numdnn.pad(X, -1), "padding=-1"),
         (lambda: numdnn.pad(X, "same"), "padding='same'"),
         (lambda: numdnn.pad(X, 1, mode="reflect", value=1), "value=1 needs"),

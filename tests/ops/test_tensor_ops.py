@@ -73,7 +73,7 @@ def test_nearest_picks_the_pixels_that_pytorch_does(torch):
         (lambda: numdnn.concat([], 0), "arrays is empty"),
         (lambda: numdnn.concat([X, X[:1]], 1), r"arrays\[1\] has shape"),
         (lambda: numdnn.interpolate(X, (8, 0)), "size=0"),
-        (lambda: numdnn.interpolate(X, 8, mode="cubic"), "mode='cubic'"),
+        (lambda: numdnn.interpolate(X, 8, mode="area"), "mode='area'"),
         (lambda: numdnn.interpolate(X, 8, align_corners=True), "needs mode"),
     ],
 )

@@ -76,10 +76,13 @@ def interpolate(draw):
     image = draw.shape(draw.between(3, 5), 1200, empty=[0])
     shape, layout, options = _arranged(draw, image)
     size = tuple(draw.pick(n, 2 * n, draw.between(1, 2 * n + 3)) for n in image[2:])
-    options |= {"mode": "linear", "align_corners": draw.flag()} if draw.flag() else {}
+    if not draw.flag(3):
+        options |= {"mode": draw.pick("linear", "cubic"), "align_corners": draw.flag(), "antialias": draw.flag(3)}
+    scales = tuple((m + draw.pick(0.1, 0.5, 0.9)) / n for m, n in zip(size, image[2:], strict=True))
+    options |= {"scale_factor": scales} if draw.flag(4) else {"size": size}
     # Whether a tap of weight 0 is read is left open.
     special = dict.fromkeys(("x", "dy"), FINITE if "mode" in options else ANY)
-    return draw.varied(unary("interpolate", "interpolate", shape, draw.dtype(), layout, size=size, **options), special)
+    return draw.varied(unary("interpolate", "interpolate", shape, draw.dtype(), layout, **options), special)
 
 
 def _norm_options(draw, *parameters):

@@ -111,9 +111,9 @@ class Torch:
     def sum(self, x, axis):
         return x.sum(axis)
 
-    def interpolate(self, x, size, mode="nearest", align_corners=None):
-        mode = ("linear", "bilinear", "trilinear")[x.ndim - 3] if mode == "linear" else mode
-        return self.functional.interpolate(x, size, mode=mode, align_corners=align_corners)
+    def interpolate(self, x, mode="nearest", **options):
+        mode = mode if mode == "nearest" else ("", "bi", "tri")[x.ndim - 3] + mode
+        return self.functional.interpolate(x, mode=mode, **options)
 
     def _pool(self, name, filler, x, kernel_size, stride=None, padding=0, **options):
         sides = pairs(padding, x.shape[2:], kernel_size, stride or kernel_size, 1)

@@ -57,6 +57,8 @@ CASES = [
     ("interpolate", [(2, 3, 4, 5)], {"scale_factor": 2}),
     ("interpolate", [(2, 3, 4, 6)], {"scale_factor": (0.5, 1.5), "mode": "bilinear"}),
     ("interpolate", [(2, 3, 7)], {"scale_factor": 1.3, "mode": "linear", "recompute_scale_factor": True}),
+    ("interpolate", [(2, 3, 7, 5)], {"scale_factor": 1.5}),
+    ("interpolate", [(2, 3, 7, 5)], {"scale_factor": (0.6, 1.7), "mode": "bicubic"}),
     ("interpolate", [(1, 2, 3, 4, 2)], {"size": (4, 3, 5), "mode": "trilinear", "align_corners": True}),
     *[("pad", [(2, 3, 4, 5)], {"pad": (2, 0, 1, 3), "mode": mode}) for mode in ("reflect", "replicate", "circular")],
     *[("pad", [(2, 3, 4, 5)], {"pad": (1, 2, 0, 1, 1, 0)[:n], "value": -2}) for n in (2, 4, 6)],
@@ -219,6 +221,8 @@ def edges():
         yield "pad", images, sides, ["constant", "reflect", "replicate", "circular", "zeros"], [None, 0, 1, 1e39]
         modes = ["nearest", "linear", "bilinear", "area"]
         yield "interpolate", images[:3], [None, 0, 2, (2,)], [None, 2, 0.4], modes, [None, False], [None, True]
+    filters = ["nearest", "bilinear", "bicubic"], [None, True], [None], [False, True]
+    yield "interpolate", [ones(1, 2, 1, 6), ones(1, 2, 6)], [None, 1, 4], [None, 1.1, 2.1, 2.5], *filters
     yield "avg_pool2d", [ones(1, 1, 3, 3)], [2], [2], [0], [True, False], [True], [3, 0, -1]
     rows = [ones(2, 2), ones(1, 2), ones(1, 2, 0), ones(2, 0), ones(2), ones(), ones(2, 2, dtype=torch.bfloat16)]
     vectors, eps = [None, ones(2).abs(), ones(2, dtype=torch.bfloat16).abs(), ones(1, 2).abs()], [0.1, 0, -0.001]

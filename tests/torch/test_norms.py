@@ -35,7 +35,7 @@ class Network(nn.Module):
 class Unserved(nn.Module):
     def __init__(self):
         super().__init__()
-        self.norm, self.up = nn.InstanceNorm2d(6, track_running_stats=True), nn.Upsample(7, mode="bicubic")
+        self.norm, self.up = nn.InstanceNorm2d(6, track_running_stats=True), nn.Upsample(7, mode="nearest-exact")
 
     def forward(self, x):
         return F.interpolate(F.interpolate(self.up(self.norm(x)), scale_factor=1.5), size=3, mode="area")
@@ -67,7 +67,7 @@ def test_what_numdnn_lacks_stays_with_pytorch():
     ours = convert(copy.deepcopy(stock))
     assert_agree(stock, ours, x)
     table = explain(ours, x)
-    assert "running statistics" in table and "no mode 'bicubic'" in table and "calls it itself" in table
+    assert "running statistics" in table and "no mode 'nearest-exact'" in table and "calls it itself" in table
 
 
 def test_a_compiled_graph_serves_other_batches():

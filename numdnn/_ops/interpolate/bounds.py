@@ -1,5 +1,14 @@
-"""The bounds of interpolation, whose weights are never negative."""
+"""The bounds of interpolation."""
 
-from ...testing._terms import positive_sum
+from ..._numbers import Values
+from ...testing._terms import Terms
+from .problems import Interpolate, InterpolateBackward
+from .reference import resampled
 
-interpolate = interpolate_backward = positive_sum
+
+def interpolate(problem: Interpolate, terms: Terms) -> Values:
+    return {"y": resampled(problem, terms.doubt("x"), magnitudes=True)}
+
+
+def interpolate_backward(problem: InterpolateBackward, terms: Terms) -> Values:
+    return {"dx": resampled(problem, terms.doubt("dy"), magnitudes=True)}

@@ -1,40 +1,58 @@
 """Definitions of interpolation and its gradient."""
 
+from fractions import Fraction
+
 import numpy as np
 
 from ..._numbers import Values
-from .problems import Interpolate, InterpolateBackward, Resampling
+from .problems import Interpolate, InterpolateBackward, Resampling, Ruler
+
+Terms = tuple[np.ndarray, np.ndarray, np.ndarray]  # Of one axis: the output, the input and the weight of each.
 
 
-def _taps(problem: Resampling, inputs: int, outputs: int) -> list[tuple[np.ndarray, np.ndarray]]:
-    """For each tap, the input that each output reads, and its weight. One past the last input stands for none."""
-    each = np.arange(outputs)
-    if inputs == outputs or (outputs == 2 * inputs and not problem.linear):
-        return [(each * inputs // outputs, np.ones(outputs))]
-    if not problem.linear:
-        place = each.astype(np.float32) * (np.float32(inputs) / np.float32(outputs))
-        return [(np.minimum(place.astype(np.int64), inputs - 1), np.ones(outputs))]
-    unit = max(outputs - 1, 1) if problem.align_corners else 2 * outputs
-    ticks = each * (inputs - 1) if problem.align_corners else (2 * each + 1) * inputs - outputs
-    low, rest = np.divmod(ticks.clip(0, (inputs - 1) * unit), unit)
-    return [(low, (unit - rest) / unit), (low + 1, rest / unit)]
+def _cubic(distance: np.ndarray, width: int, a: Fraction) -> np.ndarray:
+    """In Python's integers, so that nothing cancels."""
+    d, w, (over, under) = distance.astype(object), width, a.as_integer_ratio()
+    near = under * (2 * d**3 - 3 * d**2 * w + w**3) + over * (d**3 - d**2 * w)
+    far = over * (d**3 - 5 * d**2 * w + 8 * d * w**2 - 4 * w**3)
+    return (np.where(distance <= w, near, far) / (under * w**3)).astype(np.float64)
+
+
+def _terms(ruler: Ruler, magnitudes: bool) -> Terms:
+    each, last, unit = np.arange(ruler.outputs), ruler.inputs - 1, ruler.unit
+    ticks, extent = each * ruler.step + ruler.start, ruler.radius * ruler.width
+    if not ruler.blends:
+        place = ticks // unit if unit else each.astype(np.float32) * (np.float32(ruler.step) / np.float32(ruler.start))
+        return each, place.astype(np.int64).clip(0, last), np.ones(ruler.outputs)
+    if ruler.clamps and extent == unit:
+        ticks = ticks.clip(0, last * unit)
+    taps = (ticks // unit)[:, None] + np.arange(-(extent // unit) - 1, extent // unit + 3)
+    offsets = taps * unit - ticks[:, None]
+    used = (-extent < offsets) & (offsets <= extent) & (ruler.clamps | (taps == taps.clip(0, last)))
+    outputs, distance = used.nonzero()[0], abs(offsets[used])
+    linear = (ruler.width - distance) / ruler.width
+    weights = linear if ruler.radius == 1 else _cubic(distance, ruler.width, Fraction(ruler.coefficient))
+    weights = (abs(weights) if magnitudes else weights) / np.bincount(outputs, weights)[outputs]
+    pairs, which = np.unique(outputs * ruler.inputs + taps[used].clip(0, last), return_inverse=True)
+    return *np.divmod(pairs, ruler.inputs), np.bincount(which, weights)  # Taps that read one input are one term.
+
+
+def resampled(problem: Resampling, values: np.ndarray, magnitudes: bool = False) -> np.ndarray:
+    """With `magnitudes`, every weight counts as positive."""
+    backward, (source, target) = isinstance(problem, InterpolateBackward), problem.tensors.values()
+    for axis, ruler in enumerate(problem.rulers(*((target, source) if backward else (source, target))), 2):
+        outputs, inputs, weights = _terms(ruler, magnitudes)
+        reads, writes = (outputs, inputs) if backward else (inputs, outputs)
+        lines = np.moveaxis(values, axis, 0)
+        sums = np.zeros((target.shape[axis], *lines.shape[1:]))
+        np.add.at(sums, writes, (lines[reads].T * weights).T)
+        values = np.moveaxis(sums, 0, axis)
+    return values
 
 
 def interpolate(problem: Interpolate, values: Values) -> Values:
-    y = values["x"]
-    for axis in (2, 3, 4):
-        x, taps = np.moveaxis(y, axis, -1), _taps(problem, y.shape[axis], problem.y.shape[axis])
-        x = np.concatenate([x, np.zeros_like(x[..., :1])], -1)
-        y = np.moveaxis(np.sum([x[..., index] * weight for index, weight in taps], 0), -1, axis)
-    return {"y": y}
+    return {"y": resampled(problem, values["x"])}
 
 
 def interpolate_backward(problem: InterpolateBackward, values: Values) -> Values:
-    dx = values["dy"]
-    for axis in (2, 3, 4):
-        dy, inputs = np.moveaxis(dx, axis, 0), problem.dx.shape[axis]
-        dx = np.zeros((inputs + 1, *dy.shape[1:]))
-        for index, weight in _taps(problem, inputs, len(dy)):
-            np.add.at(dx, index, (dy.T * weight).T)
-        dx = np.moveaxis(dx[:-1], 0, axis)
-    return {"dx": dx}
+    return {"dx": resampled(problem, values["dy"])}

@@ -21,7 +21,8 @@ _TAKEN_APART = """
     _fused_rms_norm _fused_rms_norm_backward _prelu_kernel _prelu_kernel_backward stack
 """
 UPSAMPLING = [
-    f"upsample_{kind}d" for kind in ("nearest1", "nearest2", "nearest3", "linear1", "bilinear2", "trilinear3")
+    *(f"upsample_{kind}d" for kind in ("nearest1", "nearest2", "nearest3", "linear1", "bilinear2", "trilinear3")),
+    *("upsample_bicubic2d", "_upsample_bilinear2d_aa", "_upsample_bicubic2d_aa"),
 ]
 _COMPOSITE = DispatchKey.CompositeImplicitAutograd
 
@@ -93,7 +94,7 @@ def composites() -> Iterator[None]:
     kernels: dict[Any, Any] = {aten.instance_norm.default: {_COMPOSITE: _instance_norm}}
     for name in UPSAMPLING:
         op, none = getattr(aten, name), {_COMPOSITE: None, DispatchKey.Autograd: None}
-        kernels[op.default] = none | ({DispatchKey.Meta: _resampled} if "linear" in name else {})
+        kernels[op.default] = none | ({DispatchKey.Meta: _resampled} if "nearest" not in name else {})
         kernels[op.vec] = dict.fromkeys(none, partial(_upsample, op.default))
         kernels[getattr(aten, f"{name}_backward").default] = {DispatchKey.Meta: _resampled_gradient}
     before = {op: {key: op.py_kernels.get(key) for key in own} for op, own in kernels.items()}

@@ -10,7 +10,7 @@ from numdnn.backend.problems.interpolate import Interpolate, InterpolateBackward
 
 from ...device import CpuDevice
 from ...launch import Private, Work, launch
-from ...skeletons.blocking import ITEM_ELEMENTS, all_in, cut
+from ...skeletons.blocking import ITEM_ELEMENTS, all_in, cut, round_up
 from ...skeletons.reduction import channel_tile
 from .geometry import Grids, Tabulated
 
@@ -26,17 +26,19 @@ def _resample(problem: Any, last: bool, plan: Planner) -> None:
     with plan.dense(problem, **all_in(CHANNELS_LAST if last else CHANNELS_FIRST, problem.tensors)) as p:
         source, target = p.tensors.values()
         x, y = (target, source) if backward else (source, target)
-        rulers, dtype = p.rulers(x, y), sum_dtype(x.dtype, p.readers(x, y) if backward else 1)
-        axes, entries = [], 0
+        rulers, axes, entries, rows = p.rulers(x, y), [], 0, 0
         for ruler, sources, targets in zip(rulers, source.shape[2:], target.shape[2:], strict=True):
-            axes.append(Tabulated(ruler, sources, targets, entries))
-            entries += max(sources, targets) + 1
-        inner = source.shape[1] if last else 1
-        length = target.shape[-1] * inner
-        g = Grids(axes[0], axes[1], axes[2], inner, cut(target.size // length, ITEM_ELEMENTS // length))
-        lows, firsts = (plan.scratch((entries,), "int64") for _ in range(2))
-        weights = plan.scratch((entries, 2), dtype)
-        launch(plan, "interpolate.tabulate", (), Work(len(axes), 0), g, [lows, weights, firsts])
-        operands = [source, target, firsts if backward else lows, weights, Private(source.shape[-1] * inner, dtype)]
-        options = (channel_tile(plan, dtype), dtype, backward)
+            axes.append(Tabulated(ruler, sources, targets, ruler.taps, entries, rows))
+            entries, rows = entries + max(sources, targets), rows + ruler.outputs * ruler.taps
+        deep, high, broad = (ruler.readers if backward else ruler.taps for ruler in rulers)
+        dtype = sum_dtype(x.dtype, deep * high + broad)
+        inner, tile = source.shape[1] if last else 1, channel_tile(plan, dtype)
+        length, pitch = target.shape[-1] * inner, round_up(source.shape[-1] * inner, tile.columns) + tile.columns
+        turns = inner < tile.lanes and target.size >= length * tile.lanes // 2  # Else lanes would idle in long lines.
+        blocks = cut(target.size // length, ITEM_ELEMENTS // length, tile.lanes if turns else 1)
+        g = Grids(axes[0], axes[1], axes[2], inner, blocks, pitch, backward)
+        tables = [plan.scratch((entries, 2), "int64"), plan.scratch((entries,), "int64"), plan.scratch((rows,), dtype)]
+        launch(plan, "interpolate.tabulate", (), Work(len(axes), 0), g, [tables])
+        operands: Any = [source, target, tables, Private(pitch * (2 * tile.lanes if turns else 1), dtype)]
+        options = (tile, dtype, backward, turns)
         launch(plan, "interpolate.resample", options, Work(g.rows.blocks, p.bytes_moved), g, operands)

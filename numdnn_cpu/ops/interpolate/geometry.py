@@ -11,7 +11,9 @@ class Tabulated(NamedTuple):
     ruler: Ruler
     sources: int  # The inputs, or in the gradient the outputs.
     targets: int
-    at: int  # Where this axis begins in the tables.
+    taps: int  # The length of an output's row of weights.
+    at: int  # Where this axis begins in the tables of spans and of origins.
+    first_weight: int
 
 
 class Grids(NamedTuple):
@@ -22,3 +24,5 @@ class Grids(NamedTuple):
     width: Tabulated
     inner: int
     rows: Cut  # Of the target.
+    pitch: int  # Of the private lines.
+    backward: bool

@@ -1,105 +1,122 @@
 """Interpolation and its gradient. Both gather, from tables that a small kernel first makes for each axis.
 
-An item is a block of the target's rows. The source rows that one needs are blended into a private
-line, which is then resampled along the width. Memory bounds the speed, or with the channels first
-the scalar loop along the width.
+An item is a block of the target's rows. The source rows that one needs are blended into a private line, which is
+then resampled along the width. Vectors run along the channels, or if those are few, across several transposed lines.
 """
 
 from typing import Any
 
-import numpy as np
 from numba import njit
 
-from ...language import Kernel, Pointer, Tile, full, load, store
-from ...skeletons.indexing import block_of, row_at
+from numdnn.backend.problems.interpolate import Ruler
+
+from ...language import Kernel, Pointer, Tile, Values, full, load, local, store, strided, transpose
+from ...skeletons.indexing import Row, block_of, row_at
 from ...variants import Shape
 from .geometry import Grids, Tabulated
 
+Tables = tuple[Pointer, Pointer, Pointer]
 
-@njit
-def _place(axis: Tabulated, output: int) -> tuple[Any, int]:
-    """The input at or before an output, and how far beyond that the output is, in the ruler's units."""
-    ruler = axis.ruler
-    if ruler.unit == 0:
-        ratio = np.float32(ruler.inputs) / np.float32(ruler.outputs)
-        return min(np.int64(np.float32(output) * ratio), ruler.inputs - 1), 0
-    low, rest = divmod(min(max(output * ruler.step + ruler.start, 0), (ruler.inputs - 1) * ruler.unit), ruler.unit)
-    return low, rest if ruler.blends else 0
+_reach, _weigh = njit(Ruler.reach), njit(Ruler.weigh)
 
 
 def tabulate() -> Kernel:
     """An item is an axis.
 
-    `lows` gets each output's first input, and `weights` its two weights. `firsts` gets, for each input
-    and one past the last, the first output whose low is not before it.
+    `spans` gets where each target's sources begin and end. Output `o` weighs input `i` by `weights[origins[o] + i]`.
     """
 
     @njit
-    def kernel(item: int, g: Grids, lows: Pointer, weights: Pointer, firsts: Pointer) -> None:
-        axis, position = g.depth if item == 0 else g.height if item == 1 else g.width, 0
-        unit = max(axis.ruler.unit, 1)
-        for output in range(axis.ruler.outputs):
-            (low, rest), at = _place(axis, output), axis.at + output
-            lows[at], weights[2 * at], weights[2 * at + 1] = low, (unit - rest) / unit, rest / unit
-            while position <= low:
-                firsts[axis.at + position], position = output, position + 1
-        for unread in range(position, axis.ruler.inputs + 1):
-            firsts[axis.at + unread] = axis.ruler.outputs
+    def kernel(item: int, g: Grids, tables: Tables) -> None:
+        axis = g.depth if item == 0 else g.height if item == 1 else g.width
+        ruler, spans, origins, weights = axis.ruler, tables[0] + 2 * axis.at, tables[1] + axis.at, tables[2]
+        begun = ended = 0  # How many inputs have had their first reader, and their last.
+        for output in range(ruler.outputs + 1):
+            low = high = ruler.inputs
+            if output < ruler.outputs:
+                reach, row = _reach(ruler, output), axis.first_weight + output * axis.taps
+                low, high, origins[output] = reach[0], reach[1], row - reach[0]
+                _weigh(ruler, reach, weights + row)
+                if not g.backward:
+                    spans[2 * output], spans[2 * output + 1] = low, high
+            while g.backward and begun < high:
+                spans[2 * begun], begun = output, begun + 1
+            while g.backward and ended < low:
+                spans[2 * ended + 1], ended = output, ended + 1
 
     return kernel
 
 
-def resample(shape: Shape, dtype: str, backward: bool) -> Kernel:
-    T, columns = Tile(*shape, dtype), shape.columns
+def resample(shape: Shape, dtype: str, backward: bool, turns: bool) -> Kernel:
+    T, columns, lanes = Tile(*shape, dtype), shape.columns, shape.lanes
+    Column, Square = Tile(1, 1, lanes, dtype), Tile(lanes, 1, lanes, dtype)
 
     @njit
-    def sources_of(axis: Tabulated, target: int, table: Pointer) -> tuple[int, int, int]:
-        """Their range, and the first for which the input is the output's first tap."""
-        split, blends = table[axis.at + target], 1 if axis.ruler.blends else 0
-        if backward:
-            return table[axis.at + max(target - blends, 0)], table[axis.at + target + 1], split
-        return split, min(split + 1 + blends, axis.ruler.inputs), split
+    def sources_of(axis: Tabulated, target: int, tables: Tables) -> tuple[int, int]:
+        return tables[0][2 * (axis.at + target)], tables[0][2 * (axis.at + target) + 1]
 
     @njit
-    def weight(axis: Tabulated, target: int, source: int, split: int, weights: Pointer) -> float:
-        if backward:
-            return weights[2 * (axis.at + source) + (1 if source < split else 0)]
-        return weights[2 * (axis.at + target) + source - split]
+    def weight(axis: Tabulated, target: int, source: int, tables: Tables) -> float:
+        output, position = (source, target) if backward else (target, source)
+        return tables[2][tables[1][axis.at + output] + position]
 
     @njit
-    def along_width(line: Pointer, row: Pointer, g: Grids, table: Pointer, weights: Pointer) -> None:
-        axis, inner = g.width, g.inner
-        for w in range(axis.targets):
-            begin, end, split = sources_of(axis, w, table)
-            if inner == 1:
-                value = 0.0
-                for k in range(begin, end):
-                    value += line[k] * weight(axis, w, k, split, weights)
-                row[w] = value
-                continue
-            for c in range(0, inner, columns):
-                sums = full(T, 0.0)
-                for k in range(begin, end):
-                    sums += load(T, line + (k * inner + c), inner - c) * weight(axis, w, k, split, weights)
-                store(row + (w * inner + c), sums, inner - c)
+    def blended(source: Pointer, g: Grids, row: Row, tables: Tables, count: int) -> Values:
+        (outer, d, h), sums, length = row, full(T, 0.0), g.width.sources * g.inner
+        deep, high = sources_of(g.depth, d, tables), sources_of(g.height, h, tables)
+        for i in range(deep[0], deep[1]):
+            for j in range(high[0], high[1]):
+                start = source + ((outer * g.depth.sources + i) * g.height.sources + j) * length
+                sums += load(T, start, count) * (weight(g.depth, d, i, tables) * weight(g.height, h, j, tables))
+        return sums
 
     @njit
-    def kernel(
-        item: int, g: Grids, source: Pointer, target: Pointer, table: Pointer, weights: Pointer, line: Pointer
-    ) -> None:
-        (top, bottom), length = block_of(g.rows, item), g.width.sources * g.inner
+    def blend(source: Pointer, line: Pointer, g: Grids, number: int, tables: Tables) -> None:
+        row, length = row_at(number, g.depth.targets, g.height.targets), g.width.sources * g.inner
+        whole = length - length % columns  # Masks are slow, so only the tail has one.
+        for c in range(0, whole, columns):
+            store(line + c, blended(source + c, g, row, tables, columns))
+        if whole < length:
+            store(line + whole, blended(source + whole, g, row, tables, length - whole))
+
+    @njit
+    def along_width(kind: Any, line: Pointer, step: int, axis: Tabulated, w: int, tables: Tables) -> Values:
+        (begin, end), sums = sources_of(axis, w, tables), full(kind, 0.0)
+        for k in range(begin, end):
+            sums += load(kind, line + k * step) * weight(axis, w, k, tables)
+        return sums
+
+    @njit
+    def along_channels(item: int, g: Grids, source: Pointer, target: Pointer, tables: Tables, line: Pointer) -> None:
+        (top, bottom), inner, whole = block_of(g.rows, item), g.inner, g.inner - g.inner % columns
+        store(line + g.width.sources * inner, full(T, 0.0))  # The last pixel's vectors reach it.
         for row in range(top, bottom):
-            outer, d, h = row_at(row, g.depth.targets, g.height.targets)
-            deep, high = sources_of(g.depth, d, table), sources_of(g.height, h, table)
-            for c in range(0, length, columns):
-                store(line + c, full(T, 0.0), length - c)
-            for i in range(deep[0], deep[1]):
-                for j in range(high[0], high[1]):
-                    share = weight(g.depth, d, i, deep[2], weights) * weight(g.height, h, j, high[2], weights)
-                    start = source + ((outer * g.depth.sources + i) * g.height.sources + j) * length
-                    for c in range(0, length, columns):
-                        count = length - c
-                        store(line + c, load(T, line + c, count) + load(T, start + c, count) * share, count)
-            along_width(line, target + row * g.width.targets * g.inner, g, table, weights)
+            blend(source, line, g, row, tables)
+            for w in range(g.width.targets):
+                pixel = target + (row * g.width.targets + w) * inner
+                for c in range(0, whole, columns):
+                    store(pixel + c, along_width(T, line + c, inner, g.width, w, tables))
+                if whole < inner:
+                    store(pixel + whole, along_width(T, line + whole, inner, g.width, w, tables), inner - whole)
 
-    return kernel
+    @njit
+    def across_rows(item: int, g: Grids, source: Pointer, target: Pointer, tables: Tables, lines: Pointer) -> None:
+        (top, bottom), length, square = block_of(g.rows, item), g.width.targets * g.inner, local(Square)
+        turned = lines + lanes * g.pitch
+        for first in range(top, bottom, lanes):
+            count, w, channel = min(bottom - first, lanes), 0, 0
+            for r in range(count):
+                blend(source, lines + r * g.pitch, g, first + r, tables)
+            for c in range(0, g.width.sources * g.inner, lanes):
+                values = transpose(load(Square, strided(Square, lines + c, g.pitch, count)))
+                store(strided(Square, turned + c * lanes, lanes), values)
+            for c in range(0, length, lanes):
+                for k in range(min(length - c, lanes)):
+                    sums = along_width(Column, turned + channel * lanes, g.inner * lanes, g.width, w, tables)
+                    store(square + k * lanes, sums)
+                    w, channel = (w + 1, 0) if channel + 1 == g.inner else (w, channel + 1)
+                values = transpose(load(Square, strided(Square, square, lanes, length - c)))
+                rows = strided(Square, target + (first * length + c), length, count)
+                store(rows, values) if c + lanes <= length else store(rows, values, length - c)
+
+    return across_rows if turns else along_channels

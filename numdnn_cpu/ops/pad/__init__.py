@@ -9,9 +9,8 @@ from numdnn.backend import CHANNELS_FIRST, CHANNELS_LAST, Candidate, Planner, Pr
 from numdnn.backend.problems.pad import Pad, PadBackward
 
 from ...device import CpuDevice
-from ...launch import Private, Work, launch
+from ...launch import Private, Work, launch, variant_of
 from ...skeletons.blocking import ITEM_ELEMENTS, all_in, cut
-from ...skeletons.reduction import channel_tile
 from .geometry import Frame
 
 
@@ -33,4 +32,4 @@ def _pad(problem: Any, last: bool, plan: Planner) -> None:
         )
         dtype = sum_dtype(source.dtype, 1 if forward else p.readers(target))
         line = [] if forward else [Private(source.shape[-1] * inner, dtype)]
-        launch(plan, f"pad.{p.op}", (channel_tile(plan, dtype), dtype), work, g, [source, target, *line])
+        launch(plan, f"pad.{p.op}", (variant_of(plan).shape(1, 1, dtype), dtype), work, g, [source, target, *line])

@@ -6,21 +6,17 @@ import math
 from functools import partial
 from typing import Any
 
-import numpy as np
-
-from numdnn.backend import Candidate, Planner, Problem, Proposals, sum_dtype
+from numdnn.backend import CHANNELS_FIRST, CHANNELS_LAST, Candidate, Planner, Problem, Proposals, Tensor, sum_dtype
 from numdnn.backend.problems.interpolate import Interpolate, InterpolateBackward, Ruler
 
-from ...arguments import Divisor, Long, Null, Single, check_counts
-from ...gpu import Gpu, launch
-from ...kernel import Kernel
+from ...arguments import check_counts
+from ...gpu import Gpu
 from ...skeletons.orders import dense_like
 from ...skeletons.plain import ending_plainly, launch_plainly
-from ...skeletons.reduction import THREADS, Reduction
-from ...skeletons.sweep.geometry import ceil_div
-from .geometry import Axis, Grids
+from ...skeletons.resampling import launch_resampling
+from .geometry import Axis, Table
 
-_REPEATS, _SCALAR_REPEATS = 4, 8  # Loads that a thread has under way.
+_MOST_TERMS = 64  # For one thread to gather. With more, a pass for each axis reads less.
 
 
 def propose(problem: Problem, gpu: Gpu) -> Proposals:
@@ -30,41 +26,53 @@ def propose(problem: Problem, gpu: Gpu) -> Proposals:
     return ending_plainly(problem, [tiled], _plainly)
 
 
-def _plainly(problem: Interpolate | InterpolateBackward, plan: Planner) -> None:
+def _rulers(problem: Any) -> list[Ruler]:
     source, target = problem.tensors.values()
     check_counts(*source.shape[2:], *target.shape[2:])  # A Ruler multiplies them.
-    if isinstance(problem, Interpolate):
-        name, rulers = "resample", problem.rulers(source, target)
-    else:
-        name, rulers = "resample_backward", problem.rulers(target, source)
-    launch_plainly(plan, f"interpolate.plain.{name}", target, source, target, tuple(rulers))
+    return problem.rulers(*((source, target) if isinstance(problem, Interpolate) else (target, source)))
 
 
-def _axis(plan: Planner, ruler: Ruler, wide: str, backward: bool) -> Axis:
-    inputs, outputs = ruler.inputs, ruler.outputs
-    line, ratio = (Long(ruler.step), Long(ruler.start), Long(ruler.unit)), np.float32(inputs) / np.float32(outputs)
-    firsts = plan.scratch((inputs + 1,), "int32") if backward else Null("int32")
-    lows, weights = plan.scratch((outputs,), "int32"), plan.scratch((outputs, 2), wide)
-    return Axis(inputs, outputs, *line, Single(ratio), int(ruler.blends), lows, weights, firsts)
+def _tabulate(plan: Planner, rulers: list[Ruler], dtype: str, backward: bool) -> tuple[Table, ...]:
+    def table(ruler: Ruler) -> Table:
+        spans = plan.scratch((ruler.inputs if backward else ruler.outputs, 2), "int32")
+        lows, weights = plan.scratch((ruler.outputs,), "int32"), plan.scratch((ruler.outputs, ruler.taps), dtype)
+        return Table(ruler, spans, lows, weights)
+
+    tables = tuple(map(table, rulers))
+    longest = max((part for table in tables for part in (table.spans, table.lows)), key=lambda part: part.shape[0])
+    launch_plainly(plan, "interpolate.plain.tabulate", longest, tables, backward)
+    return tables
+
+
+def _plainly(problem: Interpolate | InterpolateBackward, plan: Planner) -> None:
+    (source, target), backward = problem.tensors.values(), isinstance(problem, InterpolateBackward)
+    tables = _tabulate(plan, _rulers(problem), "float64", backward)
+    launch_plainly(plan, "interpolate.plain.resample", target, source, target, tables, backward)
 
 
 def _resample(problem: Any, last: bool, plan: Planner) -> None:
     backward = isinstance(problem, InterpolateBackward)
     with dense_like(plan, problem, problem.dx if backward else problem.x) as p:
-        source, target = p.tensors.values()
-        x, y = (target, source) if backward else (source, target)
-        rulers, wide = p.rulers(x, y), sum_dtype(x.dtype, p.readers(x, y) if backward else 1)
-        axes = tuple(_axis(plan, ruler, wide, backward) for ruler in rulers)
-        positions = max(*source.shape[2:], *target.shape[2:]) + 1
-        launch(plan, Kernel("interpolate.tabulate", (wide, THREADS), THREADS), ceil_div(positions, THREADS), axes)
+        (source, target), rulers = p.tensors.values(), _rulers(p)
+        terms = [ruler.readers if backward else ruler.taps for ruler in rulers]
+        pending = sorted(range(3), key=lambda axis: (terms[axis] == 1, target.shape[2 + axis] > source.shape[2 + axis]))
+        while math.prod(terms) > max(_MOST_TERMS, *terms):
+            axis = pending.pop(0)
+            shape = (*source.shape[: 2 + axis], target.shape[2 + axis], *source.shape[3 + axis :])
+            between = plan.scratch(shape, "float32", CHANNELS_LAST if last else CHANNELS_FIRST)
+            alone = [ruler if at == axis else _idle(shape[2 + at]) for at, ruler in enumerate(rulers)]
+            _pass(plan, source, between, alone, terms[axis], last, backward)
+            source, rulers[axis], terms[axis] = between, _idle(shape[2 + axis]), 1
+        _pass(plan, source, target, rulers, math.prod(terms), last, backward)
 
-        outer, inner = source.shape[:2] if last else (math.prod(source.shape[:2]), 1)
-        check_counts(inner)
-        lanes = Reduction.of((1, inner, 1), source, target).lanes
-        repeats = 1 if wide == "float64" else _REPEATS if lanes > 1 else _SCALAR_REPEATS
-        items = ceil_div(outer, repeats) * (target.size // (outer * lanes))
-        extents = tuple(map(Divisor.of, target.shape[2:])), source.shape[2:]
-        steps = Long(target.size // outer), Long(source.size // outer)
-        g = Grids(items, Long(outer), Divisor.of(inner // lanes), *extents, *steps)
-        kernel = Kernel("interpolate.resample", (wide, lanes, repeats, THREADS, backward), THREADS)
-        launch(plan, kernel, ceil_div(items, THREADS), source, target, axes, g)
+
+def _idle(size: int) -> Ruler:
+    return Ruler.of(size, size, False, False)
+
+
+def _pass(
+    plan: Planner, source: Tensor, target: Tensor, rulers: list[Ruler], terms: int, last: bool, backward: bool
+) -> None:
+    wide = sum_dtype(source.dtype, terms)
+    axes = tuple(Axis(table.ruler.taps, *table[1:]) for table in _tabulate(plan, rulers, wide, backward))
+    launch_resampling(plan, "interpolate.resample", (backward,), wide, last, source, target, axes)

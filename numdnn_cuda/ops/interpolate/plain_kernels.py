@@ -1,86 +1,78 @@
 """Interpolation and its gradient as their definitions, in stock `numba.cuda`: any shape, strides and mode.
 
-A thread makes one output from the inputs round it. In the gradient it makes one input from the outputs that read
-it, so nothing is added atomically. The divisions that find them bound the speed.
+One kernel tabulates each axis. Then a thread makes one output from the inputs round it. In the gradient it makes one
+input from the outputs that read it, so nothing is added atomically.
 """
 
 from __future__ import annotations
 
-import numpy as np
 from numba import cuda
 
 from numdnn.backend.problems.interpolate import Ruler
 
 from ...skeletons.plain.kernels import Array, add, unravel
+from .geometry import Table
 
-Rulers = tuple[Ruler, ...]  # Depth, height and width.
+Tables = tuple[Table, ...]  # Depth, height and width.
 
-
-@cuda.jit(device=True)
-def place_of(ruler: Ruler, output: int) -> tuple[int, int]:
-    """The input at or before an output, and how far beyond that the output lies, in `ruler.unit`."""
-    if ruler.unit == 0:
-        place = np.float32(output) * (np.float32(ruler.inputs) / np.float32(ruler.outputs))
-        return min(int(place), ruler.inputs - 1), 0
-    return divmod(min(max(output * ruler.step + ruler.start, 0), (ruler.inputs - 1) * ruler.unit), ruler.unit)
+reach_of, weigh = cuda.jit(device=True)(Ruler.reach), cuda.jit(device=True)(Ruler.weigh)
 
 
 @cuda.jit(device=True)
-def share_of(ruler: Ruler, output: int, position: int) -> float:
-    """The weight that an output gives to one of its inputs."""
-    if not ruler.blends:
-        return 1.0
-    low, beyond = place_of(ruler, output)
-    return (ruler.unit - beyond if position == low else beyond) / ruler.unit
-
-
-@cuda.jit(device=True)
-def inputs_of(ruler: Ruler, output: int) -> range:
-    low, _ = place_of(ruler, output)
-    return range(low, min(low + 1 + ruler.blends, ruler.inputs))
-
-
-@cuda.jit(device=True)
-def first_from(ruler: Ruler, position: int) -> int:
-    """The first output that lies at or beyond an input, by bisection."""
+def first_output(ruler: Ruler, position: int, by_end: bool) -> int:
+    """The first whose inputs begin, or end, beyond a position, by bisection."""
     begin, end = 0, ruler.outputs
     while begin < end:
         middle = (begin + end) // 2
-        if place_of(ruler, middle)[0] < position:
-            begin = middle + 1
-        else:
+        reach = reach_of(ruler, middle)
+        if (reach[1] if by_end else reach[0]) > position:
             end = middle
+        else:
+            begin = middle + 1
     return begin
 
 
 @cuda.jit(device=True)
-def outputs_of(ruler: Ruler, position: int) -> range:
-    return range(first_from(ruler, position - ruler.blends), first_from(ruler, position + 1))
+def fill_in(table: Table, backward: bool) -> None:
+    ruler, spans, lows, weights = table
+    for output in range(cuda.grid(1), ruler.outputs, cuda.gridsize(1)):
+        reach = reach_of(ruler, output)
+        weigh(ruler, reach, weights[output])
+        lows[output] = reach[0]
+        if not backward:
+            spans[output, 0], spans[output, 1] = reach[0], reach[1]
+    for end in range(cuda.grid(1), 2 * ruler.inputs if backward else 0, cuda.gridsize(1)):
+        spans[end // 2, end % 2] = first_output(ruler, end // 2, end % 2 == 0)
 
 
 @cuda.jit
-def resample(x: Array, y: Array, rulers: Rulers) -> None:
-    deep, high, wide = rulers
-    for item in range(cuda.grid(1), y.size, cuda.gridsize(1)):
-        n, c, o, p, q = unravel(item, y.shape)
-        total = 0.0
-        for d in inputs_of(deep, o):
-            for h in inputs_of(high, p):
-                for w in inputs_of(wide, q):
-                    total += x[n, c, d, h, w] * (share_of(deep, o, d) * share_of(high, p, h) * share_of(wide, q, w))
-        y[n, c, o, p, q] = total
+def tabulate(tables: Tables, backward: bool) -> None:
+    fill_in(tables[0], backward)
+    fill_in(tables[1], backward)
+    fill_in(tables[2], backward)
+
+
+@cuda.jit(device=True)
+def sources_of(table: Table, target: int) -> range:
+    return range(table.spans[target, 0], table.spans[target, 1])
+
+
+@cuda.jit(device=True)
+def share_of(table: Table, target: int, source: int, backward: bool) -> float:
+    if backward:
+        return table.weights[source, target - table.lows[source]]
+    return table.weights[target, source - table.lows[target]]
 
 
 @cuda.jit
-def resample_backward(dy: Array, dx: Array, rulers: Rulers) -> None:
-    deep, high, wide = rulers
-    for item in range(cuda.grid(1), dx.size, cuda.gridsize(1)):
-        n, c, d, h, w = unravel(item, dx.shape)
-        planes, rows, columns = outputs_of(deep, d), outputs_of(high, h), outputs_of(wide, w)
+def resample(source: Array, target: Array, tables: Tables, backward: bool) -> None:
+    deep, high, wide = tables
+    for item in range(cuda.grid(1), target.size, cuda.gridsize(1)):
+        n, c, o, p, q = unravel(item, target.shape)
         total = lost = 0.0
-        for o in planes:
-            for p in rows:
-                for q in columns:
-                    share = share_of(deep, o, d) * share_of(high, p, h) * share_of(wide, q, w)
-                    total, lost = add(total, lost, dy[n, c, o, p, q] * share)
-        dx[n, c, d, h, w] = total
+        for d in sources_of(deep, o):
+            for h in sources_of(high, p):
+                share = share_of(deep, o, d, backward) * share_of(high, p, h, backward)
+                for w in sources_of(wide, q):
+                    total, lost = add(total, lost, source[n, c, d, h, w] * (share * share_of(wide, q, w, backward)))
+        target[n, c, o, p, q] = total

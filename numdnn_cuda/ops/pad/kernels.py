@@ -38,7 +38,7 @@ def pad_backward(wide: str, lanes: int, repeats: int, threads: int) -> Callable[
     One = vector(wide)
 
     @cuda.jit(device=True)
-    def tap(border: Border, position: int, number: int) -> tuple[int, Vector]:
+    def tap(border: Border, position: int, first: int, number: int) -> tuple[int, Vector]:
         return _copy(border, position, number), fill(One, 1)
 
     return weighted_sum(wide, lanes, repeats, threads, _copies, tap)

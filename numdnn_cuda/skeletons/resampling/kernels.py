@@ -44,7 +44,7 @@ def pixel_access(wide: str, lanes: int, repeats: int) -> tuple[Callable[..., Any
 
 
 def weighted_sum(wide: str, lanes: int, repeats: int, threads: int, taps: Any, tap: Any) -> Callable[..., None]:
-    """`taps(axis, position)` is a range of numbers, and `tap(axis, position, number)` a source and its weight."""
+    """`taps(axis, position)` is a range, and `tap(axis, position, first, number)` a source and its weight."""
     Sums, (locate, read, write) = registers(vector(wide, lanes), repeats), pixel_access(wide, lanes, repeats)
 
     @cuda.jit
@@ -55,11 +55,11 @@ def weighted_sum(wide: str, lanes: int, repeats: int, threads: int, taps: Any, t
         ((d, h, w), share), sums, held = locate(item, g), zeros(Sums), zeros(Sums)
         deep, high, broad = taps(axes[0], d), taps(axes[1], h), taps(axes[2], w)
         for i in range(deep[0], deep[1]):
-            plane, of_plane = tap(axes[0], d, i)
+            plane, of_plane = tap(axes[0], d, deep[0], i)
             for j in range(high[0], high[1]):
-                row, of_row = tap(axes[1], h, j)
+                row, of_row = tap(axes[1], h, high[0], j)
                 for k in range(broad[0], broad[1]):
-                    column, of_column = tap(axes[2], w, k)
+                    column, of_column = tap(axes[2], w, broad[0], k)
                     read(held, source, g, share, plane, row, column, True)
                     for r in unroll(repeats):
                         sums[r] += held[r] * (of_plane * of_row * of_column)

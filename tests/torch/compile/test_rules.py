@@ -93,7 +93,9 @@ def upsampling(x):
     return [
         F.interpolate(x, scale_factor=2), F.interpolate(x, (7, 3)), F.interpolate(x, scale_factor=2, mode="bilinear"),
         F.interpolate(x, scale_factor=1.3, mode="bilinear", align_corners=True), F.interpolate(x[0], 9, mode="linear"),
-        F.interpolate(x[:, :, None], (2, 3, 8), mode="trilinear"),
+        F.interpolate(x[:, :, None], (2, 3, 8), mode="trilinear"), F.interpolate(x, scale_factor=1.5),
+        F.interpolate(x, scale_factor=1.7, mode="bicubic"), F.interpolate(x, (2, 7), mode="bilinear", antialias=True),
+        F.interpolate(x, scale_factor=0.7, mode="bicubic", antialias=True),
     ]  # fmt: skip
 
 
@@ -146,7 +148,7 @@ def test_integers_and_promotion():
 @pytest.mark.parametrize(
     ("function", "op", "reason"),
     [
-        (lambda x: F.interpolate(x, scale_factor=1.3), "upsample_nearest2d", "scale_factor"),
+        (lambda x: F.interpolate(x, scale_factor=1.1), "upsample_nearest2d", "scale_factor"),
         (lambda x: F.avg_pool2d(x, 2, divisor_override=3), "avg_pool2d", "divisor_override"),
         (lambda x: F.max_pool2d(x[0], 2), "max_pool2d_with_indices", "no batch axis"),
         (lambda x: (x * 1j).abs(), "mul", "complex"),

@@ -1,4 +1,4 @@
-"""Products, pools, upsampling and softmax: ops of the core's, with their gradients."""
+"""Products, pools and softmax: ops of the core's, with their gradients."""
 
 from __future__ import annotations
 
@@ -8,7 +8,6 @@ from typing import Any
 from ...._ops.spatial import Axes
 from ....backend import Tensor
 from ....backend.planner import scratch
-from ..decompositions import UPSAMPLING
 from ..site import Site, require, rule
 
 
@@ -111,25 +110,6 @@ def avg_pool(site: Site, x: Tensor, *window: Any) -> None:
 @rule("avg_pool2d_backward avg_pool3d_backward _adaptive_avg_pool2d_backward _adaptive_avg_pool3d_backward")
 def avg_pool_backward(site: Site, dy: Tensor, x: Tensor, *window: Any) -> None:
     site.pull(*_avg_pool(site, x, *(window or [dy.shape[2:]])), dy=dy, saved=(), x=site.result)
-
-
-def _interpolate(x: Tensor, y: Tensor, *others: Any) -> tuple[Any, ...]:
-    """`others` are `align_corners` if it is linear, and a scale for each axis."""
-    linear = len(others) > x.ndim - 2
-    aligned, axes = linear and others[0], zip(x.shape[2:], y.shape[2:], others[linear:], strict=True)
-    exact = all(scale is None or inputs * scale == outputs for inputs, outputs, scale in axes)
-    require(aligned or exact, "its scale_factor is not the ratio of the sizes")
-    return "interpolate", (x,), y.shape[2:], "linear" if linear else "nearest", aligned, 1
-
-
-@rule(" ".join(f"{name}.default" for name in UPSAMPLING))
-def upsample(site: Site, x: Tensor, _: Any, *others: Any) -> None:
-    site.call(*_interpolate(x, site.result, *others))
-
-
-@rule(" ".join(f"{name}_backward.default" for name in UPSAMPLING))
-def upsample_backward(site: Site, dy: Tensor, _: Any, __: Any, *others: Any) -> None:
-    site.pull(*_interpolate(site.result, dy, *others), dy=dy, saved=(), x=site.result)
 
 
 def _softmax(site: Site, x: Tensor, axis: int) -> tuple[Any, ...]:

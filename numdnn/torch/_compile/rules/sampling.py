@@ -1,11 +1,13 @@
-"""Ops that pick or blend pixels: padding."""
+"""Ops that pick or blend pixels: padding and upsampling."""
 
 from __future__ import annotations
 
 from typing import Any
 
 from ....backend import Tensor
-from ..site import Site, rule
+from ..._layers import is_unsettled
+from ..decompositions import UPSAMPLING
+from ..site import Site, require, rule
 
 _PADS = [f"{kind}_pad{spatial}d" for kind in ("reflection", "replication") for spatial in (1, 2, 3)]
 
@@ -31,3 +33,32 @@ def pad(site: Site, x: Tensor, sides: list[int]) -> None:
 def pad_backward(site: Site, dy: Tensor, x: Tensor, sides: list[int]) -> None:
     dy, dx = (_batched(tensor, len(sides) // 2) for tensor in (dy, site.result))
     site.pull(*_pad(site, x, sides), dy=dy, saved=(), x=dx)
+
+
+def _interpolate(site: Site, x: Tensor, y: Tensor, *others: Any) -> tuple[Any, ...]:
+    """`others` are `align_corners` unless it is nearest, and a scale for each axis."""
+    name, blends = str(site.node.target), len(others) > x.ndim - 2
+    mode, aligned, scales = (
+        "cubic" if "cubic" in name else "linear" if blends else "nearest",
+        others[0],
+        others[blends:],
+    )
+    options, axes = (
+        (mode, blends and aligned, "_aa" in name, 1),
+        list(zip(x.shape[2:], y.shape[2:], scales, strict=True)),
+    )
+    if (blends and aligned) or all(scale is None or inputs * scale == outputs for inputs, outputs, scale in axes):
+        return "interpolate", (x,), y.shape[2:], None, *options
+    unsettled = any(scale is None or is_unsettled(inputs, scale, not blends) for inputs, _, scale in axes)
+    require(not unsettled, "PyTorch's kernels differ on whether its scale_factor counts at these sizes")
+    return "interpolate", (x,), None, scales, *options
+
+
+@rule(" ".join(f"{name}.default" for name in UPSAMPLING))
+def upsample(site: Site, x: Tensor, _: Any, *others: Any) -> None:
+    site.call(*_interpolate(site, x, site.result, *others))
+
+
+@rule(" ".join(f"{name}_backward.default" for name in UPSAMPLING))
+def upsample_backward(site: Site, dy: Tensor, _: Any, __: Any, *others: Any) -> None:
+    site.pull(*_interpolate(site, site.result, dy, *others), dy=dy, saved=(), x=site.result)
