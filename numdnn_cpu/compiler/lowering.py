@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 from collections.abc import Callable, Iterator, Sequence
+from types import FunctionType
 from typing import Any, NamedTuple
 
 from llvmlite import ir
@@ -17,6 +18,7 @@ from numba.core.registry import cpu_target
 
 from ..variants import Target
 from .callees import SwapCallees
+from .reuse import first_like, remembering
 from .types import I64, Builder, Definition, call, kernel_function, primitive
 
 _PASSES = (
@@ -29,11 +31,11 @@ _PASSES = (
     untyped_passes.ReconstructSSA,
     typed_passes.NopythonTypeInference,
     typed_passes.PreLowerStripPhis,
-    typed_passes.IRLegalization,
-    typed_passes.AnnotateTypes,
-    typed_passes.NativeLowering,
+    typed_passes.NativeLowering,  # With no `del` statements put in first: nothing here counts references.
     typed_passes.NoPythonBackend,
 )
+# Only LLVM looks at these, so variants that differ in no others share their IR.
+_LEFT_TO_LLVM = {"avxvnni", "avx512vnni", "avx512vbmi", "avx512vbmi2", "avx512bf16", "avx512fp16"}
 
 _context: Any = None  # The one being compiled for. Numba's lock guards it.
 
@@ -94,6 +96,8 @@ def _context_for(target: Target) -> Any:
     context = cpu_target.target_context.subtarget(
         cached_internal_func={},  # It would be shared with the user's context.
         post_lowering=lambda module, library: None,  # It would link Numba's run-time library.
+        get_abi_sizeof=lambda kind: 0,  # Asked only for debug information, which is off.
+        typing_context=remembering(cpu_target.typing_context),
     )
     context.cpu_target = target
     return context
@@ -103,7 +107,8 @@ def _context_for(target: Target) -> Any:
 def compiling_for(target: Target) -> Iterator[Any]:
     global _context
     with global_compiler_lock:
-        _context = _context_for(target)
+        features = tuple(feature for feature in target.features if feature not in _LEFT_TO_LLVM)
+        _context = _context_for(Target(target.architecture, "", features))
         yield _context
 
 
@@ -115,9 +120,9 @@ def _extreme(intrinsic: str) -> Callable[..., Any]:
 _BUILTINS = {min: _extreme("llvm.smin.i64"), max: _extreme("llvm.smax.i64")}
 
 
-def lower(function: Any, arguments: Sequence[types.Type], inlined: bool = True) -> Lowered:
+def lower(function: Any, arguments: Sequence[types.Type]) -> Lowered:
     """Type and lower `function`, an `@njit` one, inside `compiling_for`."""
-    return _lower(function.py_func, tuple(arguments), _context.cpu_target, inlined)
+    return _lower(first_like(function.py_func), tuple(arguments), _context.cpu_target, True)
 
 
 @functools.cache
@@ -136,17 +141,16 @@ def _lower(function: Any, arguments: tuple[types.Type, ...], target: Target, inl
 
 def _callee(value: Any) -> Any:
     if isinstance(value, Dispatcher):
-        return _callable(value)
+        return _callable(first_like(value.py_func), value.targetoptions.get("inline") != "never")
     return _BUILTINS[value] if value is min or value is max else value
 
 
 @functools.cache
-def _callable(function: Dispatcher) -> Callable[..., Any]:
+def _callable(function: FunctionType, inlined: bool) -> Callable[..., Any]:
     """A helper is compiled for each caller's types, and into the caller unless it says `inline="never"`."""
-    inlined = function.targetoptions.get("inline") != "never"
 
     def define(*arguments: types.Type) -> Definition:
-        lowered = lower(function, arguments, inlined)
+        lowered = _lower(function, arguments, _context.cpu_target, inlined)
 
         def emit(builder: Builder, *values: Any) -> ir.Value:
             packed = [cgutils.pack_array(builder, value) if isinstance(value, list) else value for value in values]
@@ -154,6 +158,6 @@ def _callable(function: Dispatcher) -> Callable[..., Any]:
 
         return lowered.signature.return_type, emit
 
-    callee = kernel_function(function.py_func, define)
+    callee = kernel_function(function, define)
     _context.refresh()  # It has just been registered, and its caller is already being compiled.
     return callee
