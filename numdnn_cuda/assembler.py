@@ -15,10 +15,17 @@ from .target import Target
 _LOG_BYTES = 1 << 14
 
 
+def is_left_to_the_loader(ptx: str) -> bool:
+    """Both linkers ignore `setmaxnreg`. So the driver gets such PTX as a module, assembles it whole and caches it."""
+    return "setmaxnreg" in ptx
+
+
 def assemble_offline(ptx: str, target: Target) -> tuple[bytes, str]:
     """A cubin, and the assembler's report of registers and spills, on a machine that may have no driver."""
+    if is_left_to_the_loader(ptx):
+        return ptx.encode() + b"\0", ""
     reasons = []
-    for assembler in (*(library.assemble for library in nvjitlink.installed()), _with_ptxas):
+    for assembler in (*(library.assemble for library in nvjitlink.installed()), with_ptxas):
         try:
             return assembler(ptx, target)
         except DeviceError as error:
@@ -28,6 +35,8 @@ def assemble_offline(ptx: str, target: Target) -> tuple[bytes, str]:
 
 def assemble(driver: Driver, ptx: str, target: Target) -> bytes:
     """A cubin for the current context's GPU."""
+    if is_left_to_the_loader(ptx):
+        return ptx.encode() + b"\0"
     return _with_nvjitlink(driver, ptx, target)[0] or assemble_in_driver(driver, ptx)
 
 
@@ -45,7 +54,7 @@ def _with_nvjitlink(driver: Driver, ptx: str, target: Target) -> tuple[bytes, st
     return b"", "the driver"
 
 
-def _with_ptxas(ptx: str, target: Target) -> tuple[bytes, str]:
+def with_ptxas(ptx: str, target: Target) -> tuple[bytes, str]:
     import shutil
     import subprocess
     import tempfile

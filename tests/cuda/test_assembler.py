@@ -103,3 +103,8 @@ def test_without_a_driver_a_newer_release_hides_no_older_one(install, monkeypatc
 def test_the_installed_library_assembles():
     cubin, report = next(nvjitlink.installed()).assemble(EMPTY, Target.of(80))
     assert cubin.startswith(b"\x7fELF") and "registers" in report
+
+
+def test_a_kernel_that_moves_registers_stays_ptx():
+    ptx, target = "setmaxnreg.dec.sync.aligned.u32 24;", Target.of(90)
+    assert assembler.assemble(None, ptx, target) == assembler.assemble_offline(ptx, target)[0] == ptx.encode() + b"\0"

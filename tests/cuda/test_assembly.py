@@ -5,7 +5,7 @@ import pytest
 
 import numdnn
 from numdnn._runtime.choosing import make_plan
-from numdnn_cuda.assembler import assemble_offline
+from numdnn_cuda.assembler import assemble_offline, is_left_to_the_loader, with_ptxas
 from numdnn_cuda.compiler.codegen import to_ptx
 from numdnn_cuda.offline import OfflineGpu
 
@@ -28,7 +28,7 @@ class Inspector(OfflineGpu):
         assert kernel.shared_bytes <= self.target.shared_bytes
         if kernel not in self.kernels:
             ptx = to_ptx(kernel, signature, self.target)
-            cubin, report = assemble_offline(ptx, self.target)
+            cubin, report = (with_ptxas if is_left_to_the_loader(ptx) else assemble_offline)(ptx, self.target)
             assert cubin.startswith(b"\x7fELF")
             self.kernels[kernel] = ptx, report
 
