@@ -21,8 +21,8 @@ class TensorMap:
     """Boxes of `run` adjacent elements by `rows`, swizzled in shared memory. What lies outside reads as zero.
 
     The tensor's axes run from the outermost to the innermost. Without `corners`, the rows of a box
-    follow the outermost axis. With them the tensor is (N, H, W, C), and the rows are consecutive
-    window positions (im2col), which move by `steps` between the image's corners shifted by `corners`.
+    follow `axis`. With them the tensor is (N, H, W, C), and the rows are consecutive window
+    positions (im2col), which move by `steps` between the image's corners shifted by `corners`.
     """
 
     tensor: Tensor
@@ -30,6 +30,7 @@ class TensorMap:
     corners: tuple[tuple[int, int], tuple[int, int]] | None = None  # (low, high), each (height, width).
     steps: tuple[int, int] = (1, 1)
     run: int = PANEL
+    axis: int = 0
 
     def encode(self, driver: Any, target: int, address: int) -> None:
         """Have the driver write the map's bytes at `target`."""
@@ -39,10 +40,10 @@ class TensorMap:
         strides = (ctypes.c_uint64 * rank)(*(step * tensor.itemsize or 16 for step in tensor.strides[-2::-1]))
         head = (ctypes.c_void_p(target), _DATA_TYPES[tensor.dtype], rank, ctypes.c_void_p(address), sizes, strides)
         tail = (_NO_INTERLEAVE, _SWIZZLES[self.run * tensor.itemsize], _PROMOTE_128, _FILL_ZEROS)
-        integers = ctypes.c_int32 * 4
+        integers = ctypes.c_int32 * 5
         if self.corners is None:
-            box = integers(self.run, *[1] * (rank - 2), self.rows)
-            driver.call("cuTensorMapEncodeTiled", *head, box, integers(1, 1, 1, 1), *tail)
+            box = integers(self.run, *(self.rows if axis == self.axis else 1 for axis in range(rank - 2, -1, -1)))
+            driver.call("cuTensorMapEncodeTiled", *head, box, integers(*[1] * rank), *tail)
             return
         low, high = (integers(*corner[::-1]) for corner in self.corners)
         steps = integers(1, *self.steps[::-1], 1)

@@ -12,7 +12,6 @@ from llvmlite import ir
 
 from ..compiler.conversion import SIGNS
 from ..compiler.emitter import AWAIT_TURN, Emitter, Primitive, operand_list, primitive, with_constants
-from ..compiler.operators import slot
 from ..compiler.types import I16, I32, I64, INT32, Value
 from ..tensor_map import PANEL
 
@@ -41,6 +40,8 @@ wait = _statement(
     "(barrier, parity): wait until the phase of that parity is complete.",
 )
 warpgroup_barrier = _statement(f"bar.sync $0, {WARPGROUP};", "(number from 1 to 15)")
+meet_other = _statement(f"bar.sync $0, {2 * WARPGROUP};", "(number): wait for another warpgroup's `signal_other`.")
+signal_other = _statement(f"bar.arrive $0, {2 * WARPGROUP};", "(number)")
 publish = _statement("fence.proxy.async.shared::cta;", "Show this thread's writes to the copy engine.")
 await_turn = _statement(
     AWAIT_TURN, "For every thread. What comes before overlaps the previous kernel, and may touch no global memory."
@@ -53,6 +54,17 @@ load_rows = _statement(
 load_tap = _statement(
     f"cp.async.bulk.tensor.3d.shared::cluster.global.{_ARRIVES} [$0], [$1, {{$3, $4, $5}}], [$2];",
     "(panel, map, barrier, column, tap, row)",
+)
+load_box = _statement(
+    f"cp.async.bulk.tensor.5d.shared::cluster.global.{_ARRIVES} [$0], [$1, {operand_list(3, 5)}], [$2];",
+    "(panel, map, barrier, column, row, and three axes of a batch)",
+)
+load_bytes = _statement(
+    f"cp.async.bulk.shared::cluster.global.{_ARRIVES} [$0], [$1], $2, [$3];", "(target, source, bytes, barrier)"
+)
+store_box = _statement(
+    f"cp.async.bulk.tensor.5d.global.shared::cta.bulk_group [$1, {operand_list(2, 5)}], [$0];",
+    "(panel, map, column, row, and three axes of a batch)",
 )
 store_rows = _statement(
     "cp.async.bulk.tensor.2d.global.shared::cta.bulk_group [$1, {$2, $3}], [$0];", "(panel, map, column, row)"
@@ -116,9 +128,14 @@ class Panels(NamedTuple):
         return b.add(address, I64(fields + (offset >> 4)))
 
 
+def _item(b: Emitter, array: Value, index: int) -> ir.Value:
+    """Its address in a register array of any shape."""
+    return b.gep(array.ir, [I32(index)], inbounds=True)
+
+
 def _update(b: Emitter, total: Value, items: range, text: str, *operands: ir.Value, reads: bool = True) -> None:
     """A statement that writes every register of these items."""
-    slots = [slot(b, total, [index]) for index in items]
+    slots = [_item(b, total, index) for index in items]
     before = [lane for place in slots for lane in b.lanes_of(b.load(place))]
     after = iter(b.ptx(text, [lane.type for lane in before], *operands, tied=before if reads else ()))
     for place in slots:
@@ -149,7 +166,7 @@ def multiplier(left: Panels | None, right: Panels, depth_bytes: int, slabs: int 
         head = f"wgmma.mma_async.sync.aligned.m64n{2 * count}{form} {operand_list(0, count)}, {sources}"
         b.ptx("wgmma.fence.sync.aligned;", [])
         for step, slab in itertools.product(range(depth_bytes // _STEP_BYTES), range(slabs)):
-            first = [left.describe(b, rows, step, slab)] if left else b.lanes_of(b.load(slot(b, rows, [step])))
+            first = [left.describe(b, rows, step, slab)] if left else b.lanes_of(b.load(_item(b, rows, step)))
             items, reads = range(slab * blocks, (slab + 1) * blocks), adds or step > 0
             _update(
                 b, total, items, f"{head}, {reads:d}{flags};", *first, right.describe(b, columns, step), reads=reads

@@ -13,6 +13,7 @@ after `stmatrix`.
 """
 
 import collections
+import ctypes
 import functools
 import itertools
 import re
@@ -27,7 +28,7 @@ from .twins import MAX_THREADS, HostEmitter
 
 SHARED_WINDOW = 1 << 18  # A descriptor holds an address modulo this, so shared memory starts at a multiple.
 PENDING = 0x7F900000  # A signalling NaN, which any arithmetic changes. The low 20 bits number a product.
-MAIL = np.zeros(MAX_THREADS, [("statement", "i8"), ("operands", "i8", 15), ("registers", "u4", 128)])
+MAIL = np.zeros(MAX_THREADS, [("statement", "i8"), ("operands", "i8", 15), ("registers", "u4", 130)])
 STATEMENTS = []
 
 _OF_A_WARP = r"wgmma\.\w+|bar\.(?:sync|arrive)|stmatrix|setmaxnreg|fence\.proxy|exit"
@@ -71,13 +72,13 @@ class HopperEmitter(HostEmitter):
         elif re.search(_OF_A_THREAD, text):
             self.trap(text, ir.IntType(1)(1))
         else:
-            held = self.vector_of(tied or [I32(0)])
+            held = self.vector_of([*tied, results[0](0) if tied else I32(0)])  # The zero marks the end.
             self.store(held, self.mail("registers", held.type), align=4)
             self.trap(text, self.icmp_unsigned("==", self.special_register("laneid"), I32(31)))
             self.hand_over(within_warp=True)
         if "mma_async" in text:
             return [self.load(self.mail("registers", results[0]))] * len(results)
-        return self.lanes_of(self.load(self.mail("registers", held.type), align=4)) if tied else []
+        return self.lanes_of(self.load(self.mail("registers", held.type), align=4))[:-1] if tied else []
 
 
 def swizzled(addresses, row_bytes):
@@ -139,6 +140,7 @@ class Block:
                 del conditions[warp]
         require(not any(barrier.loads for barrier in self.barriers.values()), "a block ends before its loads")
         require(not any(any(groups) for groups in self.stores.values()), "a block ends before its stores")
+        require(not self.meetings, "a block ends with a barrier half full")
         require(not any(any(group.products) for group in self.groups.values()), "a block ends before its products")
 
     def statement_of(self, thread):
@@ -210,13 +212,20 @@ class Block:
             read = self.reader(places)
             self.stores[thread][-1].append(lambda: layout.write(corner, read()))
             return
+        self.start_load(places, operands[0], lambda: layout.read(corner, tap))
 
+    def cp_async_bulk_shared(self, text, thread, target, source, nbytes, barrier, *_):
+        require((target | source | nbytes) % 16 == 0, "a copy must be of whole runs of 16 bytes")
+        places = target % SHARED_WINDOW + np.arange(nbytes)
+        self.start_load(places, barrier, lambda: np.frombuffer(ctypes.string_at(source, nbytes), np.uint8))
+
+    def start_load(self, places, barrier, read):
         def land():
-            self.shared[places] = layout.read(corner, tap)
-            return layout.nbytes
+            self.shared[places] = read()
+            return places.size
 
         self.shared[places] = 0xFF
-        self.barrier(operands[0]).loads.append(land)
+        self.barrier(barrier).loads.append(land)
 
     def cp_async_bulk_commit_group(self, text, thread, *_):
         self.stores[thread].append([])
@@ -251,11 +260,12 @@ class Block:
         if group := (yield from self.together(text, thread)):
             complete(group.products, text)
             registers = MAIL["registers"][thread // 128 * 128 :][:128]
-            if (number := int(registers[0, 0])) >> 20 & 0x7FB == PENDING >> 20:
+            while (number := int(registers[0, 0])) >> 20 & 0x7FB == PENDING >> 20:
                 require(number in group.sums, "an accumulator is used before its product is complete")
                 sums = group.sums.pop(number)
                 require((registers[:, : sums.shape[1]] == number).all(), "an accumulator changed during its product")
                 registers[:, : sums.shape[1]] = sums.view(np.uint32)
+                registers = registers[:, sums.shape[1] :]
 
     def wgmma_mma_async(self, text, thread, *operands):
         if not (group := (yield from self.together(text, thread))):

@@ -12,7 +12,7 @@ from typing import NamedTuple
 from numba import cuda, int32, int64
 
 from ...arguments import Divisor
-from ...language import WARP, Pointer, Registers, Vector, join, load, recast, registers, store, unroll, vector, zeros
+from ...language import WARP, Pointer, join, recast, registers, store, unroll, vector, zeros
 from ...language.hopper import (
     WARPGROUP,
     await_stores,
@@ -20,18 +20,16 @@ from ...language.hopper import (
     expect,
     init_barrier,
     prefetch_map,
-    publish,
     store_rows,
     store_windows,
     thread_afresh,
-    wait,
-    warpgroup_barrier,
 )
-from ...language.tensor_cores import ACCUMULATOR, load_accumulator, store_accumulator
+from ...language.tensor_cores import ACCUMULATOR
 from ...skeletons.contraction.definition_geometry import Definition
 from ...skeletons.contraction.definition_kernels import Output, mender, output_at
 from ...skeletons.contraction.fragments import BLOCK
 from ...skeletons.contraction.geometry import Correlation, Pixels, Sliding, Tally, Tile
+from ...skeletons.contraction.panel_kernels import Exit, depositor
 from ...skeletons.contraction.pipeline_geometry import HalfLayout
 from ...skeletons.contraction.pipeline_kernels import (
     SQUARE,
@@ -46,7 +44,7 @@ from ...skeletons.contraction.pipeline_kernels import (
 )
 from ...skeletons.contraction.ring_kernels import Turn
 from ...skeletons.epilogue.geometry import Epilogue
-from ...skeletons.epilogue.kernels import Factors, hook
+from ...skeletons.epilogue.kernels import hook
 from ...skeletons.sweep.geometry import ceil_div
 from ...tensor_map import PANEL
 from .tally_kernels import tallier
@@ -87,6 +85,7 @@ def convolve(
     Pairs = registers(Pair, rounds)
     mended, tally = mender(ACCUMULATOR.lanes, _output if bundled else None), tallier(dtype, tile, tallied)
     is_full = not tallied  # It may have scales and a residual.
+    deposit = depositor(end, tile.columns, 1, is_full)
 
     @cuda.jit(device=True)
     def fetch_residual(e: _Errand) -> None:
@@ -99,38 +98,6 @@ def convolve(
 
     product = pipeline(dtype, tile, False, filters_transposed, fetch_residual)
     produce = window_producer(product.ring, tile, filters_transposed)
-
-    @cuda.jit(device=True)
-    def place(outgoing: Pointer, thread: int, block: int) -> Pointer:
-        """A thread's line of one accumulator in the swizzled panels."""
-        row = thread % WARPGROUP // WARP * BLOCK + thread % BLOCK
-        run = (block % 4 * 2 + thread // BLOCK % 2) ^ (row % 8)
-        return outgoing + (block // 4 * SQUARE + row * PANEL + run * 8)
-
-    @cuda.jit(device=True)
-    def put(outgoing: Pointer, totals: Registers) -> None:
-        thread = thread_afresh()
-        for block in unroll(blocks):
-            store_accumulator(place(outgoing, thread, block), totals[block])
-
-    @cuda.jit(device=True)
-    def spread(row: Pointer) -> Vector:
-        """A value for each column, as the lanes of an accumulator have them."""
-        near, far = load(Pair, row), load(Pair, row + 8)
-        return join(near, near, far, far)
-
-    @cuda.jit(device=True)
-    def finish(outgoing: Pointer, totals: Registers, table: Pointer, has_residual: bool, epilogue: Epilogue) -> None:
-        thread = thread_afresh()
-        for block in unroll(blocks):
-            mine = table + block * BLOCK + thread % 4 * 2
-            if bool(epilogue.scales.wide) & is_full:
-                value = end.affine(totals[block], Factors(spread(mine), spread(mine + tile.columns)))
-            else:  # Shared memory bounds a shallow product.
-                value = totals[block] + spread(mine + tile.columns)
-            if has_residual:
-                value += load_accumulator(place(outgoing, thread, block))
-            store_accumulator(place(outgoing, thread, block), end.activate(value, epilogue))
 
     @cuda.jit(device=True)
     def send(outgoing: Pointer, y: Pixels, g: Sliding, pixel: int, column: int) -> None:
@@ -197,18 +164,7 @@ def convolve(
                 if mine < tile.columns:
                     store(table + mine, factors[k][0])
                     store(table + tile.columns + mine, factors[k][1])
-            if thread == 0:
-                await_stores()
-            warpgroup_barrier(group + 1)
-            if has_residual:
-                wait(arrived, parity)
-                parity ^= 1
-            if plain:
-                put(outgoing, totals)
-            else:
-                finish(outgoing, totals, table, has_residual, epilogue)
-            publish()
-            warpgroup_barrier(group + 1)
+            parity = deposit(Exit(outgoing, table, arrived), parity, totals, epilogue, has_residual, plain)
             if thread == 0:
                 send(outgoing, y, g, pixel, column)
             sums = tally.include(sums, held, outgoing, t, down, column)

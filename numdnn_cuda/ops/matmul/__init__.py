@@ -15,7 +15,7 @@ from numdnn.backend.problems.matmul import Matmul
 from ...gpu import Gpu
 from ...skeletons.plain import ending_plainly
 from .. import conv
-from . import gemm, padding, plain, rows
+from . import gemm, padding, plain, rows, wgmma
 
 # The flops from which copies with padding pay: to leave the portable tier, and to leave `mma.sync`.
 _PADDING_FOR_MMA, _PADDING_FOR_WGMMA = 1 << 26, 1 << 33
@@ -28,6 +28,7 @@ def propose(problem: Problem, gpu: Gpu) -> Proposals:
         yield from ending_plainly(problem, gemm.propose(problem, gpu), plain.build)
     else:
         yield from _unbatched(problem, gpu)
+    yield from wgmma.propose(problem, gpu)
 
 
 def _unbatched(problem: Matmul, gpu: Gpu) -> Proposals:

@@ -26,6 +26,7 @@ from ...language.hopper import (
     multiplier,
 )
 from ...tensor_map import PANEL
+from .duet_kernels import pass_turn, take_turn
 from .fragments import BLOCK
 from .geometry import Pixels, Sliding, Tile
 from .pipeline_geometry import Stages
@@ -54,15 +55,17 @@ def pipeline(
     right_transposed: bool,
     meanwhile: Callable[..., None],
     depth: int = PANEL,
+    in_turns: bool = False,
 ) -> Pipeline:
     """A stage is `depth` elements deep.
 
     `meanwhile(errand)` runs in each warpgroup's first thread, once a tile's first product has started.
+    `in_turns`, two warpgroups take every other tile, and each has all of its rows.
     """
-    groups, panel_size, row_bytes = tile.rows // PANEL, PANEL * depth, depth * ITEMSIZES[dtype]
-    ring = ring_of(dtype, Stages.of(tile, row_bytes), groups)
+    slabs, panel_size, row_bytes = tile.rows // PANEL, PANEL * depth, depth * ITEMSIZES[dtype]
+    ring = ring_of(dtype, Stages.of(tile, row_bytes), 1 if in_turns else slabs)
     left, right = (Panels(transposed, PANEL, row_bytes) for transposed in (left_transposed, right_transposed))
-    multiply = multiplier(left, right, row_bytes)
+    multiply = multiplier(left, right, row_bytes, slabs if in_turns else 1)
 
     @cuda.jit(device=True)
     def open_() -> None:
@@ -76,15 +79,19 @@ def pipeline(
     def drain(totals: Registers, turn: Turn, steps: int, errand: object) -> Turn:
         """Multiply the next `steps` stages into `totals`."""
         group, leads, previous = cuda.threadIdx.x // WARPGROUP, cuda.threadIdx.x % WARPGROUP == 0, 0
+        if in_turns:
+            take_turn(group)
         for step in range(steps):
             panels = ring.take(turn)
-            multiply(totals, panels + group * panel_size, panels + groups * panel_size)
+            multiply(totals, panels if in_turns else panels + group * panel_size, panels + slabs * panel_size)
             await_products(1)
             if leads and step > 0:
                 ring.release(previous)
             if leads and step == 0:
                 meanwhile(errand)
             previous, turn = turn.stage, ring.advance(turn)
+        if in_turns:
+            pass_turn(group)
         await_total(totals, 0)
         if leads:
             ring.release(previous)

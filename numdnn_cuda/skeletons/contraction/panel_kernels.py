@@ -1,0 +1,109 @@
+"""Square panels of halves in shared memory: how they come from a Stack, and how a warpgroup's totals leave by them."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+from numba import cuda
+
+from ...language import WARP, Pointer, Registers, Vector, join, load, unroll, vector
+from ...language.hopper import (
+    WARPGROUP,
+    await_stores,
+    load_box,
+    publish,
+    store_box,
+    thread_afresh,
+    wait,
+    warpgroup_barrier,
+)
+from ...language.tensor_cores import load_accumulator, store_accumulator
+from ...tensor_map import PANEL
+from ..epilogue.geometry import Epilogue
+from ..epilogue.kernels import Factors, Hook
+from .fragments import BLOCK
+from .pipeline_kernels import SQUARE
+from .stacks import Stack
+
+_PAIR = vector("float32", 2)
+
+Batch = tuple[int, int, int]  # A matrix's place in a Stack, from the outermost axis.
+
+
+@cuda.jit(device=True)
+def load_panel(panel: Pointer, full: Pointer, stack: Stack, at: Batch, row: int, column: int) -> None:
+    moves = stack.moves
+    load_box(panel, stack.layout, full, column, row, at[2] * moves[2], at[1] * moves[1], at[0] * moves[0])
+
+
+@cuda.jit(device=True)
+def store_panel(panel: Pointer, stack: Stack, at: Batch, row: int, column: int) -> None:
+    store_box(panel, stack.layout, column, row, at[2], at[1], at[0])
+
+
+@cuda.jit(device=True)
+def line_of(panels: Pointer, thread: int, block: int) -> Pointer:
+    """A thread's line of one accumulator in the swizzled panels."""
+    row = thread % WARPGROUP // WARP * BLOCK + thread % BLOCK
+    run = (block % 4 * 2 + thread // BLOCK % 2) ^ (row % 8)
+    return panels + (block // 4 * SQUARE + row * PANEL + run * 8)
+
+
+class Exit(NamedTuple):
+    """What a warpgroup has in shared memory for its results."""
+
+    outgoing: Pointer  # Panels, into which any residual is copied first.
+    table: Pointer  # In float32, the scale of each column, and then the bias.
+    arrived: Pointer  # The barrier of the residual.
+
+
+@cuda.jit(device=True)
+def _spread(row: Pointer) -> Vector:
+    """A value for each column, as the lanes of an accumulator have them."""
+    near, far = load(_PAIR, row), load(_PAIR, row + 8)
+    return join(near, near, far, far)
+
+
+def depositor(end: Hook, columns: int, slabs: int, may_scale: bool) -> Callable[..., int]:
+    """Makes the function that leaves a warpgroup's finished totals in its panels, for its first thread to send."""
+    across = columns // BLOCK
+
+    @cuda.jit(device=True)
+    def put(outgoing: Pointer, totals: Registers) -> None:
+        thread = thread_afresh()
+        for block in unroll(slabs * across):
+            store_accumulator(line_of(outgoing, thread, block), totals[block])
+
+    @cuda.jit(device=True)
+    def finish(outgoing: Pointer, totals: Registers, table: Pointer, has_residual: bool, epilogue: Epilogue) -> None:
+        thread = thread_afresh()
+        for block in unroll(slabs * across):
+            mine = table + block % across * BLOCK + thread % 4 * 2
+            if bool(epilogue.scales.wide) & may_scale:
+                value = end.affine(totals[block], Factors(_spread(mine), _spread(mine + columns)))
+            else:  # Shared memory bounds a shallow product.
+                value = totals[block] + _spread(mine + columns)
+            if has_residual:
+                value += load_accumulator(line_of(outgoing, thread, block))
+            store_accumulator(line_of(outgoing, thread, block), end.activate(value, epilogue))
+
+    @cuda.jit(device=True)
+    def deposit(at: Exit, parity: int, totals: Registers, epilogue: Epilogue, has_residual: bool, plain: bool) -> int:
+        """A `plain` result has no epilogue. It gives the parity of the next residual."""
+        group = cuda.threadIdx.x // WARPGROUP
+        if cuda.threadIdx.x % WARPGROUP == 0:
+            await_stores()
+        warpgroup_barrier(group + 1)
+        if has_residual:
+            wait(at.arrived, parity)
+            parity ^= 1
+        if plain:
+            put(at.outgoing, totals)
+        else:
+            finish(at.outgoing, totals, at.table, has_residual, epilogue)
+        publish()
+        warpgroup_barrier(group + 1)
+        return parity
+
+    return deposit
