@@ -14,7 +14,8 @@ from ...arguments import MAX_COUNT, Divisor, Long, Null
 from ...gpu import Gpu, gpu_of, launch
 from ...kernel import Kernel
 from ...skeletons.contraction.geometry import Tile
-from ...skeletons.contraction.stacks import BATCH_AXES, Stack, as_stack, into_stack, is_stack
+from ...skeletons.contraction.stack_geometry import BATCH_AXES, Stack
+from ...skeletons.contraction.stacks import as_stack, into_stack, is_stack
 from ...skeletons.epilogue.geometry import Epilogue
 from ...skeletons.sweep.geometry import ceil_div
 from ...tensor_map import PANEL

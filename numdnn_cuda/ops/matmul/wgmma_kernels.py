@@ -45,7 +45,7 @@ from ...skeletons.contraction.geometry import Tile
 from ...skeletons.contraction.panel_kernels import Batch, Exit, depositor, load_panel, store_panel
 from ...skeletons.contraction.pipeline_kernels import SQUARE, first_column, first_row, pipeline
 from ...skeletons.contraction.ring_kernels import Turn
-from ...skeletons.contraction.stacks import Stack
+from ...skeletons.contraction.stack_geometry import Stack
 from ...skeletons.epilogue.geometry import Epilogue
 from ...skeletons.epilogue.kernels import hook
 from ...tensor_map import PANEL

@@ -24,7 +24,7 @@ from ..epilogue.geometry import Epilogue
 from ..epilogue.kernels import Factors, Hook
 from .fragments import BLOCK
 from .pipeline_kernels import SQUARE
-from .stacks import Stack
+from .stack_geometry import Stack
 
 _PAIR = vector("float32", 2)
 

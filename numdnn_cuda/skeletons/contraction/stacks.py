@@ -1,39 +1,20 @@
-"""Batches of matrices of halves, as Hopper's copy engine reads and writes them."""
+"""Copies for the matrices that a Stack cannot describe where they lie."""
 
 from __future__ import annotations
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any, NamedTuple
 
 from numdnn.backend import Planner, Tensor
 from numdnn.backend.problems.elementwise import Transform
 
-from ...tensor_map import TensorMap
 from ..vectors import WIDEST
-
-BATCH_AXES = 3
-
-
-class Stack(NamedTuple):
-    layout: Any  # A tensor map, whose boxes lie within one matrix.
-    moves: tuple[int, ...]  # For each axis of the batch: 0 if it is broadcast, and otherwise 1.
-
-    @classmethod
-    def of(cls, matrices: Tensor, rows: int) -> Stack:
-        own, missing = _distinct(matrices), BATCH_AXES + 2 - matrices.ndim
-        view = own.view((1,) * missing + own.shape, (0,) * missing + own.strides)
-        return cls(TensorMap(view, rows, axis=BATCH_AXES), tuple(int(size > 1) for size in view.shape[:BATCH_AXES]))
-
-
-def _distinct(matrices: Tensor) -> Tensor:
-    batch = (size if step else 1 for size, step in zip(matrices.shape[:-2], matrices.strides, strict=False))
-    return matrices.view((*batch, *matrices.shape[-2:]), matrices.strides)
+from .stack_geometry import distinct
 
 
 def is_stack(matrices: Tensor, written: bool = False) -> bool:
     """Whether a Stack can describe it. Rows that are written must be whole runs of 16 bytes."""
-    own, run = _distinct(matrices), WIDEST // matrices.itemsize
+    own, run = distinct(matrices), WIDEST // matrices.itemsize
     steps = (step for size, step in zip(own.shape[:-1], own.strides, strict=False) if size > 1)
     has_rows = own.strides[-1] == 1 and not (written and own.shape[-1] % run)
     return has_rows and own.alignment == WIDEST and all(step > 0 and step % run == 0 for step in steps)
@@ -49,7 +30,7 @@ def as_stack(plan: Planner, matrices: Tensor) -> Tensor:
     """It, or a copy that a Stack can describe. That of a constant is kept."""
     if is_stack(matrices):
         return matrices
-    own = _distinct(matrices)
+    own = distinct(matrices)
     copy = plan.pack(own, "stack", _room_for(own), lambda room: plan.run(Transform(x=own, y=room)))
     return copy.broadcast(matrices.shape)
 
