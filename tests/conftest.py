@@ -76,6 +76,12 @@ def each_device(request):
     return request.param
 
 
+@pytest.fixture
+def large(pytestconfig):
+    if not pytestconfig.getoption("large"):
+        pytest.skip("needs --large")
+
+
 @pytest.fixture(scope="session")
 def torch():
     return require("torch")

@@ -32,6 +32,9 @@ class Node:
     def stage(self) -> int:
         return self.place[0]
 
+    def has(self, problem: Problem) -> bool:
+        return problem == self.problem and all(map(coincide, problem.tensors.values(), self.tensors.values()))
+
 
 class Draft:
     def __init__(self, graph: Graph) -> None:
@@ -164,9 +167,12 @@ class Draft:
         return True
 
     def fuse(self, nodes: Sequence[Node], problem: Problem) -> Node | None:
-        """Put one problem where the last of the nodes is, or else the first, if that changes nothing."""
+        """Put one problem where the last of the nodes is, or else the first, if that changes no result.
+
+        A node's own problem is refused, so that a pass which repeats until nothing is fused comes to an end.
+        """
         options = nodes[0].options
-        if any(node.options != options for node in nodes):
+        if any(node.options != options for node in nodes) or (len(nodes) == 1 and nodes[0].has(problem)):
             return None
         for place in dict.fromkeys(pick(node.place for node in nodes) for pick in (max, min)):
             if all(node.place == place or self.can_move(node, place, nodes) for node in nodes):

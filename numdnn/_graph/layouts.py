@@ -28,13 +28,7 @@ def choose_layouts(draft: Draft) -> None:
         views = [
             (node, view) for node in draft.users(tensor.buffer) for view in _alike(node) if view.buffer == tensor.buffer
         ]
-        # A slice has the axes of the whole.
-        whole = (
-            tensor
-            if is_whole(tensor)
-            else next((v for _, v in views if is_whole(v) and v.strides == tensor.strides), None)
-        )
-        if whole is None:
+        if (whole := _whole_of(tensor, [view for _, view in views])) is None:
             continue
         homes[tensor.buffer] = whole, scratch(whole.shape, whole.dtype, order)
         for node, view in views:
@@ -43,6 +37,15 @@ def choose_layouts(draft: Draft) -> None:
     for old, new in homes.values():
         if old.strides != new.strides and (problems := draft.moved(old, new, draft.users(old.buffer))):
             draft.rewrite(problems)
+
+
+def _whole_of(part: Tensor, views: list[Tensor]) -> Tensor | None:
+    """All of its buffer, with its axes. A view that shows that may have other axes of size 1."""
+    for view in filter(is_whole, (part, *views)):
+        sizes = dict(zip(view.strides, view.shape, strict=True)) | {0: 1}
+        if sizes.keys() == {0, *part.strides}:
+            return view.view([sizes[step] for step in part.strides], part.strides)
+    return None
 
 
 def _alike(node: Node) -> list[Tensor]:

@@ -18,6 +18,7 @@ _MOST_INPUTS, _MOST_RESULTS, _MOST_TERMS = 12, 4, 96  # Of a fused Map. More wou
 _CHEAP_TERMS = 12  # So many cost less than storing their result and loading it again.
 _SMALL = 1 << 16  # Elements, below which a launch costs more than any order of access.
 _MOST_EARLY = 8 << 20  # Bytes that one launch makes before their time. So many hide its cost, and stay in a cache.
+_STEPS = ("floor", "ceil", "rint", "trunc", "floor_divide", "remainder", "fmod")
 
 
 def as_map(problem: Problem) -> Any:
@@ -82,30 +83,41 @@ def _take_in(draft: Draft, node: Node, tensor: Tensor) -> Node | None:
     # In the terms of `then`: its inputs, and after them those of `first`.
     shifted = first.expr.given({k: operand(len(then.inputs) + k, t.dtype) for k, t in enumerate(first.inputs)})
     made = [(translated(tensor, written, t), term) for t, term in zip(first.results, shifted.results, strict=True)]
-    replaced = {k: _as_read(term, t) for k, t in enumerate(then.inputs) for view, term in made if coincide(view, t)}
+    has_steps, is_private = _has_steps(then.expr), [draft.is_private(t, source, node) for t in first.results]
+    skips_rounding = all(is_private) and not has_steps and not _converts(first)
+    replaced = {
+        k: cast(term, accumulator_dtype(t.dtype) if skips_rounding and t.dtype in FLOATS else t.dtype)
+        for k, t in enumerate(then.inputs)
+        for view, term in made
+        if coincide(view, t)
+    }
     results = list(zip(then.results, then.expr.given(replaced).results, strict=True))
     every: Any = [*then.inputs, *inputs]
 
     if reindexed(tensor, written, written) and all(view for view, _ in made):
         read = {t.buffer for k, t in enumerate(then.inputs) if k not in replaced}
-        needed: Any = [
-            pair
-            for pair, t in zip(made, first.results, strict=True)
-            if t.buffer in read or not draft.is_private(t, source, node)
-        ]
+        needed: Any = [pair for pair, private in zip(made, is_private, strict=True) if not private]
         merged = assembled(then, every, needed + results)
         apart = not read & {t.buffer for t in first.results} and not _overwrites(first, then)
         if apart and _is_worthwhile(merged) and (fused := draft.fuse([source, node], merged)):
             return fused
+    if has_steps and first.expr.arguments:  # Another kernel may contract a product and a sum otherwise.
+        return None
     if _is_cheap(first, written) and all(draft.can_reread(t, source, node) for t in first.inputs):
         repeated = assembled(then, every, results)
         return draft.fuse([node], repeated) if _is_worthwhile(repeated) else None
     return None
 
 
-def _as_read(term: Expr, tensor: Tensor) -> Expr:
-    """The value that is not stored after all. A float skips its rounding."""
-    return cast(term, accumulator_dtype(tensor.dtype) if tensor.dtype in FLOATS else tensor.dtype)
+def _has_steps(expr: Expr) -> bool:
+    """Whether the last bit of a float can decide its result, as it does when a row is compared with its maximum."""
+    terms = (term for term in expr.terms() if term.arguments and term.arguments[0].type in FLOATS)
+    return any(term.type in ("bool", "int64") or term.op in _STEPS for term in terms)
+
+
+def _converts(problem: Map) -> bool:
+    """Then its rounding may be the very purpose, as in `x - float32(bfloat16(x))`."""
+    return len({tensor.dtype for tensor in problem.tensors.values()} - {"bool"}) > 1
 
 
 def _keeps_indices(view: Tensor, written: Tensor) -> bool:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import replace
 from typing import Any
 
@@ -37,7 +38,7 @@ def stay_narrow(draft: Draft, first: Node, then: Node, tensor: Tensor) -> Any:
 
 
 def scale_terms(draft: Draft, first: Node, then: Node, tensor: Tensor) -> Any:
-    """A mean is a sum of scaled terms."""
+    """A mean is a sum of scaled terms, where their roundings cannot show: the mean of ones must be 1."""
     total, after = first.problem, as_map(then.problem)
     scaling = after.expr
     if scaling.op not in ("multiply", "divide") or [term.op for term in scaling.arguments] != ["operand", "number"]:
@@ -45,6 +46,8 @@ def scale_terms(draft: Draft, first: Node, then: Node, tensor: Tensor) -> Any:
     factor = scaling.arguments[1].detail
     is_mean = 0 < factor < 1 if scaling.op == "multiply" else 1 < factor < 2**53  # So that no term overflows.
     if not is_mean or total.expr.type != scaling.type or not draft.is_private(total.results[0], first, then):
+        return None
+    if math.frexp(factor)[0] != 0.5 and after.results[0].dtype not in _HALVES:
         return None
     result = reindexed(total.results[0], tensor, after.results[0])
     scaled = total.expr * (factor if scaling.op == "multiply" else 1 / factor)

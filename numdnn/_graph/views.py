@@ -7,6 +7,7 @@ from operator import mul
 from .._runtime import overlap
 from ..backend import Tensor, coalesce
 from ..backend.planner import Scratch
+from ..backend.tensor import overlaps_itself
 
 _SOMEWHERE = 1 << 62  # An address for a buffer, of which nothing is read.
 
@@ -82,4 +83,4 @@ def translated(view: Tensor, old: Tensor, new: Tensor) -> Tensor | None:
 
 def reindexed(view: Tensor, old: Tensor, new: Tensor) -> Tensor | None:
     """As `translated`, but only if `view` has each element of `old` once."""
-    return translated(view, old, new) if view.size == old.size and not is_broadcast(view) else None
+    return translated(view, old, new) if view.size == old.size and not overlaps_itself(view) else None

@@ -18,12 +18,6 @@ from .catalogue import DENSE, FLOAT_OPS, OPS, backward, fetch, images, step
 IMAGES, CHANNELS, WIDTH = 2**18 + 1, 8, 1024  # The last image starts at element 2³¹.
 
 
-@pytest.fixture
-def large(pytestconfig):
-    if not pytestconfig.getoption("large"):
-        pytest.skip("needs --large")
-
-
 def assert_close(actual, expected):
     """Two algorithms may differ by their rounding, and a wrong address gives something else altogether."""
     actual, expected = fetch(actual), fetch(expected)

@@ -119,8 +119,32 @@ def test_a_norm_between_casts_reads_and_writes_halves(planned, normal):
     assert ops(planned(step, *normal(2, 5, 8, dtype="float16"))) == "layer_norm layer_norm_backward"
 
 
-def test_a_mean_is_one_sum(planned, normal):
-    assert ops(planned(lambda x: (numdnn.transform(numdnn.sum(x, 0), scale=1 / 6),), normal(6, 8))) == "reduce"
+@pytest.mark.parametrize(("count", "dtype", "launches"), [(8, "float32", 1), (41, "float16", 1), (41, "float32", 2)])
+def test_a_mean_is_one_sum_unless_its_roundings_would_show(count, dtype, launches, planned):
+    def mean(x):
+        return (numdnn.transform(numdnn.sum(x, 0), scale=1 / count),)
+
+    assert len(planned(mean, np.ones((count, 2), dtype))) == launches
+
+
+def test_a_norm_whose_weight_alone_is_cast_stays_as_it_is(planned, normal):
+    def step(x, dy, weight):
+        _, saved = numdnn.layer_norm(x, 8, numdnn.transform(weight, dtype="float32"), save=True)
+        return numdnn.layer_norm_backward(dy, saved, ("weight",))[1:2]
+
+    assert planned(step, *normal(2, 5, 8), normal(8, dtype="float16"))[-1].x.dtype == "float32"
+
+
+def test_a_rounding_stays_if_it_is_a_conversion_or_another_reader_sees_it(normal):
+    def remainders(x, half):
+        rounded = numdnn.transform(numdnn.transform(numdnn.add(x, x), dtype="float16"), dtype="float32")
+        square = numdnn.multiply(half, half)
+        is_whole = numdnn.elementwise(lambda y: y == np.floor(y), numdnn.elementwise(lambda y: y + 1024, half))
+        return numdnn.add(rounded, x, alpha=-2.0), square, numdnn.transform(square, dtype="float32"), is_whole
+
+    inputs = normal(40), abs(normal(40, dtype="float16"))
+    for fused, apart in zip(numdnn.capture(remainders, *inputs)(*inputs), remainders(*inputs), strict=True):
+        np.testing.assert_array_equal(fused, apart)
 
 
 @pytest.mark.parametrize(("training", "last_op"), [(True, "map"), (False, "reduce")])
@@ -156,6 +180,16 @@ def test_a_growing_concatenation_copies_nothing(planned, normal):
         return (numdnn.concat(features, 1),)
 
     assert ops(planned(dense_block, last(normal(2, 8, 3, 3)))) == "conv conv conv conv conv"
+
+
+def test_a_concatenation_that_no_convolution_reads_copies_nothing(planned, normal):
+    weight = normal(8, 8, 1, 1)
+
+    def head(x):
+        first = numdnn.conv(x, weight)
+        return (numdnn.adaptive_avg_pool(numdnn.concat([first, numdnn.conv(first, weight)], 1), 1),)
+
+    assert ops(planned(head, normal(2, 8, 3, 3))) == "conv conv avg_pool"
 
 
 def test_images_between_dense_layers_have_their_channels_last(planned, normal):

@@ -58,7 +58,7 @@ class Lowering:
         self.strides: dict[Slot, tuple[int, ...]] = {}  # Those that a view or a kernel relies on.
         self.gradients: set[Slot] = set()  # Those of parameters.
         self.objects: set[Slot] = set()  # Which autograd cannot save, or must not watch.
-        self.lent: set[Slot] = set()  # PyTorch may have changed these, or made views of them.
+        self.lent: set[Hashable] = set()  # PyTorch may have changed these, or made views of them.
         self.directions = [self._direction(traced.forward, traced.inputs, traced.results)]
         if traced.backward is not None:
             self.directions.append(self._direction(traced.backward, traced.tangents, outputs_of(traced.backward)))
@@ -163,6 +163,7 @@ class Lowering:
                 self._close()
             if schema is None or any(entry.alias_info for entry in schema.arguments):
                 self.lent.update(slot for slot in tree_leaves((args, kwargs)) if type(slot) is Slot)
+                self.lent.update(x.buffer for x in map(self._values.get, node.all_input_nodes) if isinstance(x, Tensor))
         self._now.parts.append(Call(node.target, args, kwargs, self._admit(node)))
 
     def _close(self) -> None:

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 import threading
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
@@ -36,12 +37,11 @@ class Region:
     def __init__(self, traced: Traced, fixed: Mapping[str, Any]) -> None:
         self._traced, self._fixed = traced, fixed
         self._readers = list(traced.symbols.values())
-        self._programs: dict[Hashable, Program] = {}
+        self._program = functools.lru_cache(MOST_PROGRAMS)(self._plan)
 
     @_boxed
     def forward(self, inputs: list[Any]) -> list[Any]:
-        key: tuple[Any, ...] = Settings.now(), *[read(inputs) for read in self._readers]
-        self._programs[key] = program = self._programs.pop(key, None) or self._plan(*key)
+        program = self._program(Settings.now(), *[read(inputs) for read in self._readers])
         if witness.calls is not None:
             witness.calls.append((program, [(inputs[at], inputs[at].detach().clone()) for at in self._traced.updated]))
         return program.forward(inputs)
@@ -56,6 +56,4 @@ class Region:
         if traced.device.type == "cuda" and torch.cuda.is_current_stream_capturing():  # Nothing can be timed.
             settings = settings._replace(options=settings.options._replace(tune=False))
         with state.lock, _disable_current_modes():
-            for key in list(self._programs)[: 1 - MOST_PROGRAMS]:
-                self._programs.pop(key, None)
             return Program(Lowering(traced, sizes, settings), traced.guarded)

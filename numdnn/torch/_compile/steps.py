@@ -32,7 +32,8 @@ def picker(places: Sequence[int]) -> Callable[[Sequence[Any]], Sequence[Any]]:
 
 
 def view(x: Tensor, shape: Sequence[int], strides: Sequence[int], start: int) -> Tensor:
-    return x.as_strided(shape, strides, x.storage_offset() + start)
+    """It shares the version of `x`, but autograd takes it for no view, which it would forbid a caller to change."""
+    return x.as_strided(shape, strides, x.storage_offset() + start).detach()
 
 
 def restrided(x: Tensor, strides: Sequence[int]) -> Tensor:

@@ -14,6 +14,7 @@ from torch.fx import Graph, GraphModule, Node
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
 from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 from torch.utils._pytree import tree_leaves
+from torch.utils.checkpoint import CheckpointPolicy
 
 from .. import _library
 from .decompositions import DECOMPOSITIONS, composites
@@ -24,20 +25,22 @@ from .traced import Traced, outputs_of
 
 def compiled(module: GraphModule, inputs: Sequence[Any], fixed: Mapping[str, Any]) -> Callable[..., Any]:
     may_join, joined = _may_join(module), list[Region]()
+    # Dynamo guards the arguments of its own graph, and not those that one of DDP's parts hands to the next.
+    guarded = all("grapharg" in node.meta for node in module.graph.find_nodes(op="placeholder"))
 
     def partition(joint: GraphModule, examples: Any, *, num_fwd_outputs: int, **others: Any) -> Any:
         # Only the second partitioner honours checkpoints in a graph that updates buffers.
         tagged = partitioners.has_recomputable_ops(joint)
         split = partitioners.min_cut_rematerialization_partition if tagged else partitioners.default_partition
-        forward, backward = split(seeded(joint), examples, num_fwd_outputs=num_fwd_outputs, **others)
+        forward, backward = split(_keeping_compared(seeded(joint)), examples, num_fwd_outputs=num_fwd_outputs, **others)
         if not may_join:
             return forward, backward
         parameters = set(others.get("static_lifetime_input_indices") or ())
-        joined.append(Region(Traced(forward, backward, num_fwd_outputs, parameters), fixed))
+        joined.append(Region(Traced(forward, backward, num_fwd_outputs, parameters, guarded), fixed))
         return _stand_ins(forward, backward, num_fwd_outputs)
 
     def forward(graph: GraphModule, _: Any) -> Any:
-        return joined[0].forward if joined else Region(Traced(graph), fixed).forward
+        return joined[0].forward if joined else Region(Traced(graph, guarded=guarded), fixed).forward
 
     def backward(graph: GraphModule, _: Any) -> Any:
         return joined[0].backward if joined else Region(Traced(graph, guarded=False), fixed).forward
@@ -53,6 +56,15 @@ def compiled(module: GraphModule, inputs: Sequence[Any], fixed: Mapping[str, Any
     _unconvert(module)
     with composites():
         return trace(module, inputs)
+
+
+def _keeping_compared(joint: GraphModule) -> GraphModule:
+    """The gradient of `amax` looks for its result among its inputs. Fused otherwise, those might not repeat exactly."""
+    for node in joint.graph.find_nodes(op="call_function", target=torch.ops.aten.eq.Tensor):
+        for source in node.all_input_nodes if node.meta.get("partitioner_tag") == "is_backward" else ():
+            if "recompute" in source.meta:
+                source.meta["recompute"] = CheckpointPolicy.MUST_SAVE
+    return joint
 
 
 def _nodes(module: GraphModule) -> list[Node]:

@@ -1,4 +1,4 @@
-"""Whole CNNs against PyTorch in float64. The long form needs a GPU, torchvision and timm, and suits `pytest -n`."""
+"""Whole CNNs against PyTorch in float64. The long forms, `--large` and `-m gpu`, need torchvision and timm."""
 
 import copy
 import importlib
@@ -15,7 +15,7 @@ from .checks import HEAVY, assert_as_eager, compiled, last, left, random
 
 TORCHVISION = """
     alexnet convnext_tiny densenet121 efficientnet_b0 efficientnet_v2_s googlenet inception_v3 mnasnet0_5 mobilenet_v2
-    mobilenet_v3_small regnet_y_400mf resnet18 resnext50_32x4d shufflenet_v2_x0_5 squeezenet1_1 vgg11_bn
+    mobilenet_v3_small regnet_y_400mf resnet18 resnext50_32x4d shufflenet_v2_x0_5 squeezenet1_1 vgg11_bn wide_resnet50_2
 """
 SEGMENTATION = "deeplabv3_mobilenet_v3_large fcn_resnet50 lraspp_mobilenet_v3_large"
 TIMM = """
@@ -23,6 +23,7 @@ TIMM = """
     hrnet_w18_small inception_next_atto legacy_xception mixnet_s mobilenetv4_conv_small nf_resnet26 repvgg_a0
     res2net50_48w_2s resnest14d resnetv2_50x1_bit rexnet_100 skresnet18 tf_efficientnet_lite0
 """
+FAMILIES = f"{TORCHVISION} {SEGMENTATION} {TIMM}".split()
 
 
 class Excited(nn.Module):
@@ -133,22 +134,36 @@ def build(name):
     return Flat(model)
 
 
-def check_family(name, device):
-    """PyTorch's own errors in float32 are the measure, since a ReLU near zero makes them large in a deep network."""
-    stock, size = build(name).to(device), 299 if name == "inception_v3" else 64
-    model, x = copy.deepcopy(stock), torch.randn(4, 3, size, size, device=device)
-    exact = run(copy.deepcopy(stock).double(), x.double())
-    limits, floors = Errors.of(run(stock, x), exact), Errors(1e-5, 0.02, 0.02, 1e-5)
-    if len(name) % 2:  # Half of the families.
+def images(name, device, dtype):
+    """Inception's auxiliary head takes no smaller ones. A norm after a global pool needs three to have a gradient."""
+    size = 299 if name == "inception_v3" else 64
+    return torch.randn(4 if device == "cuda" else 3, 3, size, size, device=device, dtype=dtype)
+
+
+def compiled_step(name, model, x):
+    """With nothing heavy left to PyTorch. Half of the families have their channels last."""
+    if len(name) % 2:
         model, x = model.to(memory_format=torch.channels_last), last(x)
-    errors = Errors.of(run(model := compiled(model), x), exact)
-    assert errors.within(map(max, limits, floors), 3), f"{errors} against PyTorch's {limits}"
-    reasons = left(model, x.requires_grad_().clone())
-    assert not list(filter(HEAVY.search, reasons)), reasons
-    return reasons
+    outcome, reasons = run(model := compiled(model), x), left(model, x.detach().requires_grad_().clone())
+    print("left to PyTorch:", reasons)
+    assert not list(filter(HEAVY.search, reasons))
+    return outcome
+
+
+@pytest.mark.parametrize("name", FAMILIES)
+def test_a_family_matches_in_float64(name, large):
+    model, x = build(name).double(), images(name, "cpu", torch.float64)
+    exact = run(copy.deepcopy(model), x)
+    print(errors := Errors.of(compiled_step(name, model, x), exact))
+    assert errors.within([1e-9] * 4)
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("name", f"{TORCHVISION} {SEGMENTATION} {TIMM}".split())
+@pytest.mark.parametrize("name", FAMILIES)
 def test_a_family_matches_float64(name, without_tf32):
-    check_family(name, "cuda")
+    """PyTorch's own errors in float32 are the measure, since a ReLU near zero makes them large in a deep network."""
+    stock, x = build(name).cuda(), images(name, "cuda", torch.float32)
+    model, exact = copy.deepcopy(stock), run(copy.deepcopy(stock).double(), x.double())
+    limits, floors = Errors.of(run(stock, x), exact), Errors(1e-5, 0.02, 0.02, 1e-5)
+    errors = Errors.of(compiled_step(name, model, x), exact)
+    assert errors.within(map(max, limits, floors), 3), f"{errors} against PyTorch's {limits}"

@@ -8,10 +8,11 @@ import pytest
 import torch
 from torch import nn
 from torch.nn import functional as F
+from torch.utils.checkpoint import checkpoint
 
 import numdnn.torch
 from numdnn._runtime.options import changed
-from numdnn.torch._compile import region, settings
+from numdnn.torch._compile import backend, region, settings
 
 from ..networks import Network, Residual, unit
 from .checks import assert_as_eager, compiled, last, left, outcome, random, summary
@@ -111,6 +112,29 @@ class TestOnTheReference:
             z, row, turned, same = compiled(function)(x, y)
             assert (x.sum().item(), z.sum().item(), same is y) == (9, 15, True)
             assert (row.data_ptr(), turned.data_ptr(), turned.stride()) == (z[1].data_ptr(), x.data_ptr(), (1, 3))
+
+    def test_a_result_that_is_a_view_only_inside_may_be_changed(self):
+        stock = nn.Linear(3, 3, bias=False).double()
+        x, model = random(2, 2, 3), compiled(stock)
+        torch.testing.assert_close(*(torch.autograd.grad(f(x).relu_().sum(), stock.weight) for f in (model, stock)))
+
+    def test_views_that_repeat_elements(self):
+        def function(x):
+            return (y := x * 2)[:3].unfold(0, 2, 1) + 1, y, x + torch.ones_like(x).expand(3, 4).sum(0)
+
+        torch.testing.assert_close(compiled(function)(x := random(4)), function(x))
+
+    def test_a_maximum_is_found_again_among_halves(self):
+        def function(x):
+            return (x.cumsum(0) * 3).amax(1) + checkpoint(lambda: (x.sigmoid() * x).amax(1), use_reentrant=False)
+
+        x = random(4, 9, dtype=torch.bfloat16)
+        torch.testing.assert_close(outcome(compiled(function), x), outcome(function, x), rtol=0.02, atol=0.02)
+
+    def test_strides_are_checked_where_dynamo_has_no_guard(self):
+        x = random(2, 3)
+        function = backend(torch.fx.symbolic_trace(lambda x: (x + 1,)), [x])
+        assert torch.equal(function(_turned(x))[0], x + 1)
 
     def test_unaligned_tensors_are_read_and_updated(self):
         whole, function = torch.arange(9.0), compiled(lambda x, y: x.add_(y) * 2)
