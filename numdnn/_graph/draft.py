@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import itertools
+import math
+import sys
 from collections import defaultdict
 from collections.abc import Collection, Hashable, Iterator, Sequence
 from typing import Any
@@ -12,11 +14,13 @@ from .._runtime.choosing import Offers, Task
 from .._runtime.options import Options
 from ..backend import Problem, Tensor
 from .graph import Graph
+from .uses import Uses
 from .views import coincide, is_own, meet, translated
 
 Place = tuple[int, float]  # The stage, and the turn in it.
 
 _WEDGE = 2.0**-20  # Of a turn, for a node that a pass puts between two others.
+_ALWAYS = (0, -math.inf), (sys.maxsize, 0)
 
 
 class Node:
@@ -40,8 +44,8 @@ class Draft:
     def __init__(self, graph: Graph) -> None:
         self._graph = graph
         self._nodes: dict[Place, Node] = {}
-        self._users: dict[Hashable, dict[Node, None]] = defaultdict(dict)
-        self._writers: dict[Hashable, dict[Node, None]] = defaultdict(dict)
+        self._users: dict[Hashable, Uses[Node]] = defaultdict(Uses)
+        self._writers: dict[Hashable, Uses[Node]] = defaultdict(Uses)
         self._aliases: dict[Hashable, set[Hashable]] = defaultdict(set)
         self._readable = [set(stage.readable) for stage in graph.stages]
         for buffers in graph.aliases:
@@ -75,9 +79,9 @@ class Draft:
         """At a place that is free. Nothing is checked."""
         self._nodes[place] = node = Node(problem, options, place)
         for tensor in node.tensors.values():
-            self._users[tensor.buffer][node] = None
+            self._users[tensor.buffer].add(node, tensor)
         for tensor in node.writes:
-            self._writers[tensor.buffer][node] = None
+            self._writers[tensor.buffer].add(node, tensor)
         return node
 
     def add_before(self, problem: Problem, node: Node) -> Node:
@@ -90,14 +94,14 @@ class Draft:
     def remove(self, node: Node) -> None:
         del self._nodes[node.place]
         for tensor in node.tensors.values():
-            self._users[tensor.buffer].pop(node, None)
-            self._writers[tensor.buffer].pop(node, None)
+            self._users[tensor.buffer].remove(node)
+            self._writers[tensor.buffer].remove(node)
 
     def users(self, buffer: Hashable) -> Collection[Node]:
-        return self._users[buffer]
+        return self._users[buffer].views
 
     def writers(self, buffer: Hashable) -> Collection[Node]:
-        return self._writers[buffer]
+        return self._writers[buffer].views
 
     def producer(self, tensor: Tensor, reader: Node) -> Node | None:
         """The node before `reader` that writes `tensor`, if no other ever writes a part of it."""
@@ -109,14 +113,14 @@ class Draft:
         """Whether it is scratch that only these nodes use."""
         return is_own(tensor) and all(node in nodes for node in self._meeting(tensor, writing=False))
 
-    def _meeting(self, tensor: Tensor, writing: bool, between: Sequence[Place] = ()) -> Iterator[Node]:
+    def _meeting(self, tensor: Tensor, writing: bool, between: Sequence[Place] = _ALWAYS) -> Iterator[Node]:
         """The nodes that write a part of it, or that use one. `between` includes its ends."""
+        first, last = min(between), max(between)
         for buffer in self._aliases.get(tensor.buffer) or (tensor.buffer,):
-            for node in (self._writers if writing else self._users)[buffer]:
-                if not between or min(between) <= node.place <= max(between):
-                    views = node.writes if writing else node.tensors.values()
-                    if any(view.buffer == buffer and self._clash(view, tensor) for view in views):
-                        yield node
+            uses = (self._writers if writing else self._users)[buffer]
+            for node in uses.near(tensor) if buffer == tensor.buffer else uses.views:
+                if first <= node.place <= last and any(self._clash(view, tensor) for view in uses.views[node]):
+                    yield node
 
     def _clash(self, first: Tensor, second: Tensor) -> bool:
         if first.buffer == second.buffer:

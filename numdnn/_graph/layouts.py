@@ -22,9 +22,11 @@ def choose_layouts(draft: Draft) -> None:
         if weight.shape[2] > 1:
             pending += [(tensor, CHANNELS_LAST) for tensor in _alike(node)]
     homes: dict[Hashable, tuple[Tensor, Tensor]] = {}
+    tried = set()
     for tensor, order in pending:  # It grows.
-        if not is_own(tensor) or tensor.buffer in homes:
+        if not is_own(tensor) or tensor.buffer in homes or (tensor.buffer, tensor.strides) in tried:
             continue
+        tried.add((tensor.buffer, tensor.strides))
         views = [
             (node, view) for node in draft.users(tensor.buffer) for view in _alike(node) if view.buffer == tensor.buffer
         ]

@@ -1,6 +1,8 @@
 """What each pass makes of a small graph, and what it must leave alone."""
 
-import time
+import cProfile
+import pstats
+import tracemalloc
 
 import numpy as np
 import pytest
@@ -9,9 +11,12 @@ import numdnn
 from numdnn._graph.blocks import placed
 from numdnn._graph.graph import Graph, Stage
 from numdnn._graph.passes import optimised
+from numdnn._graph.uses import Uses
+from numdnn._graph.views import meet
 from numdnn._runtime import choosing, registry
 from numdnn._runtime.options import changed
 from numdnn.backend import CHANNELS_LAST
+from numdnn.backend.planner import scratch
 
 pytestmark = pytest.mark.usefixtures("reference")
 
@@ -278,13 +283,46 @@ def test_what_a_later_stage_reads_is_kept_in_blocks_that_it_frees_in_turn():
     assert not optimised(graph).stages[1].tasks  # Its results are scratch that nothing reads.
 
 
-def test_planning_grows_with_the_length(normal):
-    def seconds(count):
-        start = time.process_time()
-        numdnn.capture(layers(count, x, weight), x)(x)
-        return time.process_time() - start
+def unrolled(count, x, weight):
+    """A recurrent layer, whose states are joined."""
 
-    x, weight = normal(1, 4, 2), np.zeros((4, 4, 1), "float32")
-    assert min(seconds(100) for _ in range(2)) < 20 * min(
-        seconds(10) for _ in range(3)
-    )  # About 10, on a quiet machine.
+    def step(x):
+        states = [x]
+        for _ in range(count):
+            states.append(numdnn.activation(numdnn.add(numdnn.conv(states[-1], weight), x), "tanh"))
+        return numdnn.activation(numdnn.concat(states, 2), "relu")
+
+    return step
+
+
+@pytest.mark.parametrize(("model", "length"), [(layers, 3), (unrolled, 8)])
+def test_planning_grows_with_the_length(model, length, normal):
+    """Calls stand for time, since their count does not depend on what else the machine does."""
+
+    def cost(count):
+        tracemalloc.start()
+        with cProfile.Profile() as profile:
+            numdnn.capture(model(count, x, weight), x)(x)
+        memory = tracemalloc.get_traced_memory()[1]
+        tracemalloc.stop()
+        return np.array([pstats.Stats(profile).total_calls, memory])
+
+    x, weight = normal(2, 4, 2), np.zeros((4, 4, 1), "float32")
+    _, short, long = map(cost, (1, length, 10 * length))
+    assert all(long < 12 * short), long / short
+
+
+def test_views_that_meet_are_filed_together():
+    random, whole = np.random.default_rng(0), scratch((3, 40, 4), "float32")
+
+    def part():
+        view = whole.slice(1, int(random.integers(4, 36)), int(random.integers(1, 4)), int(random.choice([1, 1, -2])))
+        return [view, view.slice(0, 1, 1), view.slice(2, 1, 2), whole.slice(0, 2, 1)][random.integers(4)]
+
+    for _ in range(10):
+        uses, views = Uses(), [part() for _ in range(30)]
+        for number, view in enumerate(views):
+            assert set(uses.near(view)) >= {k for k in uses.views if meet(views[k], view)}
+            uses.add(number, view)
+            uses.remove(int(random.integers(100)))
+            assert set(uses.near(view)) <= set(uses.views)
