@@ -1,7 +1,7 @@
 """Steps as PyTorch custom ops, for `torch.compile`. `call` spells the op, its attributes and the options.
 
 Dynamo sees only `numdnn::call`. That comes apart below it, where the core can be asked about the tensors, into `run`
-(or `update`, if it writes an input) and `backward`, or else into PyTorch's ops if the core refuses.
+(or `update`, if it writes an input) and `backward`, or else into PyTorch's ops if the core or the device refuses.
 """
 
 from __future__ import annotations
@@ -16,11 +16,13 @@ import torch
 from torch import Tensor
 from torch.autograd import Function
 
-from .._integration import backward_inputs, describe, differentiated
+from .._integration import Layout, backward_inputs, describe, differentiated
 from .._ops import registry
+from .._runtime.choosing import Offers
 from .._runtime.description import Description, Op, Pullback
 from .._runtime.nesting import leaves_of
 from .._runtime.options import Options, current
+from .._runtime.registry import device_named
 from . import _autograd
 from ._context import PLAIN, needs_gradient, options_for, watcher, within_threads
 from ._shapes import described, empty, layout, layouts
@@ -76,11 +78,29 @@ def _call(inputs: list[Any], call: str) -> list[Tensor]:
         if type(inputs[0]) in PLAIN and not inputs[0].is_meta and not watcher():  # The graph is being run as it is.
             return list(_autograd.run(Step(op, tuple(inputs), attributes, twin), options))
         description = described(op, layouts(inputs), attributes, save)
+        if twin is not None and not inputs[0].is_meta:
+            _require_kernels(call, inputs, save)
     except _autograd.REFUSALS:
         if options.algorithm or twin is None:
             raise
         return list(leaves_of(twin.function(*inputs, *attributes)))
     return list(NumdnnOp.apply(description, call, *inputs) if save else _launch(description, call, inputs))
+
+
+def _require_kernels(call: str, inputs: list[Any], save: bool) -> None:
+    """Raise unless the device can run the call and its gradient, while PyTorch's ops can still take their place."""
+    (op, attributes, _, options), device = _read(call), device_named(str(inputs[0].device))
+    present = tuple(entry and entry._replace(shape=tuple(map(int, entry.shape))) for entry in layouts(inputs))
+    tasks = (forward := describe(op, present, attributes, save)).tasks
+    if forward.pullback is not None:
+        arrays: dict[Any, Any] = dict(zip(op.inputs, present, strict=True))
+        arrays |= {fresh.buffer: Layout(*fresh[1:]) for fresh in forward.fresh}
+        needs, _ = differentiated(op, tuple(None if x is None else x.requires_grad for x in inputs))
+        given, saved = ([*map(arrays.get, buffers)] for buffers in (forward.results, forward.saved))
+        op, attributes = forward.pullback
+        tasks = tasks + describe(op, backward_inputs(op, given, saved), (needs, *attributes), False).tasks
+    for problem, _ in tasks:
+        Offers(problem, device, options.backend).first()
 
 
 def _made(description: Description) -> list[Any]:

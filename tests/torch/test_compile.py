@@ -78,6 +78,14 @@ def test_what_the_core_refuses_compiles_to_pytorchs_ops():
     torch.testing.assert_close(torch.compile(N.linear, fullgraph=True, backend="aot_eager")(x, weight), x @ weight)
 
 
+@pytest.mark.parametrize("known", [(), ("batch_norm",)])
+def test_what_has_no_kernel_in_one_direction_compiles_to_pytorchs_ops(plugin, known):
+    numdnn.add_backend_path(plugin("part", f"understands = {{op: Reference.understands[op] for op in {known}}}"))
+    stock, converted = pair(nn.BatchNorm1d(3))
+    with numdnn.options(backend="part"):
+        assert_same(stock, torch.compile(converted, fullgraph=True, backend="aot_eager"), random(4, 3))
+
+
 def test_compiled_code_follows_a_patch(monkeypatch):
     stock, converted = pair(unit(3, 4))
     compiled, x = torch.compile(converted, fullgraph=True, backend="eager"), random(2, 3, 4, 4)
