@@ -14,15 +14,6 @@ from .emitter import Emitter, Primitive
 from .instructions import instructions
 from .types import Mistake, Value, VectorType, described, is_scalar
 
-_SMALLEST_NORMAL = {"float32": 2.0**-126, "float64": 2.0**-1022}
-
-
-def _log2(x: Expr) -> Expr:
-    """Exact for a normal power of two."""
-    is_normal = (x >= _SMALLEST_NORMAL[x.type]) & (x < math.inf)
-    exponent, mantissa = (Expr(part, x.type, (x,)) for part in ("exponent", "mantissa"))
-    return expr.where(is_normal, exponent, 0.0) + expr.apply("log", expr.where(is_normal, mantissa, x)) / math.log(2)
-
 
 def _on_floats(name: str, definition: str | Callable[..., Expr]) -> Primitive:
     """`definition` makes an Expr, or names a primitive of one. Integers become float64."""
@@ -43,11 +34,10 @@ def _on_floats(name: str, definition: str | Callable[..., Expr]) -> Primitive:
 
 
 _DEFINITIONS: dict[str, str | Callable[..., Expr]] = {
-    **{name: name for name in ("sqrt", "exp", "expm1", "log", "log1p", "sin", "cos", "erf")},
+    **{name: name for name in ("sqrt", "exp", "expm1", "log", "log2", "log1p", "sin", "cos", "erf")},
     **{name: name for name in ("copysign", "fmod", "floor", "ceil", "trunc")},
     "fabs": "absolute",
     "pow": "power",
-    "log2": _log2,
     "tan": lambda x: expr.apply("sin", x) / expr.apply("cos", x),
     "tanh": lambda x: expr.activated(Activation("tanh"), x),
     "isnan": lambda x: expr.apply("not_equal", x, x),
