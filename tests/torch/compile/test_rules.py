@@ -153,6 +153,7 @@ def test_integers_and_promotion():
         (lambda x: F.max_pool2d(x[0], 2), "max_pool2d_with_indices", "no batch axis"),
         (lambda x: (x * 1j).abs(), "mul", "complex"),
         (lambda x: x[:0].sum(0), "sum", "empty"),
+        (lambda x: F.softplus(x, beta=0.0), "softplus", "by zero"),
         (lambda x: x.long().relu(), "relu", "only for floats"),
     ],
 )
