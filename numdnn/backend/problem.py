@@ -11,7 +11,8 @@ from typing import Any, ClassVar, Self
 from .. import _ops
 from .._errors import ArgumentError
 from ._rules import Pattern, require
-from .activations import Activation
+from .activations import KINDS, Activation
+from .expr import Expr
 from .tensor import Tensor, Tensors, is_addressable, overlaps_itself
 
 PRECISIONS = ("default", "strict", "tf32")
@@ -167,6 +168,9 @@ def problem_kinds() -> dict[str, type[Problem]]:
 
 
 def _check_field(name: str, value: Any, written: bool, takes_function: bool) -> None:
+    if isinstance(expr := value.function if isinstance(value, Activation) else value, Expr):
+        formulas = {term.detail for term in expr.terms() if term.op in ("activate", "slope")}
+        require(formulas <= {Activation(kind).formula for kind in KINDS}, f"{name} has an unknown activation")
     if isinstance(value, Tensor):
         require(value.size and is_addressable(value), f"{name}={value} is empty, or too large to address")
         require(value.alignment >= value.itemsize, f"{name}={value} is not aligned to its elements")
