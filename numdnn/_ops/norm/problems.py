@@ -60,6 +60,9 @@ class BatchNorm(Problem):
     activation: Activation = IDENTITY
     moments: Tensor | None = field(default=None, metadata={"since": 2})
 
+    def writes(self, name: str) -> bool:
+        return super().writes(name) and (self.training or not name.startswith("running_"))
+
     def _check(self) -> None:
         _check_batch(self)
         check_moments(self, self.x)
