@@ -1,7 +1,7 @@
 """Writes the pages that come from the code: reference.md from the docstrings, and support.md from the case table.
 It also writes the stubs that show type checkers the names which numdnn finds at run time.
 
-Run `python docs/generate.py` with numdnn and PyTorch installed.
+Run `python docs/generate.py` with numdnn, PyTorch and onnx installed.
 """
 
 from __future__ import annotations
@@ -19,7 +19,7 @@ from numdnn._runtime.choosing import proposals
 from numdnn.backend import Candidate, Problem
 from numdnn.testing._calls import calls_of
 
-MODULES = ("numdnn", "numdnn.torch", "numdnn.testing", "numdnn.backend")
+MODULES = ("numdnn", "numdnn.torch", "numdnn.onnx", "numdnn.testing", "numdnn.backend")
 TARGETS = {"cpu": ("haswell",), "cuda": ("sm_75", "sm_80", "sm_90a")}
 
 _BACKWARD = "(dy: Any, saved: Any, needs: Any = None, *, out: Any = None, accumulate: bool = False) -> Any: ..."

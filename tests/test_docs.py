@@ -45,6 +45,15 @@ def _pytorch(monkeypatch):
     assert "fused" in numdnn.torch.explain(names["model"], x)
 
 
+def _onnx(monkeypatch):
+    from .onnx.models import loaded
+
+    model = loaded("(float[batch, 3, 224, 224] x) => (float[] y) { y = GlobalMaxPool(x) }")
+    monkeypatch.setattr("numdnn.onnx.load", {"model.onnx": model}.get)
+    with numdnn.options(backend="reference"):
+        assert run("onnx.md")["y"].ravel().tolist() == [1, 1, 1]
+
+
 def _cpu(monkeypatch):
     names = run("cpu.md", {})
     np.testing.assert_allclose(names["y"], numdnn.activation(names["x"], "silu"), rtol=1e-5)
@@ -80,7 +89,7 @@ def _backends(monkeypatch):
 
 
 # Pages whose examples need a framework, or names that the text around them gives.
-SPECIAL = {f"{way.__name__[1:]}.md": way for way in (_interop, _migrating, _pytorch, _cpu, _cuda, _backends)}
+SPECIAL = {f"{way.__name__[1:]}.md": way for way in (_interop, _migrating, _pytorch, _onnx, _cpu, _cuda, _backends)}
 
 
 @pytest.mark.parametrize("name", list(filter(examples, PAGES)))
@@ -114,7 +123,7 @@ def test_every_public_name_is_described():
 @pytest.mark.parametrize("name", ["reference", "support"])
 def test_a_generated_page_is_current(name):
     if name == "reference":
-        load("torch")
+        load("torch"), load("onnx")
     page = runpy.run_path(str(ROOT / "docs/generate.py"))[name]()
     assert page == PAGES[f"{name}.md"].read_text("utf-8"), "run `python docs/generate.py`"
 

@@ -25,7 +25,7 @@ LAYERS = {
         "_runtime",
         "_ops",
         "_graph _integration __init__",
-        "language testing _ops.*.bounds _ops.*.*cases _ops.*.calls torch jax paddle",
+        "language testing _ops.*.bounds _ops.*.*cases _ops.*.calls torch jax paddle onnx",
         "_bench",
         "_cli __main__",
     ],
@@ -189,7 +189,7 @@ def test_a_cpu_op_does_not_start_the_gpu_driver(python):
 
 
 def test_public_names_are_listed_and_documented():
-    modules = {"backend", "language", "testing", "torch", "jax", "paddle"}
+    modules = {"backend", "language", "testing", "torch", "jax", "paddle", "onnx"}
     assert {name for name in dir(numdnn) if name[0] != "_"} - modules == set(numdnn.__all__)
     members = [getattr(numdnn.Array, name) for name in dir(numdnn.Array) if name[0] != "_"]
     assert all(thing.__doc__ for thing in (*members, *(getattr(numdnn, name) for name in numdnn.__all__)))

@@ -1,10 +1,14 @@
-"""Verify and time a network on this machine, or compare one problem's algorithms.
+"""Verify and time a network on this machine, time an ONNX file, or compare one problem's algorithms.
 
 With no arguments it runs MobileNet V1, with random weights, on the best device. A layer's limit
 is the time that its bytes take at the machine's copy bandwidth, or its FLOPs at the machine's
 peak, whichever is longer; both are measured in the run. A layer can beat its limit if it fits in
 the caches, which are warm, or if its algorithm saves multiplications. A ratio is PyTorch's time
 over numdnn's.
+
+Given MODEL.onnx, it shows the time of each layer, as it is after fusion. Made-up inputs have
+--batch for a dynamic first axis, and --side for any other. After the file, NAME=1x128 gives an
+input's shape, AXIS=128 the size of a named axis, and NAME=FILE.npy a real input.
 
 Given a line that NUMDNN_LOG=1 printed, in quotes, or a file of them, it times every
 algorithm for each problem as tuning does, and records nothing.
@@ -21,6 +25,8 @@ from .._errors import Error
 from .._runtime.choosing import Offers, choose
 from .._runtime.options import Options
 from ..backend import Device, Problem
+from .bench_onnx import show_model, time_model
+from .models import is_model
 from .output import Progress, table
 from .workload import add_workload, blaming, logged_problems, network_settings
 
@@ -28,13 +34,16 @@ _DEFAULT_NETWORK = "mobilenet_v1"
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    add_workload(parser, default_network=_DEFAULT_NETWORK)
+    add_workload(parser, _DEFAULT_NETWORK, "; or MODEL.onnx, and its inputs")
     parser.add_argument("--no-pytorch", action="store_true", help="do not compare with PyTorch")
 
 
 def run(arguments: argparse.Namespace) -> int:
-    if arguments.problem:
-        found: dict[str, Any] = {"problems": _time_problems(logged_problems(arguments))}
+    if arguments.problem and is_model(arguments.problem[0]):
+        with blaming("run the model"):
+            text = show_model(found := time_model(arguments))
+    elif arguments.problem:
+        found = {"problems": _time_problems(logged_problems(arguments))}
         text = "\n\n".join(map(_show_problem, found["problems"]))
     else:
         with blaming("run the network"):

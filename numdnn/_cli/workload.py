@@ -21,9 +21,10 @@ def _positive(text: str) -> int:
     return int(text)
 
 
-def add_workload(parser: argparse.ArgumentParser, default_network: str) -> None:
+def add_workload(parser: argparse.ArgumentParser, default_network: str, others: str = "") -> None:
     add = parser.add_argument
-    add("problem", nargs="*", metavar="LINE|FILE", help="a line of NUMDNN_LOG, a file of them, or - for standard input")
+    logs = "a line of NUMDNN_LOG, a file of them, or - for standard input"
+    add("problem", nargs="*", metavar="LINE|FILE", help=logs + others)
     add("--network", choices=NETWORKS, help=f"default: {default_network}")
     add("--device", help="cpu, cuda or cuda:1 (default: the line's, else a GPU if there is one)")
     add("--dtype", choices=("float32", "float16", "bfloat16"), help="default: float32 on the CPU, float16 on a GPU")
@@ -34,7 +35,7 @@ def add_workload(parser: argparse.ArgumentParser, default_network: str) -> None:
 
 def network_settings(arguments: argparse.Namespace) -> tuple[Device, str, int, int]:
     """The device, dtype, batch and side."""
-    device = _device(arguments.device)
+    device = chosen_device(arguments.device)
     dtype, batch = ("float32", 1) if device.name == "cpu" else ("float16", _GPU_BATCH)
     return device, arguments.dtype or dtype, arguments.batch or batch, arguments.side or _SIDE
 
@@ -44,7 +45,7 @@ def logged_problems(arguments: argparse.Namespace) -> list[tuple[Problem, Device
         if getattr(arguments, option) is not None:
             raise ArgumentError(f"--{option} does not apply to NUMDNN_LOG's lines, which have their shapes and types")
     lines = read_words(arguments.problem)
-    return list(dict.fromkeys((line.problem, _device(arguments.device or line.device)) for line in lines))
+    return list(dict.fromkeys((line.problem, chosen_device(arguments.device or line.device)) for line in lines))
 
 
 @contextlib.contextmanager
@@ -58,5 +59,5 @@ def blaming(deed: str) -> Iterator[None]:
         raise Error(f"cannot {deed}: {type(error).__name__}: {error}") from error
 
 
-def _device(name: str | None) -> Device:
+def chosen_device(name: str | None) -> Device:
     return device_named(device_name(name or next((name for name in devices() if name != "cpu"), "cpu")))

@@ -6,7 +6,9 @@ from collections.abc import Collection, Hashable, Sequence
 from typing import NamedTuple
 
 from .._runtime.choosing import Task
-from ..backend import Device
+from ..backend import Device, Problem
+
+_FUSED = ("residual", "activation", "epilogue", "accumulate")
 
 
 class Stage(NamedTuple):
@@ -25,3 +27,9 @@ class Graph(NamedTuple):
     stages: Sequence[Stage]
     device: Device
     aliases: Sequence[Collection[Hashable]] = ()  # Sets of the caller's buffers that may share memory.
+
+
+def title_of(problem: Problem) -> str:
+    """Its op, and what is fused into it."""
+    fused = [str(value) if name == "activation" else name for name, value in problem.used_fields() if name in _FUSED]
+    return " + ".join([problem.op, *fused])

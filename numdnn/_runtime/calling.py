@@ -180,6 +180,10 @@ class Launcher:
         other._watched, other._written = [], [] if writes else self._written
         return other
 
+    def release(self) -> None:
+        """Let go of the workspaces that it keeps."""
+        self._spares = self._spares and Spares(self._device)
+
     def run(self, objects: list[Any], arrays: list[Any], addresses: list[int]) -> Any:
         """`objects` are the arguments as given, and `arrays` as borrowed. All three lists are extended."""
         if self._hazards:

@@ -30,11 +30,11 @@ class Backend(contract.Backend):
     }
 
     def propose(self, problem: Problem, device: Device) -> Proposals:
-        launch = partial(_launch, problem)
-        return [Candidate("reference", lambda planner: planner.launch(launch, *problem.tensors.values()))]
+        step = partial(launch, problem)
+        return [Candidate("reference", lambda planner: planner.launch(step, *problem.tensors.values()))]
 
 
-def _launch(problem: Problem, stream: int, *addresses: int) -> None:
+def launch(problem: Problem, stream: int, *addresses: int) -> None:
     tensors = problem.tensors
     views = {name: raw_view(tensors[name], address) for name, address in zip(tensors, addresses, strict=True)}
     if getattr(problem, "is_copy", False):  # Float64 would lose a NaN's payload and the low bits of an int64.
@@ -42,8 +42,7 @@ def _launch(problem: Problem, stream: int, *addresses: int) -> None:
         return
     with np.errstate(all="ignore"):
         values = {name: decode(view, tensors[name].dtype) for name, view in views.items()}
-        if hasattr(problem, "expr") or problem.ranges():  # These need all 64 bits.
-            values |= {name: view.copy() for name, view in views.items() if view.dtype == np.int64}
+        values |= {name: view.copy() for name, view in views.items() if view.dtype == np.int64}  # With all their bits.
         for name, result in solve(problem, values).items():
             total = result + values[name] if getattr(problem, "accumulate", False) else result
             views[name][...] = encode(total, tensors[name].dtype)

@@ -33,8 +33,8 @@ def problems():
 
 
 def test_the_case_table_meets_every_kind_of_problem(problems):
-    """Moments only saves a norm some work, so no backend is asked for it."""
-    assert {problem.op for problem in problems} == set(problem_kinds()) - {"moments"}
+    """Moments only saves a norm some work, so no backend is asked for it. tests/onnx has the scans."""
+    assert {problem.op for problem in problems} == set(problem_kinds()) - {"moments", "scan", "extreme"}
 
 
 def test_parse_is_the_inverse_of_str(problems):

@@ -17,7 +17,12 @@ from numdnn.backend.problem import family_of, fields_of, problem_kinds
 
 HERE = Path(__file__).parent
 ROOT = HERE.parents[1]
-FRAMEWORKS = {"torch": ["numdnn.torch", "numdnn.torch.functional"], "jax": ["numdnn.jax"], "paddle": ["numdnn.paddle"]}
+FRAMEWORKS = {
+    "torch": ["numdnn.torch", "numdnn.torch.functional"],
+    "jax": ["numdnn.jax"],
+    "paddle": ["numdnn.paddle"],
+    "onnx": ["numdnn.onnx", "numdnn.onnx.backend"],
+}
 PARTS = ["core", *FRAMEWORKS]
 
 

@@ -95,7 +95,7 @@ def test_an_interrupted_run_keeps_its_results_and_resumes(log, tune, toy, restar
 
 
 def test_with_no_problem_it_tunes_what_bench_runs(toy, tune, monkeypatch, lines):
-    monkeypatch.setattr("numdnn._runtime.reference._launch", lambda *arguments: None)
+    monkeypatch.setattr("numdnn._runtime.reference.launch", lambda *arguments: None)
     monkeypatch.setattr("numdnn._runtime.rehearsal._WEIGHT_COPIES", 1)
     tune("--side", "32", "--batch", "2")
     for make in networks.NETWORKS.values():

@@ -7,7 +7,7 @@ from functools import partial
 from typing import Any
 
 from ..._graph.blocks import placed
-from ..._graph.graph import Graph, Stage
+from ..._graph.graph import Graph, Stage, title_of
 from ..._graph.passes import optimised
 from ..._integration import Layout
 from ..._runtime.calling import _tune
@@ -15,14 +15,12 @@ from ..._runtime.choosing import Offers, Task, choose, make_plan, missing_for
 from ..._runtime.compiling import compile_missing
 from ..._runtime.description import relocate
 from ..._runtime.registry import device_named
-from ...backend import ITEMSIZES, Device, Problem, Tensor
+from ...backend import ITEMSIZES, Device, Tensor
 from ...backend.planner import SCRATCH_ALIGNMENT, Scratch
 from ...backend.problems.group_norm import GroupNorm
 from ...backend.problems.norm import BatchNorm
 from .lowering import Lowering
 from .steps import Call, Carve, Launch, Slot, Step
-
-_FUSED = ("residual", "activation", "epilogue", "accumulate")
 
 _choose = partial(choose, tune=_tune)
 
@@ -119,14 +117,8 @@ def _launch(tasks: list[Task], device: Device, blocks: dict[Hashable, Slot], fre
     plan = make_plan(tasks, device, buffers, _choose)
     own = {slot: fresh.pop(slot) for slot in slots if slot in fresh}
     launch = Launch(plan, device, slots, own, {blocks.get(buffer, buffer) for buffer in written})
-    launch.problems += [_title(problem) for problem, _ in tasks]
+    launch.problems += [title_of(problem) for problem, _ in tasks]
     return launch
-
-
-def _title(problem: Problem) -> str:
-    """Its op, and what is fused into it."""
-    fused = [str(value) if name == "activation" else name for name, value in problem.used_fields() if name in _FUSED]
-    return " + ".join([problem.op, *fused])
 
 
 def _unforced(task: Task, device: Device) -> Task:

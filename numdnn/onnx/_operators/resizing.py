@@ -1,0 +1,173 @@
+"""Resizing. What `interpolate` does not have is a weighted sum of taken rows, one axis at a time."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+import numdnn
+
+from ..._errors import UnsupportedError
+from ...backend import FLOATS, Tensor, accumulator_dtype
+from ...backend.expr import where
+from .._folding import known
+from .._table import operator
+from .._values import along, axes_of, computed, converted, listed, require, reshaped, summed, taken, with_size
+from .indexing import Gather
+
+
+class Axis(NamedTuple):
+    inputs: int
+    outputs: int
+    scale: float
+    start: float  # Of the region of interest, as shares of the axis.
+    end: float
+
+
+def _aligned(o: np.ndarray, a: Axis) -> np.ndarray:
+    return o * (a.inputs - 1) / max(a.outputs - 1, 1)
+
+
+def _cropped(o: np.ndarray, a: Axis) -> np.ndarray:
+    share = o / (a.outputs - 1) if a.outputs > 1 else o + 0.5
+    return (a.start + share * (a.end - a.start)) * (a.inputs - 1)
+
+
+# Where each output lies among the inputs.
+PLACES: dict[str, Callable[[np.ndarray, Axis], np.ndarray]] = {
+    "asymmetric": lambda o, a: o / a.scale,
+    "half_pixel": lambda o, a: (o + 0.5) / a.scale - 0.5,
+    "half_pixel_symmetric": lambda o, a: (o + 0.5 - a.outputs / 2) / a.scale + (a.inputs - 1) / 2,
+    "pytorch_half_pixel": lambda o, a: (o + 0.5) / a.scale - 0.5 if a.outputs > 1 else o * 0.0,
+    "tf_half_pixel_for_nn": lambda o, a: (o + 0.5) / a.scale,
+    "align_corners": _aligned,
+    "tf_crop_and_resize": _cropped,
+}
+ROUNDINGS: dict[str, Callable[[np.ndarray], np.ndarray]] = {
+    "round_prefer_floor": lambda place: np.ceil(place - 0.5),
+    "round_prefer_ceil": lambda place: np.floor(place + 0.5),
+    "floor": np.floor,
+    "ceil": np.ceil,
+}
+
+
+def _cubic(distance: np.ndarray, a: float) -> np.ndarray:
+    near, far = ((a + 2) * distance - (a + 3)) * distance**2 + 1, a * (((distance - 5) * distance + 8) * distance - 4)
+    return np.where(distance <= 1, near, np.where(distance < 2, far, 0))
+
+
+def _blended(x: Tensor, axis: int, places: np.ndarray, a: float | None, narrowing: float, excludes: bool) -> Tensor:
+    """Linear, or with its coefficient `a` cubic. A filter that narrows the band is so much wider."""
+    reach, size = math.ceil((1 if a is None else 2) / narrowing), x.shape[axis]
+    taps = np.floor(places).astype(np.int64) + np.arange(1 - reach, reach + 1)[:, None]
+    distances = abs(taps - places) * narrowing
+    weights = np.maximum(1 - distances, 0) if a is None else _cubic(distances, a)
+    weights *= ((taps >= 0) & (taps < size)) | (not excludes)
+    weights /= np.where(weights.any(0), weights.sum(0), 1)
+    rows = taken(x, known(taps.clip(0, size - 1)), axis)
+    shares = known(weights.astype(accumulator_dtype(x.dtype)).reshape(*taps.shape, *[1] * (x.ndim - axis - 1)))
+    total = summed(
+        lambda row, share: where(abs(share) > 0, row * share, 0.0), with_size(rows.shape, axis, 1), rows, shares
+    )
+    return reshaped(total, with_size(x.shape, axis, len(places)))
+
+
+def _interpolated(x: Tensor, places: dict[int, np.ndarray], mode: str) -> Tensor | None:
+    """If these are the places that `interpolate` has."""
+    if not 3 <= x.ndim <= 5 or min(places) < 2 or x.dtype not in FLOATS or not x.size:
+        return None
+    size = tuple(len(places[axis]) if axis in places else x.shape[axis] for axis in range(2, x.ndim))
+    for aligned in (False,) if mode == "nearest" else (False, True):
+        for axis, given in places.items():
+            o, n, m = np.arange(len(given)), x.shape[axis], len(given)
+            if mode == "nearest":
+                own = np.floor(o.astype(np.float32) * (np.float32(n) / np.float32(m)))
+            else:
+                own = PLACES["align_corners" if aligned else "half_pixel"](o, Axis(n, m, m / n, 0, 1))
+            if not m or not np.allclose(own, given, rtol=1e-7, atol=1e-7):
+                break
+        else:
+            return numdnn.interpolate(x, size, mode=mode, align_corners=aligned)
+    return None
+
+
+def _axes(x: Tensor, roi: Any, scales: Any, sizes: Any, axes: Sequence[int] | None, policy: str) -> dict[int, Axis]:
+    chosen = range(x.ndim) if axes is None else axes_of(axes, x.ndim)
+    inputs, outputs, factors = [x.shape[axis] for axis in chosen], listed(sizes), listed(scales)
+    require(bool(outputs) != bool(factors), "it needs either scales or sizes")
+    if factors:
+        outputs = [int(np.float32(n) * np.float32(factor)) for n, factor in zip(inputs, factors, strict=True)]
+    else:
+        factors = [m / n if n else 1.0 for m, n in zip(outputs, inputs, strict=True)]
+    if policy != "stretch" and listed(sizes):
+        factors = [(min if policy == "not_larger" else max)(factors)] * len(factors)
+        outputs = [int(n * factors[0] + 0.5) for n in inputs]
+    require(min(factors) > 0, f"the scales {factors} are not positive")
+    region = listed(roi) or [0] * len(inputs) + [1] * len(inputs)
+    rows = zip(inputs, outputs, factors, region[: len(inputs)], region[len(inputs) :], strict=True)
+    return {axis: Axis(*row) for axis, row in zip(chosen, rows, strict=True)}
+
+
+@operator(
+    since=11,
+    mode=("nearest", "linear", "cubic"),
+    coordinate_transformation_mode=PLACES,
+    nearest_mode=ROUNDINGS,
+    keep_aspect_ratio_policy=("stretch", "not_larger", "not_smaller"),
+)
+def Resize(
+    x: Tensor,
+    roi: Tensor | None = None,
+    scales: Tensor | None = None,
+    sizes: Tensor | None = None,
+    antialias: int = 0,
+    axes: Sequence[int] | None = None,
+    coordinate_transformation_mode: str = "half_pixel",
+    cubic_coeff_a: float = -0.75,
+    exclude_outside: int = 0,
+    extrapolation_value: float = 0.0,
+    keep_aspect_ratio_policy: str = "stretch",
+    mode: str = "nearest",
+    nearest_mode: str = "round_prefer_floor",
+) -> Tensor:
+    crops, dtype = coordinate_transformation_mode == "tf_crop_and_resize", x.dtype
+    if mode != "nearest" and dtype not in FLOATS:
+        raise UnsupportedError(f"numdnn does not blend {dtype}")
+    found = _axes(x, roi if crops else None, scales, sizes, axes, keep_aspect_ratio_policy)
+    found = {axis: a for axis, a in found.items() if (a.scale, a.start, a.end) != (1, 0, 1)}
+    exact = {axis: PLACES[coordinate_transformation_mode](np.arange(a.outputs), a) for axis, a in found.items()}
+    places = exact
+    if mode == "nearest":  # A scale is a float32, so a place that should be whole is so only after rounding.
+        places = {
+            axis: ROUNDINGS[nearest_mode](each.astype(np.float32)).clip(0, x.shape[axis] - 1)
+            for axis, each in exact.items()
+        }
+    is_usual = mode != "cubic" and not crops and not (antialias and any(a.scale < 1 for a in found.values()))
+    if is_usual and places and (y := _interpolated(x, places, mode)):
+        return y
+    for axis, a in found.items():
+        if mode == "nearest":
+            x = Gather(x, known(places[axis].astype(np.int64)), axis)
+        else:
+            coefficient, narrowing = cubic_coeff_a if mode == "cubic" else None, min(a.scale, 1) if antialias else 1
+            x = _blended(x, axis, places[axis], coefficient, narrowing, bool(exclude_outside))
+    for axis, a in found.items() if crops else ():
+        outside = along(known((exact[axis] < 0) | (exact[axis] > a.inputs - 1)), axis, x.ndim)
+        x = computed(lambda x, outside: where(outside, extrapolation_value, x), x, outside)
+    return converted(x, dtype)
+
+
+@operator("Upsample", mode=("nearest", "linear"))
+@operator("Resize", mode=("nearest", "linear"))
+def Resize10(x: Tensor, scales: Tensor, mode: str = "nearest") -> Tensor:
+    """An axis that shrinks takes the input after each place, as in ONNX Runtime."""
+    factors, settings = (
+        np.array(listed(scales), np.float32),
+        {"coordinate_transformation_mode": "asymmetric", "mode": mode},
+    )
+    for rounding, part in (("ceil", factors.clip(max=1)), ("floor", factors.clip(min=1))):
+        x = Resize(x, None, known(part), nearest_mode=rounding, **settings)  # type: ignore[arg-type]
+    return x

@@ -1,0 +1,88 @@
+"""What ONNX's own tests leave out: the older opsets, other memory orders, and recurrent layers with real weights."""
+
+import numpy as np
+import pytest
+
+from .models import agreeing, loaded, ops, written
+
+pytestmark = pytest.mark.usefixtures("reference")
+
+
+@pytest.mark.parametrize(("opset", "share"), [(11, 1 / 6), (13, 1 / 3)])
+def test_an_old_opset_is_read_by_its_own_rule(opset, share):
+    model = loaded("(float[1,2,3] x) => (float[1,2,3] y) { y = Softmax(x) }", opset)
+    np.testing.assert_allclose(model.run(None, {"x": np.zeros((1, 2, 3), "float32")})[0], share, rtol=1e-6)
+
+
+GROWING, SHRINKING = [1.0, 1.0, 2.0, 1.5], [1.0, 1.0, 0.6, 0.5]
+ASYMMETRIC = 'coordinate_transformation_mode="asymmetric", nearest_mode="floor"'
+NODES = [
+    (9, "Slice<starts=[1,-100], ends=[100,-1], axes=[1,3]>(x)", {}),
+    (9, "Pad<pads=[0,1,0,2,0,0,-1,1], value=1.5>(x)", {}),
+    (9, 'Pad<pads=[0,0,2,1,0,0,0,3], mode="reflect">(x)', {}),
+    (9, "Clip<min=-0.5>(x)", {}),
+    (9, "Upsample(x, k)", {"k": GROWING}),
+    (9, 'Upsample<mode="linear">(x, k)', {"k": GROWING}),
+    (9, "Dropout<ratio=0.3>(x)", {}),
+    (9, "LogSoftmax<axis=2>(x)", {}),
+    (9, "Hardmax(x)", {}),
+    (9, "BatchNormalization(x, k, k, k, k)", {"k": [1.0, 2.0, 3.0, 4.0]}),
+    (10, "Resize(x, k)", {"k": SHRINKING}),
+    (10, 'Resize<mode="linear">(x, k)', {"k": SHRINKING}),
+    (10, "Slice(x, a, b, c, d)", {"a": [-100, 2**63 - 1], "b": [-(2**63), 0], "c": [2, 3], "d": [-1, -2]}),
+    (11, "Unsqueeze<axes=[-1,1]>(x)", {}),
+    (11, "ReduceSum<axes=[0,2], keepdims=0>(x)", {}),
+    (11, f"Resize<{ASYMMETRIC}>(x, none, k)", {"none": np.float32([]), "k": [1.0, 1.0, 2.0, 3.0]}),
+    (11, 'Resize<mode="cubic">(x, none, none, k)', {"none": np.float32([]), "k": [2, 4, 7, 4]}),
+    (13, 'Resize<mode="linear", coordinate_transformation_mode="align_corners">(x, , , k)', {"k": [2, 4, 9, 3]}),
+    (13, "ReduceMax<axes=[0,3]>(x)", {}),
+    (13, "ReduceProd<axes=[1,3]>(x)", {}),
+    (13, "ArgMin<axis=1, select_last_index=1>(x)", {}),
+    (13, "Gather<axis=2>(x, k)", {"k": [[4, 0], [1, -1]]}),
+    (13, "Gather<axis=3>(x, k)", {"k": [[5, 3], [4, 2]]}),
+    (13, "ScatterND(x, k, u)", {"k": [[1, 2, 0], [0, -1, 3]], "u": np.ones((2, 6), "float32")}),
+    (13, 'DepthToSpace<blocksize=2, mode="CRD">(x)', {}),
+    (13, "LRN<size=3, alpha=0.5>(x)", {}),
+    (13, "Tile(x, k)", {"k": [1, 2, 1, 2]}),
+    (13, 'Einsum<equation="bchw,hk,...c->bwk">(x, j, k)', {"j": np.eye(5, 3, dtype="f"), "k": [1.0, 2.0, 3.0, 4.0]}),
+    (
+        13,
+        'ConvTranspose<strides=[2,3], auto_pad="SAME_LOWER">(x, k)',
+        {"k": np.arange(72, dtype="f").reshape(4, 2, 3, 3)},
+    ),
+    (13, 'AveragePool<kernel_shape=[2,3], strides=[2,2], auto_pad="SAME_LOWER">(x)', {}),
+    (14, "CumSum<reverse=1>(x, k)", {"k": 1}),
+]
+
+
+@pytest.mark.parametrize(("opset", "node", "weights"), NODES, ids=[f"{opset}-{node}" for opset, node, _ in NODES])
+def test_a_node_is_as_in_onnx_runtime(opset, node, weights, normal):
+    kind = "int64" if "Arg" in node else "float"
+    model = written(f"(float[2,4,5,6] x) => ({kind}[] y) {{ y = {node} }}", opset, **weights)
+    for x in (normal(2, 4, 5, 6), normal(2, 5, 6, 4).transpose(0, 3, 1, 2)):
+        found = ops(agreeing(model, x=x))
+        assert ("interpolate" in found) == (
+            ASYMMETRIC in node or "align" in node or node == "Upsample(x, k)"
+        ) or opset == 10
+
+
+@pytest.mark.parametrize("direction", ["forward", "reverse", "bidirectional"])
+@pytest.mark.parametrize(
+    ("op", "gates", "attribute"),
+    [("LSTM", 4, ""), ("GRU", 3, ""), ("GRU", 3, ", linear_before_reset=1"), ("RNN", 1, "")],
+)
+def test_recurrent_layers(op, gates, attribute, direction, normal):
+    count, rows, cell = 1 + (direction == "bidirectional"), gates * 4, op == "LSTM"
+    node = f'y, h {", c" * cell} = {op}<hidden_size=4, direction="{direction}"{attribute}>'
+    node += f"(x, w, r, b, n, h0 {', c0' * cell})"
+    weights = {"w": normal(count, rows, 2), "r": normal(count, rows, 4), "b": normal(count, 2 * rows)}
+    states = {name: normal(count, 3, 4) for name in ("h0", "c0")[: 1 + cell]}
+    model = written(
+        f"(float[5,3,2] x, int32[3] n) => (float[] y, float[] h {', float[] c' * cell}) {{ {node} }}",
+        **weights,
+        **states,
+    )
+    agreeing(model, x=normal(5, 3, 2), n=np.int32([5, 2, 3]))
+    for lengths in ([6, 1, 1], [1, -1, 1]):
+        with pytest.raises(ValueError, match="must be from"):
+            agreeing(model, x=normal(5, 3, 2), n=np.int32(lengths))
