@@ -128,7 +128,12 @@ def _start(arguments: argparse.Namespace) -> Row:
 def _describe(command: list[str], arguments: argparse.Namespace) -> Row:
     settings = [f"{name}={os.environ[name]}" for name in _SETTINGS if name in os.environ]
     versions = {"numdnn": numdnn.__version__, "Python": platform.python_version(), "PyTorch": str(torch.__version__)}
-    for name, package in (("Numba", "numba"), ("NumPy", "numpy"), ("ONNX Runtime", "onnxruntime")):
+    for name, package in (
+        ("Numba", "numba"),
+        ("NumPy", "numpy"),
+        ("ONNX Runtime", "onnxruntime"),
+        ("OpenVINO", "openvino"),
+    ):
         if found := next(iter(metadata.distributions(name=package)), None):
             versions[name] = found.version
     if arguments.device != "cpu":

@@ -1,7 +1,8 @@
-"""Whole-network inference with folded norms, on `constant` weights and one `capture`.
+"""Whole-network inference.
 
-On the CPU: float32 at batch 1 against ONNX Runtime, and PyTorch; each is given the same NCHW image.
-On a GPU: bfloat16 NHWC at batch 1 and 128 against PyTorch, with both sides in CUDA graphs.
+On the CPU: ONNX files in float32 at batch 1, against ONNX Runtime and OpenVINO.
+On a GPU: `constant` weights with folded norms and one `capture`, in bfloat16 NHWC at batch 1 and 128, against
+PyTorch, with both sides in CUDA graphs.
 """
 
 from __future__ import annotations
@@ -9,24 +10,25 @@ from __future__ import annotations
 import argparse
 import functools
 import itertools
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Iterator
+from pathlib import Path
 
 import torch
 
-from benchmarks import tracing
+from benchmarks import exports, files, tracing
 from benchmarks.checking import check, reference_settings, widened
 from benchmarks.comparison import limits_of
 from benchmarks.harness import Job, positive
 from benchmarks.record import Row
 from benchmarks.tables import kernel_table, network_table, print_table
 from numdnn._bench import networks, runner, torch_runner
-from numdnn._bench.alternation import alternate
 from numdnn._bench.limits import NETWORK_TOLERANCES
 from numdnn._bench.torch_timing import allow_tf32, graph_seconds
+from numdnn._config import typed_path
 
 _GPU_COPIES = 4  # Images in one graph. The weights stay in the caches that they fit, as they do in service.
-_CPU_TURN, _CPU_PAUSE = 0.4, 0.2
+_FILES, _TOKENS = (*exports.CNNS, *exports.TRANSFORMERS), {"minilm": [16, 128], "bert": [128]}
+_FOLDER = Path(__file__).parents[1] / "build" / "onnx"
 
 table = network_table
 
@@ -57,58 +59,57 @@ class Workload:
         with reference_settings():
             return networks.forward(self.network, torch_runner.apply, wide, widened(self.images))
 
-    def runners(self, threads: int) -> dict[str, Callable[[], Any]]:
-        """Ours, then the peer, then any others."""
-        runners: dict[str, Callable[[], Any]] = {"numdnn": functools.partial(self.replay, self.images)}
-        if self.device == "cpu" and self.dtype == "float32":
-            from benchmarks import onnx_runner
-
-            images = self.images.numpy()
-            runners["ONNX Runtime"] = onnx_runner.session(self.network, _parameters(self.name), images, threads)
-        return runners | {"PyTorch": functools.partial(self.pytorch, self.images)}
-
     def gpu_seconds(self, function: Callable[[torch.Tensor], object]) -> float:
         return graph_seconds([functools.partial(function, self.images.clone()) for _ in range(_GPU_COPIES)])
 
 
 @torch.no_grad()
-def measure(workload: Workload, arguments: argparse.Namespace) -> Row:
+def measure(workload: Workload) -> Row:
     limits = limits_of(workload.device, workload.dtype)
     allow_tf32(False)
-    runners, expected = workload.runners(arguments.threads), workload.expected()
-    tolerance = NETWORK_TOLERANCES[workload.dtype]
-    errors = {name: check([torch.as_tensor(run())], [expected], tolerance) for name, run in runners.items()}
-    if workload.device == "cpu":
-        times = alternate(runners, arguments.rounds, _CPU_TURN, _CPU_PAUSE)
-    else:
-        times = {"numdnn": workload.gpu_seconds(workload.replay), "PyTorch": workload.gpu_seconds(workload.pytorch)}
-    ours, peer_name = times.pop("numdnn"), next(iter(times))
-    peer, limit = times.pop(peer_name), sum(map(limits.seconds, workload.replay._problems))
-    row = {"ours": ours, "peer_name": peer_name, "peer": peer, "ratio": peer / ours, "others": times}
-    return row | {"share": limit / ours, "error": errors["numdnn"]}
+    runners, expected, tolerance = (
+        (workload.replay, workload.pytorch),
+        workload.expected(),
+        NETWORK_TOLERANCES[workload.dtype],
+    )
+    error, _ = (check([run(workload.images)], [expected], tolerance) for run in runners)
+    (ours, peer), limit = map(workload.gpu_seconds, runners), sum(map(limits.seconds, workload.replay._problems))
+    row = {"ours": ours, "peer_name": "PyTorch", "peer": peer, "ratio": peer / ours}
+    return row | {"share": limit / ours, "error": error}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("--network", nargs="+", default=list(networks.NETWORKS), choices=networks.NETWORKS)
+    add("--network", nargs="+", choices=_FILES, help=f"a GPU has only {' and '.join(networks.NETWORKS)}")
     add("--batch", nargs="+", type=positive)
-    add("--dtype", choices=("float32", "bfloat16", "float16"))
-    add("--side", type=positive, default=networks.SIDE, help="of the images (default: 224)")
+    add("--dtype", choices=("float32", "bfloat16", "float16"), help="on a GPU (default: bfloat16)")
+    add("--side", type=positive, help="of the convolutional networks' images (default: 224, and 256 for unet2d)")
     add("--rounds", type=positive, default=5, help="turns that each runner takes on the CPU (default: 5)")
+    add("--folder", type=typed_path, default=_FOLDER, help="where the ONNX files are kept (default: build/onnx)")
     add("--profile", action="store_true", help="on a GPU, print the time in each of our kernels")
 
 
 def select(arguments: argparse.Namespace) -> list[Job]:
-    device, side = arguments.device, arguments.side
-    dtype = arguments.dtype or ("float32" if device == "cpu" else "bfloat16")
+    if arguments.device == "cpu":
+        return list(_file_jobs(arguments)) if arguments.dtype in (None, "float32") else []
+    dtype, side = arguments.dtype or "bfloat16", arguments.side or networks.SIDE
 
     def job(name: str, batch: int) -> Job:
-        make = functools.partial(Workload, name, batch, dtype, device, side)
+        make = functools.partial(Workload, name, batch, dtype, arguments.device, side)
         row = {"name": f"{name}, batch {batch}, {dtype}", "side": side}
-        return Job(row, lambda row: row.update(measure(make(), arguments)), make)
+        return Job(row, lambda row: row.update(measure(make())), make)
 
-    batches = arguments.batch or ([1] if device == "cpu" else [1, 128])
-    return list(itertools.starmap(job, itertools.product(arguments.network, batches)))
+    names = [name for name in arguments.network or networks.NETWORKS if name in networks.NETWORKS]
+    return list(itertools.starmap(job, itertools.product(names, arguments.batch or [1, 128])))
+
+
+def _file_jobs(arguments: argparse.Namespace) -> Iterator[Job]:
+    for name, batch in itertools.product(arguments.network or _FILES, arguments.batch or [1]):
+        side = arguments.side if name in exports.CNNS else None
+        for tokens in _TOKENS.get(name, [None]):
+            title = f"{name}{f', {tokens} tokens' if tokens else ''}, batch {batch}, float32"
+            row = {"name": title, "side": side or networks.SIDE}
+            yield Job(row, functools.partial(files.measure, name, batch, tokens or side, arguments))
 
 
 def finish(jobs: list[Job], arguments: argparse.Namespace) -> None:

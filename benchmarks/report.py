@@ -111,7 +111,9 @@ def _machine_table(records: Sequence[Record]) -> Table:
     for record in records:
         hardware, dates = record.hardware, sorted({run["date"].split()[0] for run in record.runs})
         versions = (item for run in record.runs for item in run["versions"].items())
-        peers = sorted({f"{name} {version}" for name, version in versions if name.startswith(("PyT", "ONNX", "cuD"))})
+        peers = sorted(
+            {f"{name} {version}" for name, version in versions if name.startswith(("PyT", "ONNX", "Open", "cuD"))}
+        )
         cores = f" ({hardware['variant']}, {hardware['threads']} threads)" if hardware["device"] == "cpu" else ""
         link = f"[{record.name}](../benchmarks/results/{record.path.name})"
         table.append(

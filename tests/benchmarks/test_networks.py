@@ -5,15 +5,15 @@ import pytest
 from numdnn._bench import networks
 
 
-def test_inference_agrees_with_both_peers(run_benchmark, require, monkeypatch):
+def test_inference_agrees_with_both_peers(run_benchmark, require, monkeypatch, tmp_path):
     require("onnx"), require("onnxruntime")
-    monkeypatch.setattr(require("benchmarks.inference"), "_CPU_TURN", 0.01)
-    status, result = run_benchmark("inference", "--side=32", "--rounds=1")
-    assert status == 0
-    assert [row["name"].partition(",")[0] for row in result["rows"]] == list(networks.NETWORKS)
-    for row in result["rows"]:
-        assert row["peer_name"] == "ONNX Runtime" and row["others"]["PyTorch"] > 0
-        assert row["ratio"] == pytest.approx(row["peer"] / row["ours"], rel=1e-3)
+    monkeypatch.setattr(require("benchmarks.files"), "_TURN", 0.01)
+    monkeypatch.chdir(tmp_path)
+    status, result = run_benchmark("inference", "--network=mobilenet_v1", "--side=32", "--rounds=1", "--folder=files")
+    (row,) = result["rows"]
+    assert status == 0 and (tmp_path / "files/mobilenet_v1.onnx").exists()
+    assert row["peer_name"] == "ONNX Runtime" and row["others"]["OpenVINO"] > 0
+    assert row["ratio"] == pytest.approx(row["peer"] / row["ours"], rel=1e-3)
 
 
 def test_training_checks_gradients_and_measures_memory(run_benchmark, require, monkeypatch, capsys):
