@@ -33,14 +33,14 @@ class Call:
         self.arguments: dict[str, Tensor] = {}  # Where each lies in the problems.
         self.results: dict[str, Tensor] = {}
         self.problems: list[Problem] = numdnn.capture(self._record, *map(_stand_in, operands.values()))._problems
-        self._oracles: dict[tuple[int, ...], Oracle] = {}
+        self._oracles: dict[tuple[int | None, ...], Oracle] = {}
 
     def _record(self, *placeholders: Any) -> None:
         arrays = dict(zip(self.operands, placeholders, strict=True))
         self.arguments = {name: array._tensor for name, array in arrays.items()}
         self.results = {name: array._tensor for name, array in self.function(arrays).items()}
 
-    def oracle(self, factors: tuple[int, ...]) -> Oracle:
+    def oracle(self, factors: tuple[int | None, ...]) -> Oracle:
         """The right answers, with this c for each problem."""
         if factors not in self._oracles:
             inputs = [(self.arguments[name], operand.values) for name, operand in self.operands.items()]
@@ -107,7 +107,8 @@ def calls_of(case: Case, trial: Trial = ORDINARY) -> Iterator[Call]:
     if saving.problems != plain.problems:
         yield saving
     # The gradient starts from the oracle's saved arrays, so that it neither needs nor blames the forward kernels.
-    oracle, names = saving.oracle((0,) * len(saving.problems)), {t.buffer: name for name, t in saving.arguments.items()}
+    oracle = saving.oracle((None,) * len(saving.problems))
+    names = {t.buffer: name for name, t in saving.arguments.items()}
     operands = {"dy": make.gradient_of(y)}
     for index, tensor in enumerate(array if array is None else array._tensor for array in saved._arrays):
         if tensor is not None:

@@ -60,10 +60,13 @@ class Expected(NamedTuple):
 
 
 class Oracle:
-    """Float64 shadows of a call's buffers, after its problems have run with these values of c."""
+    """Float64 shadows of a call's buffers, after its problems have run with these values of c.
+
+    Where c is None, only the values are wanted, and no bound is worked out.
+    """
 
     def __init__(
-        self, inputs: Iterable[tuple[Tensor, np.ndarray | None]], steps: Sequence[tuple[Problem, int]]
+        self, inputs: Iterable[tuple[Tensor, np.ndarray | None]], steps: Sequence[tuple[Problem, int | None]]
     ) -> None:
         self._shadows: dict[Hashable, tuple[np.ndarray, np.ndarray, int]] = {}
         self.written: set[Hashable] = set()
@@ -83,12 +86,18 @@ class Oracle:
         *flats, origin = self._shadows[tensor.buffer]
         return Expected(*(strided(flat, tensor, origin + tensor.offset // tensor.itemsize) for flat in flats))
 
-    def _run(self, problem: Problem, factor: int) -> None:
+    def _run(self, problem: Problem, factor: int | None) -> None:
         tensors = problem.tensors
         values = {name: self[tensor].values.copy() for name, tensor in tensors.items()}
+        results = solve(problem, values)
+        self.written |= {tensors[name].buffer for name in results}
+        if factor is None:
+            for name, result in results.items():
+                total = result + values[name] if getattr(problem, "accumulate", False) else result
+                self[tensors[name]].values[...] = _stored(total, np.zeros(()), tensors[name].dtype).values
+            return
         errors = {name: self[tensor].tolerance.copy() for name, tensor in tensors.items()}
         arithmetic = FORMATS["float64" if any(t.dtype == "float64" for t in tensors.values()) else "float32"]
-        results = solve(problem, values)
         terms = Terms(values, errors, results, factor * arithmetic.eps, _UNDERFLOW * arithmetic.smallest_normal)
         family = part(problem.family, "bounds")
         bounds = getattr(family, problem.op)(problem, terms)
@@ -100,7 +109,6 @@ class Oracle:
                 result = result + values[name]
             shadow = self[tensors[name]]
             shadow.values[...], shadow.tolerance[...] = _stored(result, error, dtype)
-            self.written.add(tensors[name].buffer)
         for name, mask in (family.left_open(problem, values) if hasattr(family, "left_open") else {}).items():
             self[tensors[name]].tolerance[mask] = np.inf
 
@@ -110,6 +118,8 @@ def _stored(values: np.ndarray, error: np.ndarray, dtype: str) -> Expected:
     if dtype not in FORMATS:
         return Expected(values, error)
     nearest = rounded(values, dtype)
+    if not np.any(error):
+        return Expected(nearest, np.zeros(()))
     certain = ~(np.isfinite(error) & np.isfinite(nearest)) | (error == 0)
     tolerance = error + FORMATS[dtype].spacing(abs(values) + error) / 2
     return Expected(np.where(certain, nearest, values), np.where(certain, 0.0, tolerance))

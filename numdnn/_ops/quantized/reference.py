@@ -1,4 +1,4 @@
-"""Definitions of the 8-bit problems. The sums are made of int64."""
+"""Definitions of the 8-bit problems. Float64 holds their sums exactly."""
 
 from __future__ import annotations
 
@@ -37,8 +37,7 @@ def nearest(steps: np.ndarray, zero_point: Any, dtype: str) -> np.ndarray:
 
 
 def sums(problem: QuantizedConv, values: Values) -> np.ndarray:
-    x, weight = (values[name].astype(np.int64) for name in ("x", "weight"))
-    return sums_of(problem, x - problem.x_zero_point, weight)
+    return sums_of(problem, values["x"] - problem.x_zero_point, values["weight"])
 
 
 def gains(problem: QuantizedConv, values: Values) -> np.ndarray:

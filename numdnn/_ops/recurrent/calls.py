@@ -30,7 +30,8 @@ def recurrent_calls(case: Case, results_used: tuple[str, ...]) -> Iterator[Call]
 
     saving = Call(f"{case.op}, saving", adapter.saving, operands)
     # The gradient starts from the oracle's saved arrays, so that it neither needs nor blames the forward kernels.
-    oracle, names = saving.oracle((0,) * len(saving.problems)), {t.buffer: name for name, t in saving.arguments.items()}
+    oracle = saving.oracle((None,) * len(saving.problems))
+    names = {t.buffer: name for name, t in saving.arguments.items()}
     gradients = {f"d{name}": make.gradient_of(results[name]) for name in results_used if name in results}
     for name, tensor in saving.results.items():
         if name.startswith("saved"):
