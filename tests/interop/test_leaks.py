@@ -1,5 +1,6 @@
 """100,000 calls leave no memory behind."""
 
+import ctypes
 import gc
 import mmap
 import sys
@@ -18,6 +19,7 @@ VALUES = np.ones(256)  # A result that leaked would come to 100 MB.
 
 def usage():
     gc.collect()
+    ctypes.CDLL(None).malloc_trim(0)  # A leak could otherwise hide in freed memory.
     return np.array([sys.getallocatedblocks(), int(Path("/proc/self/statm").read_text().split()[1]) * mmap.PAGESIZE])
 
 
