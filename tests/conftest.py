@@ -69,6 +69,13 @@ def _no_tuning_record(tmp_path_factory):
         yield
 
 
+@pytest.fixture(scope="module", autouse=True)
+def _quick_collections():
+    """Frameworks and compilers keep millions of objects, which every full collection would go through again."""
+    gc.collect()
+    gc.freeze()
+
+
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def each_device(request):
     """The name of the CPU, and under `-m gpu` of a GPU. Without one this raises, so such tests fail and do not skip."""

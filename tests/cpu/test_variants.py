@@ -7,8 +7,11 @@ import numpy as np
 import pytest
 
 import numdnn
+from numdnn import testing
+from numdnn._runtime import registry, state
 from numdnn.backend import Problem
 from numdnn_cpu import processor, variants
+from numdnn_cpu.device import make_device
 
 X86 = [name for name, variant in variants.VARIANTS.items() if variant.target.architecture == "x86_64"]
 EVERYTHING = set(variants.VARIANTS["sapphirerapids"].target.features) | {"avxvnni"}
@@ -89,19 +92,23 @@ def test_another_architecture_is_refused():
 
 
 @pytest.mark.parametrize("name", variants.VARIANTS)
-def test_each_variant_passes_some_cases(name, python):
+def test_each_variant_passes_some_cases(name, monkeypatch, request):
     architecture, _, features = processor.host()
     native = variants.VARIANTS[name] in variants.supported(architecture, features)
-    patterns = [DENSE, BYTES, *(OTHERS if name in DISTINCT_TILES else ())]
-    source = f"""
-        import numdnn
-        from numdnn import testing
-        for pattern in {patterns}:
-            testing.verify(testing.cases(pattern)[0], "cpu", candidates=lambda name: not name.endswith(("f2", "any")))
-        print(numdnn.backends()["cpu"].describe()["variant"])
-    """
     forced = name if native else name + variants.TILES_ONLY
-    assert python(source, NUMDNN_CPU_VARIANT=forced) == forced
+    registry.device_named("cpu")  # The other tests' is opened before the variable is set.
+    monkeypatch.setenv("NUMDNN_CPU_VARIANT", forced)
+    monkeypatch.setitem(registry._devices, "cpu", make_device())
+    assert registry.device_named("cpu").variant.name == forced
+    state.calls.clear()
+    request.addfinalizer(state.calls.clear)
+    for pattern in [DENSE, BYTES, *(OTHERS if name in DISTINCT_TILES else ())]:
+        testing.verify(testing.cases(pattern)[0], "cpu", candidates=lambda name: not name.endswith(("f2", "any")))
+
+
+def test_the_variable_chooses_a_programs_variant(python):
+    source = 'import numdnn; print(numdnn.backends()["cpu"].describe()["variant"])'
+    assert python(source, NUMDNN_CPU_VARIANT=(forced := "neon" + variants.TILES_ONLY)) == forced
 
 
 @pytest.mark.parametrize(

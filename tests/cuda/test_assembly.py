@@ -1,5 +1,7 @@
 """Without a GPU: the kernels that real layers get assemble for each architecture, and use no local memory."""
 
+import functools
+
 import numpy as np
 import pytest
 
@@ -12,6 +14,14 @@ from numdnn_cuda.offline import OfflineGpu
 from .checks import assert_no_local_memory
 
 ARCHITECTURES = ("sm_75", "sm_80", "sm_90a")
+
+
+@functools.cache
+def assembled(kernel, signature, target):
+    ptx = to_ptx(kernel, signature, target)
+    cubin, report = (with_ptxas if is_left_to_the_loader(ptx) else assemble_offline)(ptx, target)
+    assert cubin.startswith(b"\x7fELF")
+    return ptx, report
 
 
 class Inspector(OfflineGpu):
@@ -27,10 +37,7 @@ class Inspector(OfflineGpu):
     def bind(self, kernel, signature, blocks, arguments):
         assert kernel.shared_bytes <= self.target.shared_bytes
         if kernel not in self.kernels:
-            ptx = to_ptx(kernel, signature, self.target)
-            cubin, report = (with_ptxas if is_left_to_the_loader(ptx) else assemble_offline)(ptx, self.target)
-            assert cubin.startswith(b"\x7fELF")
-            self.kernels[kernel] = ptx, report
+            self.kernels[kernel] = assembled(kernel, signature, self.target)
 
 
 def images(channels, side, last=True, dtype="float16"):

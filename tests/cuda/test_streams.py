@@ -147,14 +147,6 @@ def result(stream):
 HOLDERS = {"small": own(8), "large": own(1 << 11), "constant": constant, "view": viewed, "loan": loan, "result": result}
 
 
-@pytest.fixture
-def quick_collections():
-    gc.freeze()
-    yield
-    gc.unfreeze()
-
-
-@pytest.mark.usefixtures("quick_collections")
 @pytest.mark.parametrize("where", ["this thread", "another thread", "a cycle"])
 @pytest.mark.parametrize("mode", [GLOBAL, THREAD_LOCAL, RELAXED])
 @pytest.mark.parametrize("kind", ["blocking", "non-blocking", "per-thread"])
