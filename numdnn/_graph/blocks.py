@@ -31,10 +31,8 @@ class Placed(NamedTuple):
 def placed(graph: Graph) -> Placed:
     """A stage that is the last to read much, as a backward pass is, comes in pieces, so that it can free as it goes."""
     lives = _lives([stage.tasks for stage in graph.stages])
-    stages = []
-    for number, stage in enumerate(graph.stages):
-        ending = {buffer for buffer, life in lives.items() if life.first < life.last == number}
-        stages.append(_cut(stage.tasks, ending))
+    endings = {buffer: life.last for buffer, life in lives.items() if life.first < life.last}
+    stages = [_cut(stage.tasks, number, endings) for number, stage in enumerate(graph.stages)]
     blocks: dict[Block, int] = {}
     homes: dict[Hashable, Tensor] = {}
     for buffer, block in _lives([piece for pieces in stages for piece in pieces]).items():
@@ -56,11 +54,11 @@ def _lives(parts: Sequence[Sequence[Task]]) -> dict[Scratch, Block]:
     return lives
 
 
-def _cut(tasks: Sequence[Task], ending: set[Scratch]) -> list[list[Task]]:
-    """Into pieces that each finish with about as many of the bytes in `ending`."""
+def _cut(tasks: Sequence[Task], stage: int, endings: dict[Scratch, int]) -> list[list[Task]]:
+    """Into pieces that each finish with about as many of the bytes whose life ends in this stage."""
     freed: Counter[int] = Counter()
     for buffer, life in _lives([[task] for task in tasks]).items():
-        freed[life.last] += buffer.nbytes * (buffer in ending)
+        freed[life.last] += buffer.nbytes * (endings.get(buffer) == stage)
     share, pieces, gathered = max(freed.total() / _MOST_PIECES, _WORTH_FREEING), [list[Task]()], 0
     for turn, task in enumerate(tasks):
         if gathered >= share and len(pieces) < _MOST_PIECES:

@@ -47,14 +47,14 @@ class Draft:
         self._users: dict[Hashable, Uses[Node]] = defaultdict(Uses)
         self._writers: dict[Hashable, Uses[Node]] = defaultdict(Uses)
         self._aliases: dict[Hashable, set[Hashable]] = defaultdict(set)
-        self._readable = [set(stage.readable) for stage in graph.stages]
+        self._named: list[set[Hashable]] = [set() for _ in graph.stages]  # The buffers of each, before any pass.
         for buffers in graph.aliases:
             for buffer in buffers:
                 self._aliases[buffer].update(buffers)
         for number, stage in enumerate(graph.stages):
             for turn, (problem, options) in enumerate(stage.tasks):
                 self.add(problem, options, (number, turn))
-                self._readable[number].update(tensor.buffer for tensor in problem.tensors.values())
+                self._named[number].update(tensor.buffer for tensor in problem.tensors.values())
 
     def finish(self) -> Graph:
         tasks: list[list[Task]] = [[] for _ in self._graph.stages]
@@ -68,9 +68,6 @@ class Draft:
         for place in sorted(self._nodes, reverse=backwards):
             if (node := self._nodes.get(place)) and isinstance(node.problem, kind):
                 yield node
-
-    def __contains__(self, node: Node) -> bool:
-        return self._nodes.get(node.place) is node
 
     def at(self, place: Place) -> Node | None:
         return self._nodes.get(place)
@@ -144,7 +141,8 @@ class Draft:
 
     def can_reread(self, tensor: Tensor, first: Node, then: Node, left: bool = False) -> bool:
         """Whether `then` would find in it what `first` did, or what that `left` there."""
-        is_there = is_own(tensor) or tensor.buffer in self._readable[then.stage]
+        given = self._named[then.stage], self._graph.stages[then.stage].readable
+        is_there = is_own(tensor) or any(tensor.buffer in buffers for buffers in given)
         return is_there and self.is_undisturbed(tensor, (first.place, then.place), (then, first) if left else (then,))
 
     def allows(self, problem: Problem, options: Options) -> bool:

@@ -104,56 +104,56 @@ def function_into_epilogue(draft: Draft, first: Node, then: Node, tensor: Tensor
     )
 
 
+def _slope_before(slope: Map, norm: Any, tensor: Tensor) -> tuple[Activation, Tensor, Tensor] | None:
+    """If a norm's `dy` is an activation's gradient: that activation, its `dy`, and where its slope is taken."""
+    activation = _activation_of(slope.expr) if slope.expr.op == "slope" else None
+    if not activation or tensor is not norm.dy or norm.activation != IDENTITY:
+        return None
+    views: Any = [reindexed(tensor, slope.results[0], t) for t in _operands(slope, slope.expr.arguments[:2]) or ()]
+    return (activation, *views) if views and all(view and not is_broadcast(view) for view in views) else None
+
+
+def _can_repeat(draft: Draft, first: Node, then: Node, y: Tensor, activation: Activation) -> bool:
+    """Whether a norm's gradient can take the slope at the input that it finds again, as well as at the norm's `y`."""
+    forward, norm = first.problem, then.problem
+    shows = forward.activation == IDENTITY or (forward.activation == activation and activation.slope_shows_in_output)
+    return (
+        shows
+        and coincide(forward.y, y)
+        and all(coincide(getattr(forward, name), getattr(norm, name)) for name in ("x", "mean", "rstd", "weight"))
+        and all(draft.can_reread(t, first, then) for t in (forward.x, forward.weight, forward.bias) if t)
+        and all(draft.producer(t, then) is first for t in (norm.mean, norm.rstd))
+    )
+
+
 def slope_into_norm(draft: Draft, first: Node, then: Node, tensor: Tensor) -> Any:
     """Batch norm's gradient takes in that of the activation after it."""
-    slope, norm = first.problem, then.problem
-    activation = _activation_of(slope.expr) if slope.expr.op == "slope" else None
-    if not activation or tensor is not norm.dy or norm.activation != IDENTITY or norm.dresidual:
+    norm = then.problem
+    if norm.dresidual or not (found := _slope_before(first.problem, norm, tensor)):
         return None
-    views = [reindexed(tensor, slope.results[0], t) for t in _operands(slope, slope.expr.arguments[:2]) or ()]
-    if not views or not all(view and not is_broadcast(view) for view in views):
-        return None
-    dresidual = None if draft.is_private(tensor, first, then) else tensor
-    return draft.fuse([first, then], replace(norm, dy=views[0], y=views[1], dresidual=dresidual, activation=activation))
+    (activation, dy, y), dresidual = found, None if draft.is_private(tensor, first, then) else tensor
+    return draft.fuse([first, then], replace(norm, dy=dy, y=y, dresidual=dresidual, activation=activation))
 
 
 def recompute_gate(draft: Draft, first: Node, then: Node, tensor: Tensor) -> Any:
     """Batch norm's gradient finds the activation's input from `x`, so that it need not be kept or read."""
     forward, norm = first.problem, then.problem
-    shows = forward.activation == IDENTITY or (
-        forward.activation == norm.activation and norm.activation.slope_shows_in_output
-    )
-    if tensor is not norm.y or not shows or forward.residual or norm.dresidual:
+    if tensor is not norm.y or forward.residual or norm.dresidual:
         return None
-    if not all(coincide(getattr(forward, name), getattr(norm, name)) for name in ("x", "y", "mean", "rstd", "weight")):
-        return None
-    if not all(draft.can_reread(t, first, then) for t in (forward.x, forward.weight, forward.bias) if t):
-        return None
-    statistics_stay = all(draft.producer(t, then) is first for t in (norm.mean, norm.rstd))
-    return statistics_stay and draft.fuse([then], replace(norm, y=None, bias=forward.bias))
+    can_repeat = _can_repeat(draft, first, then, tensor, norm.activation)
+    return can_repeat and draft.fuse([then], replace(norm, y=None, bias=forward.bias))
 
 
 def slope_into_group_norm(draft: Draft, first: Node, then: Node, tensor: Tensor) -> Any:
     """Both of those at once, since group norm's gradient always finds the activation's input from `x`."""
-    slope, norm = first.problem, then.problem
-    activation = _activation_of(slope.expr) if slope.expr.op == "slope" else None
-    if not activation or tensor is not norm.dy or norm.activation != IDENTITY:
+    norm = then.problem
+    if not (found := _slope_before(first.problem, norm, tensor)) or not draft.is_private(tensor, first, then):
         return None
-    views = [reindexed(tensor, slope.results[0], t) for t in _operands(slope, slope.expr.arguments[:2]) or ()]
-    if not views or not views[0] or not views[1] or not draft.is_private(tensor, first, then):
+    activation, dy, y = found
+    source = draft.producer(y, first)
+    if not (source and isinstance(source.problem, GroupNorm) and _can_repeat(draft, source, then, y, activation)):
         return None
-    source = draft.producer(views[1], first)
-    if not source or not isinstance(forward := source.problem, GroupNorm) or not coincide(forward.y, views[1]):
-        return None
-    if forward.activation != IDENTITY and not (forward.activation == activation and activation.slope_shows_in_output):
-        return None
-    if not all(coincide(getattr(forward, name), getattr(norm, name)) for name in ("x", "mean", "rstd", "weight")):
-        return None
-    if not all(draft.can_reread(t, source, then) for t in (forward.x, forward.weight, forward.bias) if t):
-        return None
-    if is_broadcast(views[0]) or any(draft.producer(t, then) is not source for t in (norm.mean, norm.rstd)):
-        return None
-    return draft.fuse([first, then], replace(norm, dy=views[0], bias=forward.bias, activation=activation))
+    return draft.fuse([first, then], replace(norm, dy=dy, bias=source.problem.bias, activation=activation))
 
 
 def compact_indices(draft: Draft, first: Node, then: Node, tensor: Tensor) -> Any:

@@ -38,6 +38,7 @@ def integers(n, x):
         n + 2**40, n * 0.5, n / 2, n > 1.5, n.clamp(1, 2), n & 1, ~(n == 2), (n > 0) & (x > 0), (n > 0) + (x > 0),
         n.sum(0), (x > 0).sum(), (x * 9).to(torch.int8), n.to(torch.uint8) - 2, n.bool(), x.isnan(), x * n,
         x.float() + x[0, 0], x.bfloat16() == 0.1, torch.logical_or(n, x), n.int().abs() ** 2,
+        torch.add(x, n > 0, alpha=1e9 / 3),
     ]  # fmt: skip
 
 

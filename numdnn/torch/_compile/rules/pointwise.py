@@ -19,7 +19,12 @@ from ..sizes import DTYPES
 
 Formula = Callable[..., Any]
 
-where, sqrt = (partial(apply, name) for name in ("where", "sqrt"))
+sqrt = partial(apply, "sqrt")
+
+
+def where(condition: Expr, chosen: Any, other: Any) -> Expr:
+    """A mask comes cast to the result's type, as every tensor does."""
+    return apply("where", condition.arguments[0] if condition.op == "cast" else condition, chosen, other)
 
 
 def _scaled(x: Any, factor: float) -> Any:
@@ -133,7 +138,7 @@ def _pointwise(formula: Formula, site: Site, *arguments: Any) -> None:
     require(not any(isinstance(x, complex) for x in arguments), "a number is complex")
 
     def function(*operands: Expr) -> Expr:
-        terms = iter(x if "bool" in (kind, x.type) else cast(x, kind) for x in operands)
+        terms = iter(x if kind == "bool" else cast(x, kind) for x in operands)
         term = formula(*(next(terms) if isinstance(x, Tensor) else x for x in arguments))
         require(kind in FLOATS or term.type not in FLOATS, "numdnn has it only for floats")
         return term
