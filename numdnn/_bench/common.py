@@ -58,8 +58,8 @@ def common_problems(dtype: str, minimal: bool = False) -> list[Problem]:
 
 
 def with_tf32(problems: Iterable[Any]) -> list[Problem]:
-    """The float32 convolutions among them, with TF32 allowed."""
-    convolutions = (problem for problem in problems if problem.family == "conv")
+    """The float32 products among them, with TF32 allowed."""
+    convolutions = (problem for problem in problems if problem.family in ("conv", "matmul"))
     return [replace(one, precision="tf32") for one in convolutions if getattr(one, one.outputs[0]).dtype == "float32"]
 
 

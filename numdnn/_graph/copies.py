@@ -7,6 +7,7 @@ from collections import defaultdict
 
 from .._ops.conv.problems import Conv, ConvBackwardInput, ConvBackwardWeight
 from .._ops.elementwise.problems import Map, Reduce, Transform
+from .._ops.matmul.problems import Matmul
 from .._ops.norm.problems import BatchNorm, BatchNormBackward
 from .._ops.pool.problems import AvgPool, AvgPoolBackward, MaxPool, MaxPoolBackward
 from ..backend import Problem, Tensor
@@ -23,6 +24,7 @@ _TAKE_SLICES = (
     Conv,
     ConvBackwardInput,
     ConvBackwardWeight,
+    Matmul,
     BatchNorm,
     BatchNormBackward,
     MaxPool,

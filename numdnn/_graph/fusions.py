@@ -7,11 +7,13 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 from .._ops.conv.layer import suits_an_epilogue
-from .._ops.conv.problems import Conv, ConvBackwardInput
+from .._ops.conv.problems import Conv, ConvBackwardInput, ConvBackwardWeight
 from .._ops.elementwise.problems import Map
 from .._ops.group_norm.problems import GroupNorm, GroupNormBackward
+from .._ops.matmul.problems import Matmul
 from .._ops.norm.problems import BatchNorm, BatchNormBackward
 from .._ops.pool.problems import MaxPool, MaxPoolBackward
+from .._ops.take.problems import TakeBackward
 from ..backend import IDENTITY, Activation, Expr, Tensor
 from ..backend._rules import MAX_COMPACT_TAPS
 from ..backend.activations import DEFAULT_PARAMETERS, KINDS
@@ -64,22 +66,25 @@ def _addend(problem: Map, term: Expr, tensor: Tensor) -> Tensor | None:
     return others[0] if len(others) == 1 and any(coincide(tensor, other) for other in pair or ()) else None
 
 
+def _is_open(layer: Any) -> bool:
+    """Whether more may follow in its epilogue. The kernels that suit a weight's gradient have none."""
+    is_gradient = isinstance(layer, Matmul) and isinstance(layer.as_convolution(), ConvBackwardWeight)
+    return layer.activation == IDENTITY and not getattr(layer, "accumulate", False) and not is_gradient
+
+
 def into_epilogue(draft: Draft, first: Node, then: Node, tensor: Tensor) -> Any:
     """A layer takes in the bias or the residual that is added to its result, and the activation after that."""
     layer, after = first.problem, then.problem
-    if (
-        layer.activation != IDENTITY
-        or getattr(layer, "accumulate", False)
-        or not draft.is_private(layer.y, first, then)
-    ):
+    if not _is_open(layer) or not draft.is_private(layer.y, first, then):
         return None
     activation = _activation_of(after.expr) if after.expr.op == "activate" else None
     term = after.expr.arguments[0] if activation else after.expr
     changes = {"y": reindexed(layer.y, tensor, after.results[0]), "activation": activation or IDENTITY}
     addend = None if isinstance(layer, GroupNorm) else _addend(after, term, tensor)
     if addend and (added := reindexed(layer.y, tensor, addend)):
-        if not any(added.strides[:1] + added.strides[2:]) and layer.bias is None:
-            changes["bias"] = added.view(added.shape[1:2], added.strides[1:2])
+        axis = added.ndim - 1 if isinstance(layer, Matmul) else 1  # Of the channels.
+        if not any(added.strides[:axis] + added.strides[axis + 1 :]) and layer.bias is None:
+            changes["bias"] = added.view([added.shape[axis]], [added.strides[axis]])
         elif layer.residual is None and not is_broadcast(added) and innermost(added) == innermost(layer.y):
             changes["residual"] = added
         else:
@@ -90,9 +95,9 @@ def into_epilogue(draft: Draft, first: Node, then: Node, tensor: Tensor) -> Any:
 
 
 def function_into_epilogue(draft: Draft, first: Node, then: Node, tensor: Tensor) -> Any:
-    """A convolution takes in a whole chain that depends on nothing but its result."""
+    """A product takes in a whole chain that depends on nothing but its result."""
     conv, after = first.problem, then.problem
-    if type(conv) is not Conv or conv.activation != IDENTITY or conv.accumulate or len(after.tensors) != 2:
+    if type(conv) not in (Conv, Matmul) or not _is_open(conv) or len(after.tensors) != 2:
         return None
     activation, (result,) = Activation("function", after.expr), after.results
     is_alike = result.dtype == tensor.dtype and after.expr.type == type_for(tensor.dtype) and not copied(after)
@@ -180,20 +185,20 @@ def compact_indices(draft: Draft, first: Node, then: Node, tensor: Tensor) -> An
 
 
 def accumulate_gradient(draft: Draft, first: Node, then: Node, tensor: Tensor) -> Any:
-    """Where two gradients are summed, an input gradient is added to the other in place."""
-    gradient, total = first.problem, then.problem
+    """Where two gradients are summed, a product's or a lookup's is added to the other in place."""
+    gradient, total, (written, *_) = first.problem, then.problem, first.writes
     other, result = _addend(total, total.expr, tensor), total.results[0]
-    if not other or gradient.accumulate or not draft.is_private(gradient.dx, first, then) or not is_whole(result):
+    if not other or gradient.accumulate or not draft.is_private(written, first, then) or not is_whole(result):
         return None
     if not is_whole(other) or other.strides != result.strides or len(draft.writers(result.buffer)) > 1:
         return None
     users, stages = draft.users(other.buffer), {node.stage for node in draft.writers(other.buffer)}
     if stages != {then.stage} or any(node.place > then.place for node in users) or first.options != then.options:
         return None
-    dx = reindexed(gradient.dx, tensor, other)
+    dx = reindexed(written, tensor, other)
     if not dx or not is_packed(dx) or not draft.can_move(first, then.place, (first, then)):
         return None
-    fused = replace(gradient, dx=dx, accumulate=True)
+    fused = replace(gradient, accumulate=True, **{gradient.outputs[0]: dx})
     later = draft.moved(result, other, [node for node in draft.users(result.buffer) if node is not then])
     if later is None or not draft.allows(fused, first.options):
         return None
@@ -207,8 +212,8 @@ FUSIONS = [
     Fusion(Map, BatchNormBackward, slope_into_norm),
     Fusion(BatchNorm, BatchNormBackward, recompute_gate),
     Fusion(Map, GroupNormBackward, slope_into_group_norm),
-    Fusion(Conv | BatchNorm | GroupNorm, Map, into_epilogue),
+    Fusion(Conv | Matmul | BatchNorm | GroupNorm, Map, into_epilogue),
     Fusion(MaxPool, MaxPoolBackward, compact_indices),
-    Fusion(ConvBackwardInput, Map, accumulate_gradient),
+    Fusion(ConvBackwardInput | Matmul | TakeBackward, Map, accumulate_gradient),
 ]
-CHAIN_FUSIONS = [Fusion(Conv, Map, function_into_epilogue)]  # And this comes after.
+CHAIN_FUSIONS = [Fusion(Conv | Matmul, Map, function_into_epilogue)]  # And this comes after.

@@ -14,6 +14,7 @@ from .graph import Graph
 from .layouts import choose_layouts
 from .maps import assembled, batch_maps, fuse_maps, restore_copies, results_of
 from .norms import LATE_FUSIONS, NORM_FUSIONS, SUM_FUSIONS, share_moments
+from .products import HEAD_FUSIONS
 from .shortcuts import SHORTCUTS
 from .views import is_own
 
@@ -52,6 +53,7 @@ PASSES: list[Callable[[Draft], None]] = [
     partial(apply_fusions, table=SHORTCUTS),
     prune,
     choose_layouts,
+    partial(apply_fusions, table=HEAD_FUSIONS),
     read_in_place,  # A change of order may now be a plain copy.
     prune,
     partial(apply_fusions, table=FUSIONS),

@@ -113,7 +113,7 @@ class Rehearsal:
         """`addresses` several times over, each with its own copy of the weights that the plan reads."""
         names = list(self._tensors)
         weights = {len(names) + n: Tensor((p.nbytes,), (1,), "uint8") for n, p in enumerate(plan.packings)}
-        weights |= {names.index("weight"): self._tensors["weight"]} if "weight" in names else {}
+        weights |= {names.index(name): self._tensors[name] for name in ("weight", "b") if name in names}
         read = {buffer for step in plan.steps for buffer, _ in step.places}
         spans = {buffer: tensor.span for buffer, tensor in weights.items() if buffer in read}
         if self._device.name != "cpu" or not spans:

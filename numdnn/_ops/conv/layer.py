@@ -1,14 +1,13 @@
-"""The forward and backward passes that `conv`, `conv_transpose` and `linear` share."""
+"""The forward and backward passes that `conv` and `conv_transpose` share."""
 
 from __future__ import annotations
 
 from typing import Any, NamedTuple
 
 from ..._runtime.description import Description
-from ...backend import IDENTITY, Activation, Tensor, Window, coalesce
+from ...backend import IDENTITY, Activation, Tensor, Window
 from ...backend.planner import scratch
 from ..arguments import check_matches
-from ..dense import read_dense
 from ..elementwise.mapping import sloping, sum_channels
 from ..elementwise.problems import Transform, Zero
 from ..gradients import Form, accumulating_gradient, activate_saving, can_fuse, gradient, wanted
@@ -16,14 +15,13 @@ from ..pad.margins import Margins
 from ..spatial import Axes
 from .problems import Conv, ConvBackwardInput, ConvBackwardWeight
 
-_PIXEL_AXES = 4  # The batch, and three spatial axes.
 _EPILOGUE_TERMS, _LONG = 32, {"sin", "cos", "fmod", "remainder", "floor_divide"}
 
 
 class Layer(NamedTuple):
     """One layer, apart from its arrays."""
 
-    axes: Axes | None  # None for `linear`.
+    axes: Axes
     window: Window
     groups: int
     x: Form
@@ -35,7 +33,7 @@ class Layer(NamedTuple):
     def padded(self, mode: str) -> Layer:
         """With its window's padding in this mode."""
         before, after = self.window.before, self.window.after
-        if mode == "zeros" or self.axes is None or not any((*before, *after)):
+        if mode == "zeros" or not any((*before, *after)):
             return self
         window = Window(self.window.size, self.window.stride, self.window.dilation)
         return self._replace(window=window, margins=Margins.of(self.axes, self.x, before, after, mode))
@@ -51,37 +49,6 @@ def grouped(weight: Tensor, groups: int) -> Tensor:
     missing = 3 - len(kernel)
     shape = (groups, outputs // groups, inputs, *(1,) * missing, *kernel)
     return weight.view(shape, (step * shape[1], step, input_step, *(0,) * missing, *steps))
-
-
-def fold(
-    call: Description, layer: Layer, *inputs: Tensor | None, output: Tensor | None = None, accumulate: bool = False
-) -> list[Any]:
-    """Views with five axes of the activations that one problem reads, and last of any that it writes."""
-    if layer.axes is not None:
-        return layer.axes(*inputs, output)
-    tensors = [*inputs, output]
-    if _rows(tensors)[0].ndim > _PIXEL_AXES:  # Dense copies have only one.
-        if output is not None and not output.is_dense():
-            output = call.staged(output, read=accumulate)
-        tensors = [*(read_dense(call, tensor) for tensor in inputs), output]
-    rows = iter(_rows(tensors))
-    return [tensor and _as_pixels(tensor, next(rows)) for tensor in tensors]
-
-
-def _rows(tensors: list[Tensor | None]) -> tuple[Tensor, ...]:
-    """The leading axes of those that are present, merged where all allow it."""
-    given = filter(None, tensors)
-    return coalesce(*(t.view(t.shape[:-1], t.strides[:-1]) if t.size else t.view((0,), (0,)) for t in given))
-
-
-def _as_pixels(tensor: Tensor, rows: Tensor) -> Tensor:
-    """The view in which the last axis is the channels, and `rows` are the pixels."""
-
-    def five(values: tuple[int, ...], channel: int, filler: int) -> tuple[int, ...]:
-        batch, *spatial = values if len(values) > 1 else (filler, *values)
-        return (batch, channel, *(filler,) * (3 - len(spatial)), *spatial)
-
-    return tensor.view(five(rows.shape, tensor.shape[-1], 1), five(rows.strides, tensor.strides[-1], 0))
 
 
 def suits_an_epilogue(activation: Activation) -> bool:
@@ -119,7 +86,7 @@ def convolve(
     residual: Tensor | None = None,
     activation: Activation = IDENTITY,
 ) -> None:
-    x, residual, y = fold(call, layer, x, residual, output=y, accumulate=accumulate)
+    x, residual, y = layer.axes(x, residual, y)
     call.run(
         Conv(
             x=x,
@@ -144,7 +111,7 @@ def convolve_backwards(
     accumulate: bool,
     bias: Tensor | None = None,
 ) -> None:
-    dy, dx = fold(call, layer, dy, output=dx, accumulate=accumulate)
+    dy, dx = layer.axes(dy, dx)
     call.run(
         ConvBackwardInput(
             dy=dy,
@@ -161,7 +128,7 @@ def convolve_backwards(
 def correlate(call: Description, layer: Layer, dy: Tensor, x: Tensor, dweight: Tensor, accumulate: bool) -> None:
     """The weight gradient."""
     if dy.size:
-        dy, x, _ = fold(call, layer, dy, x)
+        dy, x = layer.axes(dy, x)
         call.run(
             ConvBackwardWeight(
                 dy=dy,
@@ -207,4 +174,4 @@ def describe_backward(
     if dweight is not None:
         correlate(call, layer, *((x, dy) if layer.transposed else (dy, layer.read(call, x))), dweight, add_dweight)
     if dbias is not None:
-        sum_channels(call, dy, dbias, -1 if layer.axes is None or layer.axes.last else 1)
+        sum_channels(call, dy, dbias, -1 if layer.axes.last else 1)

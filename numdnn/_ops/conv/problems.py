@@ -1,4 +1,4 @@
-"""Convolution and its two gradients. `linear` and `conv_transpose` are cases of these.
+"""Convolution and its two gradients. `conv_transpose` is a case of these.
 
 Weights are `(groups, out per group, in per group, depth, height, width)`, so that flipping and
 transposing them is a view. A bias is `(channels,)`, of the data's dtype or its accumulator's.

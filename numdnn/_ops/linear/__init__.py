@@ -1,1 +1,1 @@
-"""The fully connected layer, which is a 1×1 convolution."""
+"""The fully connected layer, which is a matrix product."""

@@ -1,4 +1,4 @@
-"""The fully connected layer, which is a 1×1 convolution."""
+"""The fully connected layer, which is a matrix product."""
 
 from __future__ import annotations
 
@@ -7,10 +7,10 @@ from typing import Any
 from ..._errors import ArgumentError
 from ..._runtime.calling import execute
 from ..._runtime.description import Description, Op
-from ...backend import Tensor, Window
-from ..arguments import activation_named, check_float, check_given, check_per_channel, traced_activation
-from ..conv import layer as layers
+from ...backend import Tensor
+from ..arguments import activation_named, check_float, check_given, check_matches, check_per_channel, traced_activation
 from ..gradients import Form, LayerGradients, with_gradient
+from ..matmul import layer
 from ..registry import register
 
 
@@ -49,14 +49,15 @@ def _describe(
     check_shapes(x, check_given("weight", weight, x))
     check_per_channel(bias, weight.shape[0], x.dtype)
     y = Form((*x.shape[:-1], weight.shape[0]), x.dtype, x.order)
-    layer = layers.Layer(None, Window(), 1, Form(x.shape, x.dtype, x.order), y, activation_named(activation, x.dtype))
+    check_matches(residual, y.shape, x.dtype)
+    product = layer.Product.of(x, weight, y, activation_named(activation, x.dtype), is_linear=True)
     call.stackable((x, residual), activation)
-    layers.forward(call, layer, x, weight, bias, residual)
+    layer.forward(call, product, x, weight, bias, residual)
 
 
 _LINEAR = with_gradient(
     Op("linear", _describe, ("x", "weight", "bias", "residual")),
-    layers.describe_backward,
+    layer.describe_backward,
     "x weight result",
     LayerGradients,
 )

@@ -71,8 +71,7 @@ def _describe(
     is_stack = a.ndim == b.ndim > 2 and a.shape[0] == b.shape[0]
     if (b.ndim <= max(a.ndim - 1, 2) or is_stack) and (residual is None or residual.shape == shape):
         call.stackable((a, b if is_stack else None, residual), activation)
-    forms = (Form(t.shape, t.dtype, t.order) for t in (a, b))
-    product = layer.Product(next(forms), next(forms), Form(shape, a.dtype), activation_named(activation, a.dtype))
+    product = layer.Product.of(a, b, Form(shape, a.dtype), activation_named(activation, a.dtype))
     layer.forward(call, product, a, b, bias, residual)
 
 

@@ -23,7 +23,11 @@ class Product(NamedTuple):
     b: Form
     y: Form
     activation: Activation
-    is_linear: bool = False  # `b` is a weight, which is stored transposed.
+    is_linear: bool  # `b` is a weight, which is stored transposed.
+
+    @classmethod
+    def of(cls, a: Tensor, b: Tensor, y: Form, activation: Activation, is_linear: bool = False) -> Product:
+        return cls(Form(a.shape, a.dtype, a.order), Form(b.shape, b.dtype, b.order), y, activation, is_linear)
 
     def left(self, a: Tensor) -> Tensor:
         return _with_axis(a, 0) if a.ndim == 1 else a

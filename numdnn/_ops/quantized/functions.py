@@ -6,25 +6,31 @@ import math
 import numbers
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from ..._arrays.library import dtype_name
 from ..._errors import ArgumentError, ArgumentTypeError
 from ..._runtime.calling import execute
 from ..._runtime.description import Description, Op
-from ...backend import IDENTITY, Tensor, Window
+from ...backend import IDENTITY, Tensor, Window, coalesce
 from ...backend._rules import REALS, SCALES
 from ...backend.planner import scratch
 from ..arguments import activation_named, axis_index, check_matches, integer, real, traced_activation
 from ..conv.functions import layer_of
-from ..conv.layer import Layer, fold, grouped
+from ..conv.layer import grouped
+from ..dense import read_dense, write_dense
 from ..elementwise.mapping import activating
 from ..gradients import Form
 from ..linear.functions import check_shapes
+from ..matmul.problems import as_pixels
 from ..registry import register
 from ..spatial import Axes
 from .problems import MAX_TERMS, RANGES, Dequantize, Quantize, QuantizedConv, Rescale
 
+_Layer = tuple[Callable[..., list[Tensor]], Window, int, Form]  # What gives x and y five axes, and last y's form.
+
+_PIXEL_AXES = 4  # The batch, and three spatial axes.
 _POSITIVE = "positive, from 2**-126 to 2**126"
 
 
@@ -192,18 +198,29 @@ def _describe_conv(call: Description, x: Tensor, weight: Tensor, bias: Any, scal
     (*geometry, channel_axis), *rest = attributes
     _check_operands(x, weight)
     call.batched(x)
-    _run(call, layer_of(Axes.of(x, channel_axis), x, x.shape, weight.shape, *geometry), x, weight, bias, scales, *rest)
+    layer = layer_of(Axes.of(x, channel_axis), x, x.shape, weight.shape, *geometry)
+    _run(call, (layer.axes, layer.window, layer.groups, layer.y), x, weight, bias, scales, *rest)
 
 
 def _describe_linear(call: Description, x: Tensor, weight: Tensor, bias: Any, scales: Any, *attributes: Any) -> None:
     _check_operands(x, weight)
     check_shapes(x, weight)
-    forms = Form(x.shape, x.dtype, x.order), Form((*x.shape[:-1], weight.shape[0]), x.dtype, x.order)
+    y = Form((*x.shape[:-1], weight.shape[0]), x.dtype, x.order)
     call.stackable([x], *attributes)
-    _run(call, Layer(None, Window(), 1, *forms), x, weight, bias, scales, *attributes)
+    _run(call, (partial(_as_images, call), Window(), 1, y), x, weight, bias, scales, *attributes)
 
 
-def _run(call: Description, layer: Layer, x: Tensor, weight: Tensor, bias: Any, scales: Any, *attributes: Any) -> None:
+def _as_images(call: Description, x: Tensor, y: Tensor) -> list[Tensor]:
+    """Views whose pixels are the leading axes, merged where both allow it. Dense copies have only one."""
+    rows = coalesce(*(t.view(t.shape[:-1], t.strides[:-1]) if t.size else t.view((0,), (0,)) for t in (x, y)))
+    if rows[0].ndim > _PIXEL_AXES:
+        return _as_images(call, read_dense(call, x), write_dense(call, y))
+    pairs = zip((x, y), rows, strict=True)
+    return [as_pixels(t.view((*own.shape, t.shape[-1]), (*own.strides, t.strides[-1]))) for t, own in pairs]
+
+
+def _run(call: Description, layer: _Layer, x: Tensor, weight: Tensor, bias: Any, scales: Any, *attributes: Any) -> None:
+    as_images, window, groups, form = layer
     activation, weight_scale, x_scale, x_zero_point, y_scale, y_zero_point = attributes
     if (terms := math.prod(weight.shape[1:])) > MAX_TERMS:
         raise ArgumentError(f"weight has shape {weight.shape}: a 32-bit sum holds {MAX_TERMS} products, not {terms}")
@@ -215,14 +232,14 @@ def _run(call: Description, layer: Layer, x: Tensor, weight: Tensor, bias: Any, 
     for vector in (bias, scales):
         check_matches(vector, weight.shape[:1], "float32")
     scale = _scale("x_scale", x_scale) * (1.0 if scales else _scale("weight_scale", weight_scale))
-    y = call.result(*layer.y._replace(dtype="float32" if y_scale is None else x.dtype))
-    x, y = fold(call, layer, x, output=y)
+    y = call.result(*form._replace(dtype="float32" if y_scale is None else x.dtype))
+    x, y = as_images(x, y)
     conv = QuantizedConv(
         x=x,
-        weight=grouped(weight, layer.groups),
+        weight=grouped(weight, groups),
         bias=bias,
         y=y,
-        window=layer.window,
+        window=window,
         activation=activation_named(activation, "float32"),
         scales=scales,
         scale=scale,

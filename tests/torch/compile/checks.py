@@ -8,7 +8,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 import numdnn.torch
 
-HEAVY = re.compile(r"conv|norm|pool|\.mm|addmm|upsample|softmax")
+HEAVY = re.compile(r"conv|norm|pool|\.mm|addmm|bmm|embedding|upsample|softmax")
 
 
 def compiled(model, **keywords):

@@ -1,4 +1,4 @@
-"""Products, pools and softmax: ops of the core's, with their gradients."""
+"""Convolutions, pools and softmax: ops of the core's, with their gradients."""
 
 from __future__ import annotations
 
@@ -36,31 +36,6 @@ def convolution_backward(site: Site, dy: Tensor, x: Tensor, weight: Tensor, _: A
     dx, dweight, dbias = map(site.wanted, range(3))
     call = _convolution(x, weight, dbias, *geometry[:-1])
     site.pull(*call, dy=dy, saved=(x, weight, None), x=dx, weight=dweight, bias=dbias)
-
-
-@rule("mm.default")
-def mm(site: Site, a: Tensor, b: Tensor) -> None:
-    """A linear layer or one of its gradients, whichever would have these strides."""
-    site.follow("matmul")
-    y = site.result
-    if a.order == (1, 0):
-        site.pull("linear", (b, y, None, None), None, dy=a.permute(1, 0), saved=(b, y, None), weight=y)
-    elif b.strides[1] == 1:
-        site.pull("linear", (y, b, None, None), None, dy=a, saved=(y, b, None), x=y)
-    else:
-        site.call("linear", (a, b.permute(1, 0), None, None), None)
-
-
-@rule("addmm.default")
-def addmm(site: Site, bias: Tensor, a: Tensor, b: Tensor, beta: float, alpha: float) -> None:
-    y = site.result
-    if bias.shape == y.shape[1:] and beta == alpha == 1:
-        site.follow("matmul")
-        site.call("linear", (a, b.permute(1, 0), bias, None), None)
-    else:
-        site.results = [product := scratch(y.shape, y.dtype)]
-        mm(site, a, b)
-        site.results = [site.map(y, lambda p, c: p * alpha + c * beta if beta else p * alpha, product, bias)]
 
 
 def _batched(site: Site, x: Tensor) -> None:
