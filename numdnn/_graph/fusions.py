@@ -100,6 +100,8 @@ def function_into_epilogue(draft: Draft, first: Node, then: Node, tensor: Tensor
     if type(conv) not in (Conv, Matmul) or not _is_open(conv) or len(after.tensors) != 2:
         return None
     activation, (result,) = Activation("function", after.expr), after.results
+    if after.expr.op == "activate" and after.expr.arguments[0].op == "operand":  # Only casts stood between.
+        activation = _activation_of(after.expr) or activation
     is_alike = result.dtype == tensor.dtype and after.expr.type == type_for(tensor.dtype) and not copied(after)
     if not is_alike or INDEX in after.expr.terms() or not suits_an_epilogue(activation):
         return None

@@ -10,6 +10,7 @@ from .._ops.elementwise.problems import Map, Reduce, Transform
 from .._ops.group_norm.problems import GroupNorm, GroupNormBackward
 from .._ops.layer_norm.problems import LayerNorm, LayerNormBackward
 from .._ops.norm.problems import BatchNormBackward
+from .._ops.softmax.problems import CrossEntropy
 from ..backend import Tensor, Tensors
 from ..backend.expr import cast, operand
 from .draft import Draft, Node
@@ -35,6 +36,15 @@ def stay_narrow(draft: Draft, first: Node, then: Node, tensor: Tensor) -> Any:
             views[name] = pair and draft.is_private(wide, then, reader) and reindexed(wide, *pair)
     is_narrow = all(view and view.dtype == half for view in views.values())
     return is_narrow and draft.fuse([then, *casts], then.problem.with_tensors(views))
+
+
+def read_narrow(draft: Draft, first: Node, then: Node, tensor: Tensor) -> Any:
+    """Cross-entropy reads the logits that were widened for it."""
+    pair = copied(first.problem)
+    if not pair or pair[0].dtype not in _HALVES or pair[1].dtype != "float32":
+        return None
+    x = draft.can_reread(pair[0], first, then) and translated(tensor, pair[1], pair[0])
+    return x and draft.fuse([then], replace(then.problem, x=x))
 
 
 def scale_terms(draft: Draft, first: Node, then: Node, tensor: Tensor) -> Any:
@@ -76,6 +86,7 @@ def skip_zero_sum(draft: Draft, first: Node, then: Node, tensor: Tensor) -> Any:
 
 SHORTCUTS = [
     Fusion(Map | Transform, LayerNorm | LayerNormBackward | GroupNorm | GroupNormBackward, stay_narrow),
+    Fusion(Map | Transform, CrossEntropy, read_narrow),
     Fusion(Reduce, Map | Transform, scale_terms),
     Fusion(BatchNormBackward, Reduce, skip_zero_sum),
 ]

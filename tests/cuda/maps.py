@@ -102,7 +102,9 @@ def run(device, problem, values, algorithm=None):
         for name, t in tensors.items()
     }
     plan = make_plan(
-        [Task(problem.with_tensors(named), Options(backend="cuda", algorithm=algorithm))], device, range(len(hosts))
+        [Task(problem.with_tensors(named), Options(backend=device.name.partition(":")[0], algorithm=algorithm))],
+        device,
+        range(len(hosts)),
     )
     memories = [device.allocate(size, 0) for size in (*(host.size for host in hosts.values()), plan.workspace + 1)]
     for memory, host in zip(memories, hosts.values(), strict=False):

@@ -6,7 +6,7 @@ import numpy as np
 
 from ..._numbers import Values
 from ...testing._terms import Terms
-from .problems import Softmax, SoftmaxBackward
+from .problems import CrossEntropy, Softmax, SoftmaxBackward
 from .reference import row_sums
 
 
@@ -20,3 +20,7 @@ def softmax_backward(problem: SoftmaxBackward, terms: Terms) -> Values:
     dy, y = terms.doubt("dy"), abs(terms.values["y"])
     error = dy + np.exp(-y) * (1 + y) * row_sums(dy) if problem.log else y * (dy + row_sums(dy * y))
     return {"dx": error + terms.underflow}
+
+
+def cross_entropy(problem: CrossEntropy, terms: Terms) -> Values:
+    return {name: terms.unit * (1 + abs(result)) * (name != "largest") for name, result in terms.results.items()}

@@ -3,7 +3,7 @@
 import numpy as np
 
 from ..._numbers import Values
-from .problems import Softmax, SoftmaxBackward
+from .problems import CrossEntropy, Softmax, SoftmaxBackward
 
 
 def row_sums(array: np.ndarray) -> np.ndarray:
@@ -20,3 +20,11 @@ def softmax(problem: Softmax, values: Values) -> Values:
 def softmax_backward(problem: SoftmaxBackward, values: Values) -> Values:
     dy, y = values["dy"], values["y"]
     return {"dx": dy - np.exp(y) * row_sums(dy) if problem.log else y * (dy - row_sums(dy * y))}
+
+
+def cross_entropy(problem: CrossEntropy, values: Values) -> Values:
+    x, indices = values["x"], values["indices"].astype(np.int64)
+    largest, inside = x.max(1), (indices >= 0) & (indices < x.shape[1])
+    logarithm = np.log(row_sums(np.exp(x - largest[:, None])[..., None])).ravel()
+    chosen = np.where(inside, x[np.arange(len(x)), indices * inside], np.nan)
+    return {"loss": logarithm - (chosen - largest), "largest": largest, "logarithm": logarithm}

@@ -18,7 +18,7 @@ aten = torch.ops.aten
 
 _TAKEN_APART = """
     cudnn_batch_norm cudnn_batch_norm_backward glu glu_backward mse_loss mse_loss_backward pixel_shuffle pixel_unshuffle
-    _fused_rms_norm _fused_rms_norm_backward _prelu_kernel _prelu_kernel_backward stack
+    _fused_rms_norm _fused_rms_norm_backward _prelu_kernel _prelu_kernel_backward stack nll_loss_forward
 """
 UPSAMPLING = [
     *(f"upsample_{kind}d" for kind in ("nearest1", "nearest2", "nearest3", "linear1", "bilinear2", "trilinear3")),

@@ -18,6 +18,7 @@ from torch.utils.checkpoint import CheckpointPolicy
 
 from .. import _library
 from .decompositions import DECOMPOSITIONS, composites
+from .idioms import recognise
 from .randomness import seeded
 from .region import Region
 from .traced import Traced, outputs_of
@@ -54,6 +55,9 @@ def compiled(module: GraphModule, inputs: Sequence[Any], fixed: Mapping[str, Any
         keep_inference_input_mutations=True,
     )
     _unconvert(module)
+    for part in module.modules():
+        if isinstance(part, GraphModule):
+            recognise(part)
     with composites():
         return trace(module, inputs)
 

@@ -5,13 +5,13 @@ from __future__ import annotations
 from functools import partial
 
 from numdnn.backend import Candidate, Planner, Problem, Proposals, accumulator_dtype
-from numdnn.backend.problems.softmax import Softmax, SoftmaxBackward
+from numdnn.backend.problems.softmax import CrossEntropy, Softmax, SoftmaxBackward
 
 from ...device import CpuDevice
 from ...launch import Work, launch, variant_of
 from ...skeletons.blocking import ITEM_ELEMENTS, ceil_div, cut
 from ...skeletons.geometry import Cut
-from .geometry import Softmaxes
+from .geometry import Logits, Softmaxes
 
 _VECTORS = 2
 _EXP_FLOPS = 64  # An exponential takes as long as so many in a matrix product.
@@ -20,6 +20,8 @@ _EXP_FLOPS = 64  # An exponential takes as long as so many in a matrix product.
 def propose(problem: Problem, device: CpuDevice) -> Proposals:
     if isinstance(problem, Softmax | SoftmaxBackward):
         yield Candidate("softmax/rows" if problem.y.shape[2] == 1 else "softmax/columns", partial(_softmax, problem))
+    elif isinstance(problem, CrossEntropy):
+        yield Candidate("cross_entropy", partial(_cross_entropy, problem))
 
 
 def _softmax(problem: Softmax | SoftmaxBackward, plan: Planner) -> None:
@@ -34,3 +36,10 @@ def _softmax(problem: Softmax | SoftmaxBackward, plan: Planner) -> None:
         launch(plan, "softmax.forward", (*options, problem.y.dtype == dtype), work, g, tensors)
     else:
         launch(plan, "softmax.backward", options, work, g, tensors)
+
+
+def _cross_entropy(problem: CrossEntropy, plan: Planner) -> None:
+    x, dtype = problem.x, problem.loss.dtype
+    g = Logits(cut(x.shape[0], ITEM_ELEMENTS // x.shape[1]), x.strides[0], x.shape[1])
+    shape, work = variant_of(plan).shape(1, _VECTORS, dtype), Work(g.rows.blocks, x.nbytes, x.size * _EXP_FLOPS)
+    launch(plan, "softmax.cross_entropy", (shape, dtype), work, g, list(problem.tensors.values()))

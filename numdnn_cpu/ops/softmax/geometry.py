@@ -10,3 +10,9 @@ class Softmaxes(NamedTuple):
     reduced: int
     inner: Cut
     log: bool
+
+
+class Logits(NamedTuple):
+    rows: Cut
+    pitch: int
+    classes: int

@@ -32,7 +32,7 @@ from ...language import (
 )
 from ...skeletons.indexing import peel
 from ...variants import Shape
-from .geometry import Softmaxes
+from .geometry import Logits, Softmaxes
 
 _LOWEST = -math.inf
 
@@ -131,5 +131,30 @@ def backward(shape: Shape, dtype: str, along: bool) -> Kernel:
                 store(
                     dx + (start + i), gradient - exp(result) * common if g.log else result * (gradient - common), count
                 )
+
+    return kernel
+
+
+def cross_entropy(shape: Shape, dtype: str) -> Kernel:
+    """An item is a block of rows. The second pass over a row finds it in the cache."""
+    T, WIDE, columns = Tile(*shape, dtype), Tile(*shape, "float64"), shape.columns
+
+    @njit
+    def kernel(
+        item: int, g: Logits, x: Pointer, indices: Pointer, loss: Pointer, peaks: Pointer, logs: Pointer
+    ) -> None:
+        _, first, last = peel(item, g.rows)
+        for number in range(first, last):
+            row, maxima, sums = x + number * g.pitch, full(T, _LOWEST), full(WIDE, 0.0)
+            for i in range(0, g.classes, columns):
+                inside = first_columns(T, g.classes - i)
+                maxima = maximum(maxima, where(inside, load(T, row + i, g.classes - i), _LOWEST))
+            peak = largest(maxima)
+            for i in range(0, g.classes, columns):
+                inside = first_columns(T, g.classes - i)
+                sums += cast(WIDE, where(inside, exp(load(T, row + i, g.classes - i) - peak), 0.0))
+            logarithm = largest(log(full(T, total(sums))))
+            loss[number] = logarithm - (row[min(max(indices[number], 0), g.classes - 1)] - peak)
+            peaks[number], logs[number] = peak, logarithm
 
     return kernel

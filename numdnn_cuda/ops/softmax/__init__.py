@@ -5,7 +5,7 @@ from __future__ import annotations
 from functools import partial
 
 from numdnn.backend import Candidate, Planner, Problem, Proposals
-from numdnn.backend.problems.softmax import Softmax, SoftmaxBackward
+from numdnn.backend.problems.softmax import CrossEntropy, Softmax, SoftmaxBackward
 
 from ...arguments import Long
 from ...gpu import Gpu, gpu_of, launch
@@ -13,13 +13,19 @@ from ...kernel import Kernel
 from ...skeletons.reduction import THREADS, Reduction
 from ...skeletons.sweep.geometry import ceil_div
 from ...skeletons.vectors import packs_tightly, wide_bytes
+from ...target import WARP
 
 # (threads that share a row, vectors that each holds), by the length that they cover.
 _TEAMS = ((8, 2), (32, 2), (32, 4), (128, 4), (256, 4), (512, 4), (1024, 4))
 _LONG_ROW_THREADS = 512
+_FEW_CLASSES = 2048  # For which a warp is enough.
 
 
 def propose(problem: Problem, gpu: Gpu) -> Proposals:
+    if isinstance(problem, CrossEntropy):
+        team = WARP if problem.x.shape[1] <= _FEW_CLASSES else THREADS
+        yield Candidate(f"cross_entropy/{team}", partial(_cross_entropy, problem, team))
+        return
     assert isinstance(problem, Softmax | SoftmaxBackward)
     outer, length, inner = problem.y.shape
     tensors = problem.tensors.values()
@@ -49,3 +55,12 @@ def _passes(problem: Softmax | SoftmaxBackward, view: Reduction, parts: int, thr
     items = view.in_parts(parts, 32)
     kernel = view.kernel("softmax.passes", isinstance(problem, SoftmaxBackward), threads=threads)
     launch(plan, kernel, items.sweep.blocks, *problem.tensors.values(), items, problem.log)
+
+
+def _cross_entropy(problem: CrossEntropy, team: int, plan: Planner) -> None:
+    x, (rows, classes) = problem.x, problem.x.shape
+    kernel = Kernel(
+        "softmax.entropy.cross_entropy", (x.dtype, team, THREADS), THREADS, 1, THREADS * wide_bytes(x.dtype)
+    )
+    sizes = Long(rows), classes, Long(x.strides[0])
+    launch(plan, kernel, ceil_div(rows, THREADS // team), *problem.tensors.values(), *sizes)

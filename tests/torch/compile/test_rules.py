@@ -76,7 +76,8 @@ def products(a, b, c):
     return [
         a @ b, b.T @ a.T, a @ b.T.contiguous().T, F.linear(a, b.T, c), torch.addmm(c, a, b, beta=0.5, alpha=2),
         torch.addmm(a[:, :1] * math.nan, a, b, beta=0).nan_to_num(), F.linear(a.expand(2, 3, 4) * 2, b.T),
-        a[:1] @ b[:, :1],
+        a[:1] @ b[:, :1], a @ b[:, 0], a[0] @ b[:, 0], torch.addmv(a[:, 0], a, b[:, 0]), torch.addmm(a @ b, a, b),
+        (stack := a * c[:2, None, None]) @ stack.mT, torch.baddbmm(c[:3], stack, stack.mT),
     ]  # fmt: skip
 
 

@@ -1,4 +1,4 @@
-"""Embeddings, and the other ops that read or add at indices. Each is `take` along one axis, or its gradient."""
+"""Embeddings, and the other ops that make indices, or read or add at them. Most are `take`, or its gradient."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 
 from ....backend import FLOATS, Expr, Tensor
-from ....backend.expr import INDEX, where
+from ....backend.expr import INDEX, cast, where
 from ....backend.planner import scratch
 from ....backend.problems.take import INDEX_DTYPES
 from ..site import Site, require, rule
@@ -70,6 +70,32 @@ def _joined(site: Site, sizes: Sequence[int], indices: Sequence[Tensor], from_en
         return where(inside, total, math.prod(sizes))
 
     return site.map(scratch(torch.broadcast_shapes(*(index.shape for index in indices)), "int64"), flat, *indices)
+
+
+def _count(site: Site, start: float, step: float) -> None:
+    require(isinstance(start, int | float) and isinstance(step, int | float), "a number is complex")
+    is_whole = isinstance(start + step, int)
+    require(is_whole or site.result.dtype in FLOATS, "it counts integers by fractions")
+    site.map(site.result, lambda: (INDEX if is_whole else cast(INDEX, "float64")) * step + start)
+
+
+rule("arange.default")(lambda site, *_: _count(site, 0, 1))
+rule("arange.start")(lambda site, start, *_: _count(site, start, 1))
+rule("arange.start_step")(lambda site, start, _, step, *__: _count(site, start, step))
+
+
+@rule("roll.default")
+def roll(site: Site, x: Tensor, shifts: Sequence[int], axes: Sequence[int]) -> None:
+    """Each axis cuts every copy in two."""
+    require(x.ndim and axes, "it has no axes to roll")
+    require(len({axis % x.ndim for axis in axes}) == len(axes), "it names an axis twice")
+    copies = [(x, site.result)]
+    for shift, axis in zip(shifts, axes, strict=True):
+        moved, stays = shift % x.shape[axis], -shift % x.shape[axis] or x.shape[axis]
+        halves = (0, moved, stays), (stays, 0, moved)
+        copies = [(a.slice(axis, old, n), b.slice(axis, new, n)) for a, b in copies for old, new, n in halves]
+    for source, target in copies:
+        site.copy(source, target)
 
 
 @rule("embedding.default")

@@ -1,4 +1,4 @@
-"""Batch, group and layer norms. PyTorch keeps their statistics apart, so these make the problems themselves."""
+"""Batch, group, layer and RMS norms. PyTorch keeps their statistics apart, so these make the problems themselves."""
 
 from __future__ import annotations
 
@@ -16,7 +16,8 @@ from ....backend.planner import scratch
 from ....backend.problems.group_norm import GroupNorm, GroupNormBackward
 from ....backend.problems.layer_norm import LayerNorm, LayerNormBackward
 from ....backend.problems.norm import BatchNorm, BatchNormBackward
-from ..site import Site, require, rule
+from ..fused import RMS_NORM, RMS_NORM_BACKWARD
+from ..site import RULES, Site, require, rule
 
 aten = torch.ops.aten
 
@@ -152,3 +153,16 @@ def layer_norm_backward(site: Site, dy: Tensor, x: Tensor, shape: tuple[int, ...
     with _input_gradient(site, x, rows=True) as dx:
         fields = _rows(site, shape, dy=dy, x=x, dx=dx) | _vectors(site, weight=weight)
         _differentiate(site, LayerNormBackward, mean, rstd, mean.size, **fields)
+
+
+def rms_norm(site: Site, x: Tensor, weight: Tensor | None, eps: float) -> None:
+    fields = _rows(site, x.shape[-1:], x=x, y=site.result) | _vectors(site, weight=weight)
+    _run(site, LayerNorm, rstd=site.results[1].reshape(site.results[1].size), eps=float(eps), **fields)
+
+
+def rms_norm_backward(site: Site, dy: Tensor, x: Tensor, rstd: Tensor, weight: Tensor | None) -> None:
+    fields = _rows(site, x.shape[-1:], dy=dy, x=x, dx=site.wanted(0)) | _vectors(site, weight=weight, rstd=rstd)
+    _run(site, LayerNormBackward, dweight=site.wanted(1), **fields)
+
+
+RULES.update({RMS_NORM: rms_norm, RMS_NORM_BACKWARD: rms_norm_backward})
