@@ -82,7 +82,9 @@ def _take_in(draft: Draft, node: Node, tensor: Tensor) -> Node | None:
 
     # In the terms of `then`: its inputs, and after them those of `first`.
     shifted = first.expr.given({k: operand(len(then.inputs) + k, t.dtype) for k, t in enumerate(first.inputs)})
-    made = [(translated(tensor, written, t), term) for t, term in zip(first.results, shifted.results, strict=True)]
+    # A slice of a slice may be better aligned than it knows, and must still be found among the inputs.
+    views = (tensor if t is written else translated(tensor, written, t) for t in first.results)
+    made = list(zip(views, shifted.results, strict=True))
     has_steps, is_private = _has_steps(then.expr), [draft.is_private(t, source, node) for t in first.results]
     skips_rounding = all(is_private) and not has_steps and not _converts(first)
     replaced = {
