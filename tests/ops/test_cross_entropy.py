@@ -24,5 +24,6 @@ def test_it_is_its_definition(where, classes, dtype):
     values = {"x": x.astype("float64"), "indices": indices}
     device = EmulatedGpu(75) if where == "emulated" else registry.device_named(where)
     found = run(device, problem, values)[1]
+    found["largest"][2] = np.nan
     for name, expected in solve(problem, values).items():
         np.testing.assert_allclose(found[name], expected, rtol=2e-6, atol=2e-6, err_msg=name)

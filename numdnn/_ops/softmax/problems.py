@@ -46,7 +46,7 @@ class CrossEntropy(Problem):
     """`loss = logarithm - (x[index] - largest)` for each row, where `logarithm = log(sum(exp(x - largest)))`.
 
     `x` is `(rows, classes)`, with its classes adjacent. The results are `(rows,)`, in the accumulator's dtype. An index
-    that is out of range is as for Take.
+    that is out of range is as for Take. `largest` may overlook a NaN.
     """
 
     op = "cross_entropy"

@@ -31,7 +31,7 @@ def _cut_up(
     outer, height, width = target.shape
     is_adjacent = source.strides[2] == target.strides[2] == 1
     shape = variant_of(plan).shape(1, _VECTORS, dtype) if is_adjacent else Shape(1, 1, 1)
-    crowding = max(lookup.count // height, 1)  # The terms of an average sum.
+    crowding = max(lookup.places // height, 1)  # The terms of an average sum.
     columns = cut(width, ITEM_ELEMENTS // crowding, shape.columns)
     lines = cut(height, ITEM_ELEMENTS // (columns.block * crowding))
     g = Gathering(lookup, Lines(*source.strides), Lines(*target.strides), lines, columns, accumulate)
@@ -47,7 +47,7 @@ def _gather(problem: Take, plan: Planner) -> None:
 def _add_up(problem: TakeBackward, plan: Planner) -> None:
     dy, indices, dx, dtype = problem.dy, problem.indices, problem.dx, accumulator_dtype(problem.dx.dtype)
     lookup = Lookup(indices.size, indices.strides[0], dx.shape[1], problem.frozen)
-    chains = [plan.scratch((count,), "int64") for count in (lookup.size, lookup.count)]
+    chains = [plan.scratch((count,), "int64") for count in (lookup.size, lookup.places)]
     launch(plan, "take.chain", (), Work(1, indices.nbytes), lookup, [indices, *chains])
     shape, g, items = _cut_up(plan, lookup, dy, dx, dtype, problem.accumulate)
     launch(plan, "take.add_up", (shape, dtype), Work(items, problem.bytes_moved), g, [dy, *chains, dx])

@@ -14,7 +14,7 @@ class Lines(NamedTuple):
 
 
 class Lookup(NamedTuple):
-    count: int  # Of the indices.
+    places: int  # How many indices there are.
     step: int
     size: int  # Of the axis that they index.
     frozen: int

@@ -41,7 +41,7 @@ def chain() -> Kernel:
     def kernel(item: int, lookup: Lookup, indices: Pointer, heads: Pointer, links: Pointer) -> None:
         for index in range(lookup.size):
             heads[index] = -1
-        for j in range(lookup.count - 1, -1, -1):
+        for j in range(lookup.places - 1, -1, -1):
             index = index_at(indices, j, lookup)
             if index != lookup.frozen:
                 links[j] = heads[index]

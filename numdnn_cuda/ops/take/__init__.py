@@ -63,10 +63,10 @@ def _gather(problem: Take, plan: Planner) -> None:
 
 
 def _sorted_keys(plan: Planner, lookup: Lookup) -> Tensor:
-    keys, merged = (plan.scratch((lookup.count,), "int64") for _ in range(2))
+    keys, merged = (plan.scratch((lookup.places,), "int64") for _ in range(2))
     kernel = Kernel("take.merge", (_THREADS // WARP,), _THREADS)
-    for shift in range(0, max((lookup.count - 1).bit_length(), 1), _MERGED_BITS):
-        launch(plan, kernel, ceil_div(lookup.count, _THREADS // WARP), lookup, keys, shift, merged)
+    for shift in range(0, max((lookup.places - 1).bit_length(), 1), _MERGED_BITS):
+        launch(plan, kernel, ceil_div(lookup.places, _THREADS // WARP), lookup, keys, shift, merged)
         keys, merged = merged, keys
     return keys
 
@@ -77,7 +77,7 @@ def _add_up(problem: TakeBackward, plan: Planner) -> None:
     launch(plan, Kernel("take.find_starts", (), _THREADS), ceil_div(starts.size, _THREADS), lookup, keys, starts)
     for dy, dx in _in_pieces(problem.dy, problem.dx):
         lanes = lanes_along(2, dy, dx)
-        runs = plan.scratch((dx.shape[0], lookup.count // RUN, dx.shape[2]), accumulator_dtype(dtype))
+        runs = plan.scratch((dx.shape[0], lookup.places // RUN, dx.shape[2]), accumulator_dtype(dtype))
         if runs.size:
             blocks, g = _spread(runs, lanes)
             launch(plan, Kernel("take.add_runs", (dtype, lanes), _THREADS), blocks, _lines(dy), keys, _lines(runs), g)

@@ -12,7 +12,7 @@ RUN = 64  # Sorted places whose sum is made beforehand if all have one index, so
 class Lookup(NamedTuple):
     indices: Any
     step: Long
-    count: int
+    places: int  # How many there are.
     size: int  # Of the axis that they index.
     lowest: int
     frozen: int

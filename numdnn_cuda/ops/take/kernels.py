@@ -85,18 +85,18 @@ def merge(warps: int) -> Callable[..., None]:
 
     @cuda.jit
     def kernel(lookup: Lookup, keys: Pointer, shift: int, merged: Pointer) -> None:
-        place = min(cuda.blockIdx.x * warps + cuda.threadIdx.x // WARP, lookup.count - 1)
+        place = min(cuda.blockIdx.x * warps + cuda.threadIdx.x // WARP, lookup.places - 1)
         first = place >> shift >> 5 << 5 << shift
-        start = int32(min(first + (int64(cuda.threadIdx.x % WARP) << shift), lookup.count))
-        length = min(1 << shift, lookup.count - start)
+        start = int32(min(first + (int64(cuda.threadIdx.x % WARP) << shift), lookup.places))
+        length = min(1 << shift, lookup.places - start)
         if shift:
             key = scalar(load(Key, keys + place))
             below = count_below(keys + start, length, key)
         else:
             key = key_of(index_at(lookup, place), place)
-            below = length if key_of(index_at(lookup, min(start, lookup.count - 1)), start) < key else 0
+            below = length if key_of(index_at(lookup, min(start, lookup.places - 1)), start) < key else 0
         rank = scalar(warp_sum(fill(Place, below)))
-        if (cuda.threadIdx.x % WARP == 0) & (cuda.blockIdx.x * warps + cuda.threadIdx.x // WARP < lookup.count):
+        if (cuda.threadIdx.x % WARP == 0) & (cuda.blockIdx.x * warps + cuda.threadIdx.x // WARP < lookup.places):
             store(merged + (first + rank), fill(Key, key))
 
     return kernel
@@ -109,7 +109,7 @@ def find_starts() -> Callable[..., None]:
     def kernel(lookup: Lookup, keys: Pointer, starts: Pointer) -> None:
         index = cuda.blockIdx.x * cuda.blockDim.x + cuda.threadIdx.x
         if index <= lookup.size:
-            store(starts + index, fill(Place, count_below(keys, lookup.count, key_of(index, 0))))
+            store(starts + index, fill(Place, count_below(keys, lookup.places, key_of(index, 0))))
 
     return kernel
 

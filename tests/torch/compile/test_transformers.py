@@ -26,8 +26,8 @@ def problems(model, *inputs):
 def test_lookups():
     def lookups(x, rows, places):
         return [
-            F.embedding(rows, x[0], padding_idx=1), x.index_select(1, rows[0]), x[:, rows - 2], x[rows % 2, rows],
-            x.gather(2, places), x.index_add(1, rows[1], x[:, :2], alpha=2), rows[rows % 2],
+            F.embedding(rows, x[0], padding_idx=1), x.index_select(1, rows[0]), x[:, rows - 2], x[rows & 1, rows],
+            x.gather(2, places), x.index_add(1, rows[1], x[:, :2], alpha=2), rows[rows & 1],
             x.roll((1, -2), (1, 2)) * torch.arange(1, 11, 2),
         ]  # fmt: skip
 
@@ -51,8 +51,8 @@ def test_losses():
 
 
 def test_cross_entropy_reads_narrow_logits_once_each_way():
-    x, target = random(64, 50, dtype=torch.bfloat16), torch.randint(50, (64,))
-    ours = assert_as_eager(lambda x, target: F.cross_entropy(x.float(), target), x, target)
+    x, target = random(50, 8, dtype=torch.bfloat16) / 4, torch.randint(50, (50,))
+    ours = assert_as_eager(lambda x, target: F.cross_entropy((x @ x.T).float(), target), x, target, tolerance=0.01)
     assert not {"softmax", "transform"} & problems(ours, x, target).keys()
 
 
@@ -60,9 +60,9 @@ def test_idioms_are_recognised():
     def idioms(x, weight):
         cubic = math.sqrt(2 / math.pi) * (x + 0.044715 * torch.pow(x, 3.0))
         return [
+            0.5 * x * (1.0 + torch.tanh(cubic)), x * 0.5 * (1.0 + torch.erf(x / math.sqrt(2.0))),
             weight * (x * torch.rsqrt(x.pow(2).mean(-1, keepdim=True) + 1e-6)).to(x.dtype),
             x / ((x * x).mean(dim=2, keepdim=True) + 0.1).sqrt(), F.rms_norm(x, (6,), weight),
-            0.5 * x * (1.0 + torch.tanh(cubic)), x * 0.5 * (1.0 + torch.erf(x / math.sqrt(2.0))),
         ]  # fmt: skip
 
     inputs, seen = (random(2, 3, 6), random(6)), []
@@ -75,7 +75,7 @@ def test_idioms_are_recognised():
 
 def test_what_only_looks_like_an_idiom_is_left_as_it_is():
     def lookalikes(x, other):
-        y = x * 1
+        y = x.detach() * 1
         mean = y.pow(2).mean(-1, keepdim=True)
         y.add_(1)
         return [
@@ -88,12 +88,12 @@ def test_what_only_looks_like_an_idiom_is_left_as_it_is():
 
 
 def test_heads_are_read_and_written_in_place():
-    def mixed(q, k, v):
-        q, k, v = (x.unflatten(2, (3, 4)).transpose(1, 2) for x in (q, k, v))
+    def mixed(x, *weights):
+        q, k, v = ((x @ weight).unflatten(2, (3, 4)).transpose(1, 2) for weight in weights)
         return ((q @ k.mT).sin() @ v).transpose(1, 2).flatten(2)
 
-    inputs = [random(2, 6, 12) for _ in range(3)]
-    assert problems(assert_as_eager(mixed, *inputs), *inputs) == {"matmul": 6, "map": 2}
+    inputs = [random(2, 6, 12), *(random(12, 12) / 4 for _ in range(3))]
+    assert problems(assert_as_eager(mixed, *inputs), *inputs) == {"matmul": 15, "map": 2}
 
 
 def test_a_block_is_only_its_products_in_inference():
