@@ -34,6 +34,17 @@ def test_a_second_process_uses_the_result_and_times_nothing(toy_folder, python):
     assert {python(program.format(tune)) for tune in (True, False, None)} == {"toy/fast False False False"}
 
 
+def test_a_linear_layer_follows_the_lines_of_its_convolution(toy, lines):
+    """That is how 0.1.0 recorded it."""
+    x, weight = np.ones((1, 5, 3), np.float32), np.ones((4, 3), np.float32)
+    with numdnn.options(tune=True):
+        numdnn.conv_backward(*numdnn.conv(x, weight[..., None], channel_axis=-1, save=True))
+    assert [line["problem"].split()[0] for line in lines()] == ["conv", "conv_backward_input", "conv_backward_weight"]
+    toy.ran.clear()
+    numdnn.linear_backward(*numdnn.linear(x, weight, save=True))
+    assert toy.ran == ["toy/fast"] * 3
+
+
 def test_false_times_nothing_even_inside_true(toy, path):
     with numdnn.options(tune=True):
         assert chosen(toy, tune=False) == "toy/first"
