@@ -37,6 +37,7 @@ def test_a_revision_hides_the_fields_and_problems_that_came_later(families, tmp_
 
     monkeypatch.setitem(problem_kinds(), "softmax", Tempered)
     monkeypatch.setattr(SoftmaxBackward, "since", 3)
+    monkeypatch.delitem(problem_kinds(), "cross_entropy")
     (tmp_path / "toy_algorithms" / "softmax.py").write_text("def propose(problem, device): ...")
     assert [dict(Families("toy_algorithms", revision)) for revision in (1, 2, 3)] == [
         {"softmax": "x y log"},

@@ -33,8 +33,9 @@ def problems():
 
 
 def test_the_case_table_meets_every_kind_of_problem(problems):
-    """Moments only saves a norm some work, so no backend is asked for it. tests/onnx has the scans."""
-    assert {problem.op for problem in problems} == set(problem_kinds()) - {"moments", "scan", "extreme"}
+    """Only a graph asks for the others, and each has tests of its own."""
+    others = {"moments", "scan", "extreme", "cross_entropy"}
+    assert {problem.op for problem in problems} == set(problem_kinds()) - others
 
 
 def test_parse_is_the_inverse_of_str(problems):
