@@ -12,6 +12,7 @@ from .._errors import ArgumentError, UnsupportedError
 from .._log import log
 from ..backend import Backend, Candidate, Device, Memory, Planner, Problem, Recipe, Refusal
 from ..backend.plan import Packing, Plan
+from ..backend.planner import Scratch, _Pending
 from . import record, registry
 from .compiling import compile_missing
 from .limits import Limit
@@ -150,6 +151,8 @@ class Builder:
     def __init__(self, device: Device, watch: Callable[[Choice], None] = _log_choice, choose: Chooser = choose) -> None:
         self.planner = Planner(device, None, self._include)
         self._watch, self._choose, self._inherited = watch, choose, Options()
+        self.checks: list[Limit] = []  # Of values that are as the caller gave them.
+        self._has_written = False  # To a buffer of the caller's, which may be any other too.
 
     def add(self, task: Task, candidate: Candidate) -> None:
         # A forced backend or algorithm is for the task's own problem, and may well not fit the included ones.
@@ -164,7 +167,10 @@ class Builder:
         self._watch(Choice(problem, self.planner.device, candidate.name, included))
         for name, (low, high) in problem.ranges().items() if self.planner.device.name == "cpu" else ():
             limit = Limit(f"{problem.op}: {name}", problem.tensors[name], low, high, f"from {low} to {high}")
-            self.planner.launch(limit.check, limit.tensor)
+            is_given = not (self._has_written or isinstance(limit.tensor.buffer, Scratch))
+            self.checks.append(limit) if is_given else self.planner.launch(limit.check, limit.tensor)
+        written = (tensor for name, tensor in problem.tensors.items() if problem.writes(name))
+        self._has_written = self._has_written or not all(isinstance(tensor.buffer, Scratch) for tensor in written)
         candidate.build(self.planner)
 
 
@@ -178,6 +184,8 @@ def _built(
     if missing:
         compile_missing(missing, builder.planner.threads)
         fill(builder := Builder(device, lambda choice: None, choose))
+    # They are Python, so among the kernels each would end a native call.
+    builder.planner._pending[:0] = [_Pending(limit.check, (limit.tensor,)) for limit in builder.checks]
     return builder.planner
 
 

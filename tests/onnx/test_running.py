@@ -45,8 +45,11 @@ def test_plans_and_threads_share_the_packed_weights(network, normal):
     assert [len(packs) for packs in weight._packs.values()] == [1]
 
 
-def test_a_run_is_one_native_call(network, normal, monkeypatch):
-    model, feed = numdnn.onnx.load(network), {"x": normal(1, 8, 5, 5)}
+def test_a_run_is_one_native_call(normal, monkeypatch):
+    """Even where it checks indices."""
+    nodes = "a = Gather(w, i)  b = Gather(w, j)  y = Add(a, b)"
+    model = loaded(f"(int64[2] i, int64[2] j) => (float[] y) {{ {nodes} }}", w=normal(3, 32))
+    feed = {"i": np.int64([2, 0]), "j": np.int64([1, 1])}
     pool, calls = numdnn.backends()["cpu"].devices()[0].pool, []
     monkeypatch.setattr("numdnn_cpu.openmp.Team.is_available", lambda self: False)
     monkeypatch.setattr(pool, "run", lambda *arguments, run=pool.run: calls.append(run(*arguments)))
@@ -55,6 +58,8 @@ def test_a_run_is_one_native_call(network, normal, monkeypatch):
     monkeypatch.setattr(reference_backend, "solve", None)
     assert_close(model.run(None, feed), expected, 0)
     assert len(calls) == 1
+    with pytest.raises(numdnn.ArgumentError, match=r"indices\[1\]=3 must be from -3 to 2"):
+        model.run(None, feed | {"j": np.int64([0, 3])})
 
 
 def test_plans_are_bounded_and_the_used_ones_stay(reference, monkeypatch):
