@@ -14,6 +14,7 @@ from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
 from ._arguments import batched, dense, flag, integer, is_channels_last, per_axis, unbatch
+from ._attention import SEEDS, unsuited
 from ._autocast import cast, cast_bias, narrow_dtype, widened, widened_for
 from ._context import stranger_among
 from ._steps import Step, step_of
@@ -373,6 +374,26 @@ def softmax(
         return f"dtype={dtype!r} is not a torch.dtype"
     x = widened(input, "cuda") if dtype is None else input.to(dtype)
     return step_of("log_softmax" if log else "softmax", (x.contiguous(),), (integer(dim), log))
+
+
+def scaled_dot_product_attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Tensor | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    *,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+) -> Step | str:
+    """`dropout(softmax(scale * query @ key.mT + attn_mask)) @ value`."""
+    tensors = query, key, value, attn_mask
+    if reason := stranger_among(tensors) or unsuited(*tensors, is_causal, enable_gqa):
+        return reason
+    seed = torch.randint(SEEDS, (1,), device=query.device) if dropout_p else None
+    inputs = *[cast(tensor, narrow_dtype(query)) for tensor in tensors], seed
+    return step_of("attention", inputs, (is_causal, scale, None, dropout_p, None, False))
 
 
 def in_place(kind: Any, input: Tensor, inplace: bool = False) -> Step:

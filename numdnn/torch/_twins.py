@@ -10,6 +10,8 @@ from torch import Tensor
 from torch.nn import functional as F
 from torch.nn.utils.rnn import PackedSequence, pack_padded_sequence, pad_packed_sequence
 
+from ._attention import written_out
+
 
 class Twin(NamedTuple):
     function: Callable[..., Any]  # It takes the op's inputs and attributes.
@@ -121,6 +123,7 @@ TWINS = {
     "adaptive_max_pool": Twin(lambda x, both, _, n: _spatial("adaptive_max_pool", x)(x, n, both), saves_inputs=True),
     "avg_pool": Twin(_avg_pool),
     "adaptive_avg_pool": Twin(lambda x, _, size: _spatial("adaptive_avg_pool", x)(x, size)),
+    "attention": Twin(written_out, "matmul"),
     "softmax": Twin(lambda x, dim, _: torch.softmax(x, dim), slope=_softmax_slope),
     "log_softmax": Twin(lambda x, dim, _: torch.log_softmax(x, dim), slope=_softmax_slope),
     "activation": Twin(activate, slope=_activation_slope),

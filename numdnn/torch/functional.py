@@ -28,8 +28,8 @@ __all__ = [
     "adaptive_max_pool3d", "avg_pool1d", "avg_pool2d", "avg_pool3d", "batch_norm", "conv1d", "conv2d", "conv3d",
     "conv_transpose1d", "conv_transpose2d", "conv_transpose3d", "elu", "embedding", "gelu", "group_norm", "hardsigmoid",
     "hardswish", "interpolate", "layer_norm", "leaky_relu", "linear", "log_softmax", "matmul", "max_pool1d",
-    "max_pool2d", "max_pool3d", "mish", "pad", "relu", "relu6", "rms_norm", "sigmoid", "silu", "softmax", "softplus",
-    "tanh",
+    "max_pool2d", "max_pool3d", "mish", "pad", "relu", "relu6", "rms_norm", "scaled_dot_product_attention", "sigmoid",
+    "silu", "softmax", "softplus", "tanh",
 ]  # fmt: skip
 
 
@@ -38,7 +38,7 @@ def _offer(name: str, translate: Callable[..., Any], *leading: Any) -> Callable[
     parameters = list(inspect.signature(translate).parameters.values())[len(leading) :]
     signature = inspect.Signature(parameters[:-1] if name == "avg_pool1d" else parameters)
 
-    at, subject = (1, "weight") if name == "embedding" else (0, "input")  # The argument that is of floats.
+    at, subject = (1, "weight") if name == "embedding" else (0, parameters[0].name)  # The argument that is of floats.
     library = torch if name == "matmul" else torch.nn.functional
 
     def function(*arguments: Any, **keywords: Any) -> Any:
@@ -91,6 +91,7 @@ matmul, embedding = (_offer(name, getattr(layers, name)) for name in ("matmul", 
 batch_norm, group_norm, layer_norm, rms_norm = (
     _offer(name, getattr(layers, name)) for name in ("batch_norm", "group_norm", "layer_norm", "rms_norm")
 )
+scaled_dot_product_attention = _offer("scaled_dot_product_attention", layers.scaled_dot_product_attention)
 softmax, log_softmax = _offer("softmax", layers.softmax, False), _offer("log_softmax", layers.softmax, True)
 relu, relu6, silu, mish, hardswish, hardsigmoid = (
     _offer(name, layers.in_place, name) for name in ("relu", "relu6", "silu", "mish", "hardswish", "hardsigmoid")

@@ -62,6 +62,7 @@ FLOAT_OPS = {
     "matmul": lambda x, **o: numdnn.matmul(x, _new(x, x.shape[2], x.shape[2]), **o),
     "matmul, batched": lambda x, **o: numdnn.matmul(_new(x, x.shape[1], x.shape[1]), x, **o),
     "take": lambda x, **o: numdnn.take(x, numdnn.asarray(np.array([-1, 0, 0]), x.device), 2, **o),
+    "attention": lambda x, **o: _rows(numdnn.attention, x, *[_new(x, 3, x.shape[1])] * 2, **o),
     "max_pool": lambda x, **o: numdnn.max_pool(x, 3, stride=1, padding=1, **o),
     "avg_pool": lambda x, **o: numdnn.avg_pool(x, 3, stride=1, padding=1, **o),
     "adaptive_max_pool": lambda x, **o: numdnn.adaptive_max_pool(x, 3, **o),
@@ -96,7 +97,7 @@ OPS = FLOAT_OPS | BYTE_OPS | {"quantize": lambda x, **o: numdnn.quantize(x, 0.25
 OPS |= {op: _plain(op) for op in ops_beyond(OPS)}
 FLOAT_OPS |= {op: use for op, use in OPS.items() if has_gradient(op)}
 
-_OF_ROWS = ("linear", "lstm", "gru", "rnn")
+_OF_ROWS = ("linear", "attention", "lstm", "gru", "rnn")
 # These have a weight for each pair of channels.
 DENSE = (*_OF_ROWS, "conv", "conv, padded", "conv_transpose", "quantized_conv", "quantized_linear")
 DENSE += ("matmul, batched",)

@@ -133,6 +133,17 @@ class Torch:
     def adaptive_avg_pool(self, x, output_size):
         return self._spatial("adaptive_avg_pool", x)(x, output_size)
 
+    def attention(self, q, k, v, mask=None, causal=False, scale=None, window=(None, None)):
+        (queries, _), (keys, _), (left, right) = q.shape[-2:], k.shape[-2:], window
+        ahead = np.arange(keys) - np.arange(queries)[:, None] - (keys - queries) * (causal == "lower_right")
+        right = 0 if causal else right
+        hidden = (ahead < -(np.inf if left is None else left)) | (ahead > (np.inf if right is None else right))
+        band = q.new_tensor(np.where(hidden, -np.inf, 0))
+        grouped = q.ndim > 2 and k.shape[-3] != q.shape[-3]
+        return self.functional.scaled_dot_product_attention(
+            q, k, v, band if mask is None else band + mask, scale=scale, enable_gqa=grouped
+        )
+
     def transform(self, x, scale=1.0, order=None):
         return x * scale
 
@@ -146,6 +157,8 @@ def assert_close(actual, expected):
 # The ops that take nested arguments or functions have comparisons of their own, in ops/.
 FLOAT_CASES = [case for case in testing.cases() if case.tiny and not case.calls and "quantize" not in case.op]
 FLOAT_CASES = [case for case in FLOAT_CASES if not any(map(callable, case.attributes.values()))]
+# PyTorch draws other numbers, and lets a NaN through a band. ops/test_attention.py has these.
+FLOAT_CASES = [case for case in FLOAT_CASES if "dropout" not in case.attributes and "=spoilt-" not in case.name]
 
 
 @pytest.mark.parametrize("case", FLOAT_CASES, ids=lambda case: case.name)

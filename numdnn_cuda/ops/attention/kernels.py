@@ -1,0 +1,132 @@
+"""Attention, tile by tile, with the scores and the weights never out of registers.
+
+A block owns some queries of one head, and each warp 16 or 32 of them. For each tile of keys it finds the scores,
+brings the running softmax up to date, and adds the weighted values to its sums. The tensor cores bound it, and for
+short lengths memory does.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from numba import cuda
+
+from numdnn.backend import accumulator_dtype
+
+from ...arguments import Divisor
+from ...language import Pointer, Registers, fill, join, registers, scalar, unroll, vector, where, zeros
+from .geometry import BLOCK, Attending, Rows, Tiling
+from .product_kernels import products
+from .score_kernels import (
+    HIDDEN,
+    LOG2_E,
+    Head,
+    by_column,
+    by_row,
+    head_at,
+    in_band,
+    is_kept,
+    key_head,
+    my_columns,
+    my_rows,
+    quad_sum,
+    running_softmax,
+    words_of,
+)
+from .sweep_kernels import Job, Turn, accumulator, frame, guarded, sweeper
+
+
+class _State(NamedTuple):
+    sums: Registers
+    peaks: Registers
+    totals: Registers
+    words: Registers
+
+
+def key_fetcher(t: Tiling) -> Callable[..., None]:
+    f = frame(t)
+
+    @cuda.jit(device=True)
+    def fetch(g: Attending, job: Job, head: Head, state: Any, stage: Pointer, key: int) -> None:
+        f.fetch_passing(job, stage, key, 0, g.k, key_head(g, head), g.size)
+        f.fetch_passing(job, stage, key, 1, g.v, key_head(g, head), g.value_size)
+        f.fetch_mask(g, stage, head, job.first, key)
+
+    return fetch
+
+
+def _attender(t: Tiling) -> Callable[..., bool]:
+    f, wide, tall, across = frame(t), accumulator_dtype(t.dtype), t.tall, t.across
+    One, Pair, Block, drops, scales_late = vector(wide), vector(wide, 2), vector(wide, 8), t.drops, t.scales_late
+    Sums, Pairs, Words = registers(Block, tall, across), registers(Pair, tall), registers(vector("int32", 2), tall)
+    lowest, _, finish = running_softmax(wide, 1)
+
+    def stepper(blocks: int) -> Callable[..., None]:
+        Scores, multiply, accumulate = (
+            registers(Block, tall, blocks),
+            products(t, blocks).multiply,
+            accumulator(t, blocks),
+        )
+        advance = running_softmax(wide, blocks).advance
+
+        @cuda.jit(device=True)
+        def step(g: Attending, job: Job, state: _State, turn: Turn) -> None:
+            (sums, peaks, totals, words), scores = state, zeros(Scores)
+            multiply(scores, f.own(job, 0), f.passing(turn, 0))
+            if not scales_late:
+                for i in unroll(tall):
+                    for j in unroll(blocks):
+                        scores[i, j] = f.score(g, job, turn, scores[i, j], i, j)
+            if turn.is_edge:
+                for i in unroll(tall):
+                    for j in unroll(blocks):
+                        meeting = in_band(job.band, job.row + i * BLOCK, turn.other + j * BLOCK)
+                        scores[i, j] = where(meeting, scores[i, j], HIDDEN)
+            for i in unroll(tall):
+                shrink = advance(scores, peaks, totals, i, fill(One, g.scale if scales_late else 1) * LOG2_E)
+                for e in unroll(across):
+                    sums[i, e] *= by_row(shrink)
+                if drops:
+                    for j in unroll(blocks):
+                        kept = is_kept(g, by_row(words[i]), by_column(my_columns(turn.other + j * BLOCK)))
+                        scores[i, j] = where(kept, scores[i, j], 0.0)
+            accumulate(job, turn, sums, scores, 1)
+
+        return step
+
+    sweep = sweeper(t, key_fetcher(t), stepper)
+
+    @cuda.jit(device=True)
+    def work(g: Attending, job: Job, head: Head, y: Rows) -> bool:
+        sums, peaks, totals, words = zeros(Sums), zeros(Pairs), zeros(Pairs), zeros(Words)
+        f.fetch_own(job, 0, g.q, head, g.size)
+        for i in unroll(tall):
+            peaks[i] = lowest
+            if drops:
+                words[i] = words_of(g, head, job.row + i * BLOCK)
+        sweep(g, job, head, _State(sums, peaks, totals, words))
+
+        writes = (cuda.threadIdx.x % 4 == 0) & (job.column == 0)
+        for i in unroll(tall):
+            rows, total = my_rows(job.row + i * BLOCK), quad_sum(totals[i])
+            peak = peaks[i] * g.scale if scales_late else peaks[i]
+            upper = finish(g, head, scalar(rows[0]), peak[0], total[0], writes)
+            lower = finish(g, head, scalar(rows[1]), peak[1], total[1], writes)
+            for e in unroll(across):
+                sums[i, e] *= by_row(join(upper, lower))
+        f.write(job, sums, 0, y, head, g.value_size)
+        return f.is_spoilt(sums)
+
+    return work
+
+
+def attend(t: Tiling) -> Callable[..., None]:
+    job_of, work = frame(t).job_of, guarded(t, _attender)
+
+    @cuda.jit
+    def kernel(g: Attending, tiles: Divisor) -> None:
+        number, job = job_of(g.band, tiles)
+        work(g, job, head_at(g, number), g.y)
+
+    return kernel

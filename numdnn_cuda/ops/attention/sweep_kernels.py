@@ -1,0 +1,243 @@
+"""How a block of attention takes the others past its own rows: the next tile is fetched while one is worked on.
+
+Tiles outside the band are skipped. A warp takes a tile whole if it meets more than half of it, and otherwise only the
+blocks that it meets. So a short length, or a diagonal, costs little.
+
+On the band's edge a product has weights of 0 for pairs that do not meet, which would spread a NaN. A block whose sums
+are not finite works again, *carefully*, and leaves those pairs out.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from numba import cuda
+
+from numdnn.backend import accumulator_dtype
+
+from ...arguments import Divisor
+from ...language import (
+    FULL_MASK,
+    WARP,
+    Pointer,
+    Registers,
+    Vector,
+    fill,
+    join,
+    lane_sum,
+    load,
+    recast,
+    scalar,
+    store,
+    unroll,
+    vector,
+    where,
+    zeros,
+)
+from ...language.chaining import fused
+from ...language.memory import await_copies, commit_copies
+from .geometry import BLOCK, LINE, Attending, Band, Rows, Tiling
+from .product_kernels import products
+from .score_kernels import HIDDEN, Head, Index, all_meet, met_by, row_of, thread
+from .shelf_kernels import fetcher, writer
+
+_await_all = await_copies(0)
+
+
+class Job(NamedTuple):
+    """What a block and a warp own."""
+
+    band: Band
+    first: int  # The block's first row.
+    row: int  # The warp's.
+    column: int  # Of the result.
+
+
+class Turn(NamedTuple):
+    """A part of a tile."""
+
+    stage: Pointer
+    other: int  # Its first row, among all the others,
+    offset: int  # and in the tile.
+    is_edge: bool  # Some of its pairs do not meet.
+
+
+class Frame(NamedTuple):
+    """`which` is 0 for q or k, and 1 for v or dy."""
+
+    job_of: Callable[..., tuple[int, Job]]
+    my_row: Callable[[], int]
+    stage_at: Callable[[int], Pointer]
+    own: Callable[..., Pointer]  # Of (job, which): the warp's rows.
+    passing: Callable[..., Pointer]  # Of (turn, which).
+    fetch_own: Callable[..., None]
+    fetch_passing: Callable[..., None]
+    fetch_mask: Callable[..., None]
+    settle: Callable[[], None]
+    score: Callable[..., Vector]
+    is_spoilt: Callable[..., bool]
+    write: Callable[..., None]
+
+
+@functools.cache
+def frame(t: Tiling) -> Frame:
+    dtype, wide, is_async, has_mask = t.dtype, accumulator_dtype(t.dtype), t.arithmetic != "portable", bool(t.mask)
+    rows, tall, across, slices, pitch = t.rows, t.tall, t.across, t.slices, t.own.pitch
+    own_bytes, passing_bytes, owns_keys = t.own.nbytes, t.passing.nbytes, t.result == "dk"
+    mask_dtype, is_boolean, mask_pitch = t.masks.dtype, t.mask == "uint8", t.masks.pitch * t.mask_has_rows
+    copy_own, copy_passing, copy_mask = (fetcher(shelf, t.threads, is_async) for shelf in (t.own, t.passing, t.masks))
+    store_sums, One, Pair, Block = writer(t.own, tall, across), vector(wide), vector(wide, 2), vector(wide, 8)
+
+    @cuda.jit(device=True)
+    def my_row() -> int:
+        """The warp's first, in the block. The shuffle lets the assembler keep one copy for the warp."""
+        return cuda.shfl_sync(FULL_MASK, thread() // WARP, 0) * (tall * BLOCK)
+
+    @cuda.jit(device=True)
+    def job_of(band: Band, tiles: Divisor) -> tuple[int, Job]:
+        """With the number of its head. Under a causal band, the longest jobs come first."""
+        head, tile = divmod(cuda.blockIdx.x // slices, tiles)
+        first = (tile if owns_keys else tiles.value - 1 - tile) * rows
+        return head, Job(band, first, first + my_row(), cuda.blockIdx.x % slices * across * BLOCK)
+
+    @cuda.jit(device=True)
+    def stage_at(number: int) -> Pointer:
+        return cuda.shared.array(0, "uint8") + (t.first_stage + number * t.stage_bytes)
+
+    @cuda.jit(device=True)
+    def shelf(which: int) -> Pointer:
+        return recast(dtype, cuda.shared.array(0, "uint8") + (LINE + which * own_bytes))
+
+    @cuda.jit(device=True)
+    def own(job: Job, which: int) -> Pointer:
+        return shelf(which) + (job.row - job.first) * pitch
+
+    @cuda.jit(device=True)
+    def passing(turn: Turn, which: int) -> Pointer:
+        return recast(dtype, turn.stage + which * passing_bytes) + turn.offset * pitch
+
+    @cuda.jit(device=True)
+    def fetch_own(job: Job, which: int, array: Rows, head: Head, size: int) -> None:
+        copy_own(shelf(which), row_of(array, head, job.first), array.row, job.band.rows - job.first, size)
+
+    @cuda.jit(device=True)
+    def fetch_passing(job: Job, stage: Pointer, other: int, which: int, array: Rows, head: Head, size: int) -> None:
+        tile = recast(dtype, stage + which * passing_bytes)
+        copy_passing(tile, row_of(array, head, other), array.row, job.band.others - other, size)
+
+    @cuda.jit(device=True)
+    def fetch_mask(g: Attending, stage: Pointer, head: Head, query: int, key: int) -> None:
+        if has_mask:
+            tile = recast(mask_dtype, stage + 2 * passing_bytes)
+            copy_mask(tile, row_of(g.mask, head, query) + key, g.mask.row, g.band.rows - query, g.band.others - key)
+
+    @cuda.jit(device=True)
+    def settle() -> None:
+        """Wait until all that the block has fetched is there, and it has done with what it had before."""
+        if is_async:
+            commit_copies()
+            _await_all()
+        cuda.syncthreads()
+
+    @cuda.jit(device=True)
+    def score(g: Attending, job: Job, turn: Turn, dots: Vector, i: int, j: int) -> Vector:
+        """Of one block."""
+        if not has_mask:
+            return fused(dots, g.scale, 0.0)
+        row = job.row - job.first + i * BLOCK + thread() % WARP // 4
+        other = turn.offset + j * BLOCK + thread() % 4 * 2
+        tile = recast(mask_dtype, turn.stage + 2 * passing_bytes)
+        if owns_keys:
+            near, far = tile + (other * mask_pitch + row), tile + ((other + 8) * mask_pitch + row)
+            terms = join(down(near), down(near + 8), down(far), down(far + 8))
+        else:
+            upper, lower = tile + (row * mask_pitch + other), tile + ((row + 8) * mask_pitch + other)
+            terms = join(load(Pair, upper), load(Pair, lower), load(Pair, upper + 8), load(Pair, lower + 8))
+        return fused(dots, g.scale, where(terms == 0.0, HIDDEN, zeros(Block)) if is_boolean else terms)
+
+    @cuda.jit(device=True)
+    def down(place: Pointer) -> Vector:
+        return join(load(One, place), load(One, place + mask_pitch))
+
+    @cuda.jit(device=True)
+    def is_spoilt(sums: Registers) -> bool:
+        """Whether a thread has a sum that is not finite."""
+        probe = zeros(Block)
+        for i in unroll(tall):
+            for e in unroll(across):
+                probe += sums[i, e] * 0.0
+        return scalar(lane_sum(probe) != 0.0)
+
+    @cuda.jit(device=True)
+    def write(job: Job, sums: Registers, which: int, array: Rows, head: Head, size: int) -> None:
+        """It spoils the warp's own rows."""
+        corner = row_of(array, head, job.row) + job.column
+        store_sums(sums, own(job, which), corner, array.row, job.band.rows - job.row, size - job.column)
+
+    return Frame(
+        job_of, my_row, stage_at, own, passing, fetch_own, fetch_passing, fetch_mask, settle, score, is_spoilt, write
+    )
+
+
+@functools.cache
+def accumulator(t: Tiling, blocks: int) -> Callable[..., None]:
+    """Makes `accumulate(job, turn, sums, weights, which)`, which adds the block's columns of a passing tile."""
+    add, passing = products(t, blocks).accumulate, frame(t).passing
+
+    @cuda.jit(device=True)
+    def accumulate(job: Job, turn: Turn, sums: Registers, weights: Registers, which: int) -> None:
+        add(sums, weights, passing(turn, which) + job.column, job.band, job.row, turn.other)
+
+    return accumulate
+
+
+def guarded(t: Tiling, worker: Callable[[Tiling], Any]) -> Callable[..., None]:
+    """`worker(t)` makes `work(g, job, head, arrays)`, which writes results, and tells if a thread's are spoilt."""
+    work, is_banded, warps, columns = worker(t), t.is_banded, t.warps, t.across * BLOCK
+    work_carefully = worker(t.careful)
+
+    @cuda.jit(device=True)
+    def guard(g: Attending, job: Job, head: Head, arrays: Any) -> None:
+        is_spoilt, votes = work(g, job, head, arrays), cuda.shared.array(0, "int32")
+        if is_banded:
+            store(votes + thread() // WARP, fill(Index, cuda.any_sync(FULL_MASK, is_spoilt)))
+            cuda.syncthreads()
+            if cuda.any_sync(FULL_MASK, scalar(load(Index, votes + thread() % warps)) != 0):
+                for column in range(job.column, job.column + columns, BLOCK):
+                    work_carefully(g, Job(job.band, job.first, job.row, column), head, arrays)
+                    cuda.syncthreads()
+
+    return guard
+
+
+def sweeper(t: Tiling, fetch: Any, stepper: Callable[[int], Any]) -> Callable[..., None]:
+    """`fetch(g, job, head, state, stage, other)` starts a tile on its way.
+
+    `stepper(blocks)` makes `step(g, job, state, turn)`, which works on so many blocks of it.
+    """
+    f, whole, part, is_broad = frame(t), stepper(t.broad), stepper(1), t.broad > 1
+    rows, others, mine = t.rows, t.others, t.tall * BLOCK
+
+    @cuda.jit(device=True)
+    def sweep(g: Attending, job: Job, head: Head, state: Any) -> None:
+        (start, stop), (low, high) = met_by(job.band, job.first, rows), met_by(job.band, job.row, mine)
+        start, low, full = start // BLOCK * BLOCK, low // BLOCK * BLOCK, 0
+        if start < stop:
+            fetch(g, job, head, state, f.stage_at(full), start)
+        for other in range(start, stop, others):
+            f.settle()
+            if other + others < stop:
+                fetch(g, job, head, state, f.stage_at(1 - full), other + others)
+            begin, end = max(low, other), min(high, other + others)
+            is_edge = not all_meet(job.band, job.row, mine, other, other + others)
+            if is_broad and end - begin > others // 2:
+                whole(g, job, state, Turn(f.stage_at(full), other, 0, is_edge))
+            else:
+                for block in range(begin, end, BLOCK):
+                    part(g, job, state, Turn(f.stage_at(full), block, block - other, True))
+            full = 1 - full
+        f.settle()
+
+    return sweep
