@@ -8,6 +8,7 @@ from functorch.compile import make_boxed_func
 from torch import nn
 from torch._dynamo.backends.common import aot_autograd
 from torch._dynamo.testing import CompileCounterWithBackend
+from torch._inductor import config as inductor
 
 import numdnn
 from numdnn.torch import functional as N
@@ -160,6 +161,8 @@ def test_options_are_a_part_of_the_compiled_code():
         compiled(x)
 
 
+# Its probes of the C++ compiler, its pool of processes and its precompiled header take far longer than these few loops.
+@inductor.patch({"cpp.vec_isa_ok": False, "compile_threads": 1, "cpp_cache_precompile_headers": False})
 def test_inductor_with_channels_last():
     stock, converted = (model.to(memory_format=torch.channels_last) for model in pair(unit(8, 4)))
     compiled = torch.compile(converted, fullgraph=True)
