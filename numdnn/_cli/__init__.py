@@ -22,9 +22,14 @@ _INTERRUPTED, _BROKEN_PIPE = 130, 141  # As a shell reports SIGINT and SIGPIPE.
 
 def main(argv: Sequence[str] | None = None) -> int:
     parser = _parser()
-    arguments = parser.parse_args(argv)
+    words = list(sys.argv[1:] if argv is None else argv)
+    arguments, others = parser.parse_known_args(words)
     if arguments.command is None:
+        parser.parse_args(words)
         parser.exit(_WRONG_USAGE, parser.format_help())
+    if others:  # Such as an input after an option. Only a command's own parser can take them in any order.
+        words.remove(arguments.command)
+        arguments = arguments.parser.parse_intermixed_args(words, argparse.Namespace(command=arguments.command))
     prefix = f"numdnn {arguments.command}:"
     warnings.formatwarning = lambda message, *_, **__: f"{prefix} warning: {message}\n"  # Without a line of source.
     try:
@@ -56,5 +61,5 @@ def _parser() -> argparse.ArgumentParser:
                 formatter_class=argparse.RawDescriptionHelpFormatter,
             )
             module.add_arguments(command)
-            command.set_defaults(run=module.run)
+            command.set_defaults(run=module.run, parser=command)
     return parser

@@ -39,7 +39,7 @@ def test_run_takes_arrays_as_they_are_saved(capsys, monkeypatch):
     np.savez_compressed("both.npz", x=X, k=[2, 0])
     np.savez("one.npz", X)
     for inputs in (["x=x.npy", "k=k.npy"], ["k=~/k.npy", "x=a=b c.npy"], ["both.npz"], ["x=one.npz", "k=both.npz"]):
-        status, text = command(capsys, "run", "model.onnx", *inputs, "--output=~/results")
+        status, text = command(capsys, "run", "model.onnx", "--output=~/results", *inputs)
         assert status == 0 and text.split()[:2] == ["y", "float32"]
         with np.load("results") as results:
             assert results["y"].tolist() == X.clip(0).tolist() and results["file"].tolist() == [[3, 1], [-6, 4]]
