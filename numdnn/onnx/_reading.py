@@ -109,7 +109,7 @@ class _Reader:
 
     def _node(self, proto: onnx.NodeProto, context: _Context) -> Node:
         op, domain = proto.op_type, "" if proto.domain == "ai.onnx" else proto.domain
-        node = Node(op, proto.name, tuple(proto.input), tuple(proto.output), {}, _lacking)
+        node = Node(op, proto.name, tuple(proto.input), tuple(proto.output), {}, _no_rule)
         if function := self._functions.get((domain, op, getattr(proto, "overload", ""))):
             body = self.function(function, proto.attribute, context.depth)
             return node._replace(op=f"{domain}.{op}", function=functools.partial(_call, body))
@@ -130,12 +130,12 @@ class _Reader:
         node = node._replace(types=_types(op, opset))
         given = [formal.name for formal, name in zip(schema.inputs, proto.input, strict=False) if name]
         refusals = rule.refusals(attributes, given) if rule else []
-        if rule and not refusals:
-            return node._replace(attributes=attributes, function=rule.function)
+        own = rule.function if rule and not refusals else _no_rule
         if op in EXPANDED:
-            return node._replace(function=functools.partial(_expand, schema, proto.SerializeToString(), opset))
-        self._lacking.add(f"{op} with {', '.join(refusals)}")
-        return node
+            own = functools.partial(_or_else, own, functools.partial(_expand, schema, proto.SerializeToString(), opset))
+        elif refusals:
+            self._lacking.add(f"{op} with {', '.join(refusals)}")
+        return node._replace(attributes=attributes, function=own)
 
     def _attribute(self, attribute: onnx.AttributeProto, context: _Context) -> Any:
         def converted(value: Any) -> Any:
@@ -211,8 +211,12 @@ def _types(op: str, opset: int) -> Sequence[tuple[str, frozenset[str]]]:
     return [(each.type_str, frozenset(map(dtype_named, each.types)).intersection(ITEMSIZES)) for each in inputs]
 
 
-def _lacking() -> None:
-    """Stands for an operator in a model that is then refused."""
+def _no_rule(*inputs: Any, **attributes: Any) -> Any:
+    return NotImplemented
+
+
+def _or_else(rule: Callable[..., Any], expand: Callable[..., Any], *inputs: Any, **attributes: Any) -> Any:
+    return expand(*inputs) if (result := rule(*inputs, **attributes)) is NotImplemented else result
 
 
 def _call(body: Body, *inputs: Tensor | None) -> list[Tensor]:

@@ -76,7 +76,8 @@ def rule_for(op: str, opset: int) -> Rule | None:
     return max((rule for rule in RULES.get(op, ()) if rule.since <= opset), key=lambda rule: rule.since, default=None)
 
 
-# ONNX defines these as functions of others, and numdnn runs them so.
+# ONNX defines these as functions of others, and numdnn runs them so unless a rule serves. One that does not, for the
+# shapes that it is given, returns NotImplemented.
 EXPANDED = frozenset(
     """
     AffineGrid Attention BlackmanWindow CausalConvWithState CenterCropPad DynamicQuantizeLinear GeGLU HammingWindow

@@ -38,6 +38,7 @@ def command(capsys, tmp_path, monkeypatch):
 def test_a_wrong_value_fails_with_a_message(words, command):
     name, *option = words
     needed = [COPY] if name in ("bench", "tune") and option else NEEDED.get(name, [])
+    needed = ["model.onnx"] * bool(option) + ["--output", "y.npz"] if name == "run" else needed
     for value in WRONG[:1] if option == ["--output"] else WRONG:  # The others would name a file.
         status, printed = command(name, *needed, *option, value) if option else command(name, value, *needed)
         assert status in (1, 2) and (value in printed or any(word in printed for word in (*option, "FAILED"))), printed
