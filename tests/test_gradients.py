@@ -41,7 +41,7 @@ CALLS = [
     ("interpolate", IMAGE, {"size": (7, 3)}),
     *(("activation", {"x": (60,)}, {"kind": kind}) for kind in KINDS),
 ]
-ELSEWHERE = ("lstm", "gru", "rnn", "concat", "elementwise")  # In ops/.
+ELSEWHERE = ("lstm", "gru", "rnn", "concat", "elementwise", "ctc_loss")  # In ops/.
 CALLS += [
     (case.op, {name: entry.shape for name, entry in case.inputs.items()}, case.attributes)
     for case in (plain_case(op) for op in ops_beyond([*ELSEWHERE, *(op for op, _, _ in CALLS)]) if has_gradient(op))

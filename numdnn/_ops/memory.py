@@ -19,7 +19,7 @@ from .._runtime.options import current
 from .._runtime.registry import device_name, device_named
 from .._runtime.transfer import COPY, allocate, device_of, moved, run_unforced, transfer, view
 from ..backend import Tensor
-from .arguments import check_matches
+from .arguments import check_matches, integer
 from .elementwise.problems import Zero
 
 _KEPT_LISTS = 64  # Of lengths, whose copy on the device is kept for the next call.
@@ -75,6 +75,14 @@ def constant(weight: Any, device: Any = None) -> Array:
 @functools.lru_cache(_KEPT_LISTS)
 def listed(integers: tuple[int, ...], device: str) -> Array:
     return constant(np.array(integers, np.int64), device)
+
+
+def listed_beside(op: str, name: str, lengths: Any, most: int, subject: str, x: Any) -> Any:
+    """A list of lengths, as an array on the device of the argument `subject`, which is `x`."""
+    sizes = tuple(integer(f"{op}: {name}[{n}]", size, 0, most) for n, size in enumerate(lengths))
+    if current.recorder is not None:
+        return current.recorder.beside(x, sizes)
+    return listed(sizes, device_of(x, f"{op}: {subject}"))
 
 
 def copy(x: Any, out: Any) -> Any:

@@ -64,6 +64,8 @@ def further_trials(case: Case, problems: Iterable[Problem]) -> list[Trial]:
     for problem in problems:
         if hasattr(problem, "window") or problem.family in ("interpolate", "matmul"):
             return [*trials, NON_FINITE, UNEVEN]
+        if problem.family == "grid_sample":  # Taps that read one pixel may be one term, or give inf - inf.
+            return [*trials, NAN, UNEVEN]
         if hasattr(problem, "rstd"):  # A mean that is summed about an infinity is NaN, and may be.
             return [*trials, NAN, UNEVEN]
     return trials

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from . import _layers as layers
+from ._sampling import ctc_loss
 
 _HOME = os.path.dirname(torch.__file__) + os.sep
 _REPLACED = object()  # Stands for a function that was patched before numdnn came to look.
@@ -116,6 +117,10 @@ def _instance_norm(m: Any, input: Tensor) -> Any:
     return input, m.running_mean, m.running_var, m.weight, m.bias, own_statistics, m.momentum or 0.0, m.eps
 
 
+def _ctc_loss(m: Any, log_probs: Tensor, targets: Tensor, input_lengths: Any, target_lengths: Any) -> Any:
+    return log_probs, targets, input_lengths, target_lengths, m.blank, m.reduction, m.zero_infinity
+
+
 def _reading(names: str) -> Callable[..., Any]:
     """For a layer that passes on its input, and then these attributes."""
     attributes = names.split()
@@ -150,6 +155,7 @@ _add(nn.Linear, "linear", _reading("weight bias"), layers.linear)
 _add(nn.GroupNorm, "group_norm", _reading("num_groups weight bias eps"), layers.group_norm)
 _add(nn.LayerNorm, "layer_norm", _reading("normalized_shape weight bias eps"), layers.layer_norm)
 _add(nn.RMSNorm, "rms_norm", _reading("normalized_shape weight eps"), layers.rms_norm)
+_add(nn.CTCLoss, "ctc_loss", _ctc_loss, ctc_loss)
 _add(nn.Softmax, "softmax", _reading("dim"), partial(layers.softmax, False))
 _add(nn.LogSoftmax, "log_softmax", _reading("dim"), partial(layers.softmax, True))
 _add(

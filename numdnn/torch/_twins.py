@@ -73,6 +73,14 @@ def _interpolate(x: Tensor, size: Any, scales: Any, mode: str, aligned: bool, an
     return F.interpolate(x, size, scales, ("", "bi", "tri")[x.ndim - 3] + mode, aligned, antialias=antialias)
 
 
+def _grid_sample(x: Tensor, grid: Tensor, mode: str, padding_mode: str, aligned: bool, _: int) -> Tensor:
+    return F.grid_sample(x, grid, mode if mode == "nearest" else f"bi{mode}", padding_mode, aligned)
+
+
+def _ctc_loss(log_probs: Tensor, targets: Tensor, steps: Tensor, counts: Tensor, blank: int, zeros: bool) -> Tensor:
+    return F.ctc_loss(log_probs, targets, steps, counts, blank, "none", zeros)
+
+
 def _avg_pool(x: Tensor, count_pad: bool, _: int, size: Any, stride: Any, padding: Any, __: Any, ceil: bool) -> Tensor:
     return _spatial("avg_pool", x)(x, size, stride, padding, ceil, count_pad)
 
@@ -118,6 +126,8 @@ TWINS = {
     "layer_norm": Twin(lambda x, weight, bias, shape, eps, _: F.layer_norm(x, shape, weight, bias, eps)),
     "rms_norm": Twin(lambda x, weight, shape, eps, _: F.rms_norm(x, shape, weight, eps)),
     "pad": Twin(_pad),
+    "grid_sample": Twin(_grid_sample),
+    "ctc_loss": Twin(_ctc_loss),
     "interpolate": Twin(_interpolate),
     "max_pool": Twin(lambda x, indices, _, *window: _spatial("max_pool", x)(x, *window, indices), saves_inputs=True),
     "adaptive_max_pool": Twin(lambda x, both, _, n: _spatial("adaptive_max_pool", x)(x, n, both), saves_inputs=True),

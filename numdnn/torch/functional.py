@@ -17,7 +17,7 @@ from torch.compiler import is_dynamo_compiling
 from .._errors import ArgumentError, ArgumentTypeError, Error
 from .._integration import Call, lift
 from .._ops import registry
-from . import _autograd, _library
+from . import _autograd, _library, _sampling
 from . import _layers as layers
 from ._context import PLAIN, oddity, watcher
 from ._serving import attempt, in_pytorch, note, translated
@@ -26,10 +26,10 @@ from ._steps import Step
 __all__ = [
     "adaptive_avg_pool1d", "adaptive_avg_pool2d", "adaptive_avg_pool3d", "adaptive_max_pool1d", "adaptive_max_pool2d",
     "adaptive_max_pool3d", "avg_pool1d", "avg_pool2d", "avg_pool3d", "batch_norm", "conv1d", "conv2d", "conv3d",
-    "conv_transpose1d", "conv_transpose2d", "conv_transpose3d", "elu", "embedding", "gelu", "group_norm", "hardsigmoid",
-    "hardswish", "interpolate", "layer_norm", "leaky_relu", "linear", "log_softmax", "matmul", "max_pool1d",
-    "max_pool2d", "max_pool3d", "mish", "pad", "relu", "relu6", "rms_norm", "scaled_dot_product_attention", "sigmoid",
-    "silu", "softmax", "softplus", "tanh",
+    "conv_transpose1d", "conv_transpose2d", "conv_transpose3d", "ctc_loss", "elu", "embedding", "gelu", "grid_sample",
+    "group_norm", "hardsigmoid", "hardswish", "interpolate", "layer_norm", "leaky_relu", "linear", "log_softmax",
+    "matmul", "max_pool1d", "max_pool2d", "max_pool3d", "mish", "pad", "relu", "relu6", "rms_norm",
+    "scaled_dot_product_attention", "sigmoid", "silu", "softmax", "softplus", "tanh",
 ]  # fmt: skip
 
 
@@ -88,6 +88,7 @@ adaptive_max_pool1d, adaptive_max_pool2d, adaptive_max_pool3d = _family("adaptiv
 adaptive_avg_pool1d, adaptive_avg_pool2d, adaptive_avg_pool3d = _family("adaptive_avg_pool")
 linear, interpolate, pad = (_offer(name, getattr(layers, name)) for name in ("linear", "interpolate", "pad"))
 matmul, embedding = (_offer(name, getattr(layers, name)) for name in ("matmul", "embedding"))
+grid_sample, ctc_loss = (_offer(name, getattr(_sampling, name)) for name in ("grid_sample", "ctc_loss"))
 batch_norm, group_norm, layer_norm, rms_norm = (
     _offer(name, getattr(layers, name)) for name in ("batch_norm", "group_norm", "layer_norm", "rms_norm")
 )

@@ -71,6 +71,8 @@ LAYERS = {
     "matmul": ("matmul", np.empty((64, 197, 64), "float16"), (np.empty((64, 197, 64), "float16").mT,), {}),
     "matmul, few rows": ("matmul", np.empty((2, 4096), "float16"), (np.empty((768, 4096), "float16").T,), {}),
     "take": ("take", np.empty((1000, 768), "float16"), (np.empty(4096, "int64"),), {}),
+    "grid_sample": ("grid_sample", images(64, 28), (np.empty((32, 28, 28, 2), "float16"),), {"mode": "cubic"}),
+    "ctc_loss": ("ctc_loss", np.empty((200, 32, 29), "float32"), (np.ones((32, 50), int), *np.ones((2, 32), int)), {}),
     "softmax": ("softmax", np.empty((512, 1024), "float16"), (), {}),
 }
 

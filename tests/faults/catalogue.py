@@ -40,6 +40,16 @@ def _recurrent(op, gates, x, **options):
     return _rows(lambda x, out, **more: op(x, weights, batch_first=True, out=out and (out, None), **more), x, **options)
 
 
+def _sample(x, **options):
+    grid = np.resize([-0.9, 0.2, 0.1, -0.3, 0.7, 0.1], (len(x), 1, 3, 2)).astype(x.dtype)
+    return numdnn.grid_sample(x.reshape(*x.shape[:2], 1, x.shape[2]), numdnn.asarray(grid, x.device), **options)
+
+
+def _ctc_loss(x, **options):
+    steps, ones = (numdnn.asarray(np.full(len(x), n), x.device) for n in (min(x.shape[2], 8), 1))
+    return numdnn.ctc_loss(x.transpose(2, 0, 1), ones.reshape(len(x), 1), steps, ones, **options)
+
+
 def _statistics(x):
     return _vector(x), numdnn.asarray(np.full(x.shape[1], 2, x.dtype), x.device)
 
@@ -69,6 +79,8 @@ FLOAT_OPS = {
     "adaptive_avg_pool": lambda x, **o: numdnn.adaptive_avg_pool(x, 1, **o),
     "interpolate": lambda x, **o: numdnn.interpolate(x, x.shape[2] + 1, mode="linear", **o),
     "pad": lambda x, **o: numdnn.pad(x, ((0, 1),), mode="circular", **o),
+    "grid_sample": _sample,
+    "ctc_loss": _ctc_loss,
     "batch_norm": lambda x, **o: numdnn.batch_norm(x, *_statistics(x), _vector(x), _vector(x), **o),
     "group_norm": lambda x, **o: numdnn.group_norm(x, 2, _vector(x), _vector(x), **o),
     "layer_norm": lambda x, **o: numdnn.layer_norm(x, x.shape[1], _vector(x), _vector(x), axis=1, **o),
@@ -114,6 +126,7 @@ def backward(name, dy, saved):
     """The gradients of one of FLOAT_OPS: that of the images, and then those of the parameters."""
     op = name.partition(",")[0]
     gradients = getattr(numdnn, f"{op}_backward")(dy.transpose(0, 2, 1) if op in _OF_ROWS else dy, saved)
+    gradients = [gradients.log_probs.transpose(1, 2, 0)] if op == "ctc_loss" else gradients
     return [gradient for gradient in leaves_of(gradients) if gradient is not None]
 
 

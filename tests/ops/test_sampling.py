@@ -32,6 +32,19 @@ def test_each_cubic_has_its_own_coefficient(antialias, expected, device):
     assert listed(y)[4] == pytest.approx(expected, abs=1e-6)
 
 
+@on_each_device
+def test_a_cubic_sample_pads_each_tap(device):
+    row, point = placed([0, 1, 2, 3], device, 1, 1, 1, 4), placed([-1, 0], device, 1, 1, 1, 2)
+    assert listed(numdnn.grid_sample(row, point, mode="cubic", padding_mode="border")) == [-0.09375]
+
+
+@on_each_device
+def test_a_coordinate_that_is_not_finite_is_far_away(device):
+    x, grid = placed([1, 2], device, 1, 1, 1, 2), placed([np.nan, 0, np.inf, 0, -np.inf, 0], device, 1, 1, 3, 2)
+    assert listed(numdnn.grid_sample(x, grid)) == [0, 0, 0]
+    assert listed(numdnn.grid_sample(x, grid, padding_mode="border")) == [1, 2, 1]
+
+
 @pytest.mark.parametrize(
     ("call", "message"),
     [
@@ -41,6 +54,7 @@ def test_each_cubic_has_its_own_coefficient(antialias, expected, device):
         (lambda: numdnn.interpolate(X, 8, scale_factor=2), "either size or scale_factor"),
         (lambda: numdnn.interpolate(X, scale_factor=0.2), "scale_factor=0.2 must give sizes from 1"),
         (lambda: numdnn.interpolate(X, 2, antialias=True), "antialias=True needs"),
+        (lambda: numdnn.grid_sample(X, X), r"grid has shape \(2, 3, 4, 4\), and must have \(2, any, any, 2\)"),
         (lambda: numdnn.pad(X, -1), "padding=-1"),
         (lambda: numdnn.pad(X, "same"), "padding='same'"),
         (lambda: numdnn.pad(X, 1, mode="reflect", value=1), "value=1 needs"),

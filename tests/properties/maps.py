@@ -4,6 +4,7 @@ import math
 
 from numdnn._ops.arithmetic import cases as arithmetic
 from numdnn._ops.concat import cases as joins
+from numdnn._ops.ctc_loss import cases as alignments
 from numdnn._ops.elementwise import cases as elementwise
 from numdnn._ops.group_norm import cases as groups
 from numdnn._ops.layer_norm import cases as rows
@@ -83,6 +84,13 @@ def interpolate(draw):
     # Whether a tap of weight 0 is read is left open.
     special = dict.fromkeys(("x", "dy"), FINITE if "mode" in options else ANY)
     return draw.varied(unary("interpolate", "interpolate", shape, draw.dtype(), layout, **options), special)
+
+
+def ctc_loss(draw):
+    steps = tuple(draw.between(1, 40) for _ in range(draw.between(1, 4)))
+    labels = tuple(draw.between(0, 2 * count // 3 + 1) for count in steps)
+    options = {"joined": draw.flag(), "zero_infinity": draw.flag()} | ({"blank": 2} if draw.flag(3) else {})
+    return draw.varied(alignments.ctc(draw.between(3, 40), steps, labels, **options), {"dy": FINITE})
 
 
 def _norm_options(draw, *parameters):

@@ -25,7 +25,7 @@ FAMILIES = {
         *(layers.conv, layers.grouped, layers.depthwise, layers.mobile, layers.conv_transpose, layers.conv_gradient),
         *(layers.linear, layers.matmul, layers.take, layers.quantized_layer, layers.quantize, layers.recurrent_layer),
         *(maps.pool, maps.adaptive_pool, maps.interpolate, maps.batch_norm, maps.group_norm, maps.layer_norm),
-        *(maps.softmax, maps.activation, maps.transform, maps.binary, maps.total, maps.concat),
+        *(maps.softmax, maps.activation, maps.transform, maps.binary, maps.total, maps.concat, maps.ctc_loss),
     )
 }
 
@@ -39,9 +39,10 @@ def varied_row(op, draw, pattern="*"):
 _GENERATED = """
     conv conv_transpose linear quantized_conv quantized_linear quantize dequantize lstm gru rnn max_pool avg_pool
     adaptive_max_pool adaptive_avg_pool interpolate batch_norm group_norm layer_norm rms_norm softmax log_softmax
-    activation transform add multiply sum concat matmul take
+    activation transform add multiply sum concat ctc_loss matmul take
 """  # The ops that those generators draw.
 FAMILIES |= {op: functools.partial(varied_row, op) for op in ops_beyond(_GENERATED.split()) if op not in FAMILIES}
+FAMILIES["grid_sample"] = functools.partial(varied_row, "grid_sample", pattern="*,float32*")
 FAMILIES["elementwise"] = functools.partial(varied_row, "elementwise", pattern="*/gated,*float32*")  # Few kernels.
 
 _LONGEST_NAME = 500  # That a crash's traceback shows, of a file or a function.

@@ -115,6 +115,17 @@ class Torch:
         mode = mode if mode == "nearest" else ("", "bi", "tri")[x.ndim - 3] + mode
         return self.functional.interpolate(x, mode=mode, **options)
 
+    def grid_sample(self, x, grid, mode="linear", padding_mode="zeros", align_corners=False):
+        return self.functional.grid_sample(
+            x, grid, mode if mode == "nearest" else f"bi{mode}", padding_mode, align_corners
+        )
+
+    def ctc_loss(self, log_probs, targets, input_lengths, target_lengths, **options):
+        targets = targets if targets.numel() else targets.new_ones(len(targets), 1)
+        if not len(targets):
+            return log_probs.sum((0, 2))
+        return self.functional.ctc_loss(log_probs, targets, input_lengths, target_lengths, reduction="none", **options)
+
     def _pool(self, name, filler, x, kernel_size, stride=None, padding=0, **options):
         sides = pairs(padding, x.shape[2:], kernel_size, stride or kernel_size, 1)
         if any(before != after for before, after in sides):
@@ -154,6 +165,7 @@ def assert_close(actual, expected):
     np.testing.assert_allclose(actual, expected, rtol=1e-9, atol=1e-10 * min(scale, 100), strict=True)
 
 
+INTEGERS = {"indices", "targets", "input_lengths", "target_lengths"}
 # The ops that take nested arguments or functions have comparisons of their own, in ops/.
 FLOAT_CASES = [case for case in testing.cases() if case.tiny and not case.calls and "quantize" not in case.op]
 FLOAT_CASES = [case for case in FLOAT_CASES if not any(map(callable, case.attributes.values()))]
@@ -165,8 +177,8 @@ FLOAT_CASES = [case for case in FLOAT_CASES if "dropout" not in case.attributes 
 def test_values_and_gradients(case, torch):
     random = np.random.default_rng(0)
     arrays = {name: np.asarray(entry.fill(random, entry.shape)) for name, entry in case.inputs.items()}
-    arrays |= {name: arrays[name].astype("int64") for name in arrays.keys() & {"indices"}}
-    fixed = ("running_mean", "running_var", "indices")
+    arrays |= {name: arrays[name].astype("int64") for name in arrays.keys() & INTEGERS}
+    fixed = ("running_mean", "running_var", *INTEGERS)
     tensors = {name: torch.tensor(array, requires_grad=name not in fixed) for name, array in arrays.items()}
     attributes = {name: value for name, value in case.attributes.items() if name != "dtype"}
     ours, saved = getattr(numdnn, case.op)(**arrays, **attributes, save=True)

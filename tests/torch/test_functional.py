@@ -63,6 +63,8 @@ CASES = [
     *[("pad", [(2, 3, 4, 5)], {"pad": (2, 0, 1, 3), "mode": mode}) for mode in ("reflect", "replicate", "circular")],
     *[("pad", [(2, 3, 4, 5)], {"pad": (1, 2, 0, 1, 1, 0)[:n], "value": -2}) for n in (2, 4, 6)],
     ("pad", [(3, 4, 5)], {"pad": (2, 0, 1, 3), "mode": "reflect"}),
+    ("grid_sample", [(2, 3, 4, 5), (2, 6, 3, 2)], {"mode": "bicubic", "padding_mode": "border", "align_corners": True}),
+    ("grid_sample", [(1, 2, 3, 4, 2), (1, 2, 3, 2, 3)], {"padding_mode": "reflection", "align_corners": False}),
     ("softmax", [(2, 3, 4, 5)], {"dim": 1}),
     ("log_softmax", [(3, 5)], {"dim": -1}),
     ("leaky_relu", [(3, 5)], {"negative_slope": 0.2}),
@@ -111,7 +113,7 @@ def test_matches_pytorch(name, shapes, options):
 
 
 def test_every_function_has_a_case_and_pytorchs_parameters():
-    assert {name for name, _, _ in CASES} | {"embedding", "batch_norm"} == set(N.__all__)
+    assert {name for name, _, _ in CASES} | {"embedding", "batch_norm", "ctc_loss"} == set(N.__all__)
     for name in N.__all__:
         theirs = both(name)[0]
         if inspect.isfunction(theirs) and "args" not in inspect.signature(theirs).parameters:
@@ -135,6 +137,18 @@ def test_embedding(padding):
     results = [library.embedding(tokens, table, padding) for library in (F, N)]
     assert type(results[1].grad_fn).__name__ == "NumdnnBackward"
     torch.testing.assert_close(*((y, torch.autograd.grad(y.sin().sum(), table)) for y in results))
+
+
+def test_ctc_loss_and_its_layer():
+    x, given = random(9, 3, 5), (torch.tensor([1, 1, 3, 4, 2, 2]), (9, 7, 2), (3, 1, 2))
+    assert_agree(
+        "ctc_loss",
+        [x],
+        dict(zip(("targets", "input_lengths", "target_lengths"), given, strict=True), zero_infinity=True),
+    )
+    layer = numdnn.torch.convert(torch.nn.CTCLoss(reduction="none"))
+    torch.testing.assert_close(layer(x, *given), F.ctc_loss(x, *given, reduction="none"))
+    assert "Numdnn" in layer(x, *given).grad_fn.name()
 
 
 def test_a_transposed_input_gives_a_contiguous_result_in_one_dimension():
@@ -223,6 +237,16 @@ def edges():
         yield "interpolate", images[:3], [None, 0, 2, (2,)], [None, 2, 0.4], modes, [None, False], [None, True]
     filters = ["nearest", "bilinear", "bicubic"], [None, True], [None], [False, True]
     yield "interpolate", [ones(1, 2, 1, 6), ones(1, 2, 6)], [None, 1, 4], [None, 1.1, 2.1, 2.5], *filters
+    grids = [ones(1, 2, 2, 2), ones(1, 0, 2, 2), ones(1, 2, 2, 2).double(), ones(2, 2, 2, 2), ones(1, 1, 2, 2, 3)]
+    modes = ["bilinear", "bicubic", "linear"], ["zeros", "wrap"], [None, True, 1]
+    yield "grid_sample", [ones(1, 2, 3, 3), ones(1, 2, 0, 3), ones(1, 1, 2, 2, 2), ones(1, 2, 3)], grids, *modes
+    labels, scores = torch.tensor([[1, 2], [2, 2]]), [ones(4, 2, 3), ones(4, 3), ones(4, 2, 3).bfloat16()]
+    lengths = (
+        [(4, 2), (5, 1), (4,), torch.tensor([4, 3]), torch.tensor(3)],
+        [(2, 2), (3, 1), (2,), labels[0], labels[1, 1]],
+    )
+    targets = [labels, labels.int().flatten(), labels[0], labels.float()]
+    yield "ctc_loss", scores, targets, *lengths, [0, 3], ["none", "mean", "sum"], [True]
     yield "avg_pool2d", [ones(1, 1, 3, 3)], [2], [2], [0], [True, False], [True], [3, 0, -1]
     rows = [ones(2, 2), ones(1, 2), ones(1, 2, 0), ones(2, 0), ones(2), ones(), ones(2, 2, dtype=torch.bfloat16)]
     vectors, eps = [None, ones(2).abs(), ones(2, dtype=torch.bfloat16).abs(), ones(1, 2).abs()], [0.1, 0, -0.001]

@@ -10,13 +10,12 @@ from typing import Any, NamedTuple
 from ..._errors import ArgumentError, ArgumentTypeError
 from ..._runtime.calling import execute
 from ..._runtime.description import Description, Op, flag
-from ..._runtime.options import current
 from ..._runtime.saved import Saved, unchanged
-from ..._runtime.transfer import device_of
 from ...backend import Tensor
-from ..arguments import check_float, check_given, check_matches, check_per_channel, integer
+from ...backend.window import MAX_INTEGER
+from ..arguments import check_float, check_given, check_matches, check_per_channel
 from ..gradients import Form, pullback_of
-from ..memory import listed
+from ..memory import listed_beside
 from ..registry import register
 from . import stack as stacks
 from .problems import GATES
@@ -181,9 +180,8 @@ def _flat(op: str, argument: str, nest: Any, names: Names) -> list[Any]:
 def _listed_lengths(op: str, lengths: Any, x: Any, batch_first: Any) -> Any:
     """An array on the device of `x`."""
     shape = getattr(x, "shape", ())
-    most = {"most": shape[flag(f"{op}: batch_first", batch_first)]} if len(shape) == 3 else {}
-    sizes = tuple(integer(f"{op}: lengths[{n}]", size, 0, **most) for n, size in enumerate(lengths))
-    return listed(sizes, device_of(x, f"{op}: x")) if current.recorder is None else current.recorder.beside(x, sizes)
+    most = shape[flag(f"{op}: batch_first", batch_first)] if len(shape) == 3 else MAX_INTEGER
+    return listed_beside(op, "lengths", lengths, most, "x", x)
 
 
 def _parameter_names(sizes: Iterable[int]) -> list[str]:

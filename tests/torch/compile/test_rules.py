@@ -110,6 +110,14 @@ def sampling(x):
     return [y.flatten() for y in padded]
 
 
+def warps(x, grid):
+    volume, points = x.unflatten(1, (2, 2)), torch.cat([grid, grid[..., :1] * 0.5], -1)[:, None]
+    return [
+        F.grid_sample(x, grid, align_corners=True), F.grid_sample(x.detach(), grid, "bicubic", "reflection", False),
+        F.grid_sample(x, grid.detach(), "nearest", "border", False), F.grid_sample(volume, points, align_corners=False),
+    ]  # fmt: skip
+
+
 def norms(x, w, b):
     mean, variance = w.detach() * 0.1, b.detach().exp()
     return [
@@ -131,6 +139,7 @@ ROWS = {
     pools: [IMAGES],
     upsampling: [IMAGES],
     sampling: [IMAGES],
+    warps: [IMAGES, (2, 3, 4, 2)],
     norms: [IMAGES, (4,), (4,)],
 }
 STAYS = {pools: ["cumsum"], products: ["nan_to_num"], movement: ["slice", "slice_backward", "zeros"]}

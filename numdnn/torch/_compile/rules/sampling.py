@@ -1,4 +1,4 @@
-"""Ops that pick or blend pixels: padding and upsampling."""
+"""Ops that pick or blend pixels: padding, upsampling and `grid_sample`."""
 
 from __future__ import annotations
 
@@ -62,3 +62,28 @@ def upsample(site: Site, x: Tensor, _: Any, *others: Any) -> None:
 @rule(" ".join(f"{name}_backward.default" for name in UPSAMPLING))
 def upsample_backward(site: Site, dy: Tensor, _: Any, __: Any, *others: Any) -> None:
     site.pull(*_interpolate(site, site.result, dy, *others), dy=dy, saved=(), x=site.result)
+
+
+def _grid_sample(x: Tensor, grid: Tensor, mode: int, padding_mode: int, aligned: bool) -> tuple[Any, ...]:
+    modes = ("linear", "nearest", "cubic")[mode], ("zeros", "border", "reflection")[padding_mode]
+    return "grid_sample", (x, grid), *modes, aligned, 1
+
+
+@rule("grid_sampler_2d.default grid_sampler_3d.default")
+def grid_sample(site: Site, *arguments: Any) -> None:
+    site.call(*_grid_sample(*arguments))
+
+
+@rule("grid_sampler_2d_backward.default grid_sampler_3d_backward.default")
+def grid_sample_backward(site: Site, dy: Tensor, x: Tensor, grid: Tensor, *others: Any) -> None:
+    site.pull(*_grid_sample(x, grid, *others[:3]), dy=dy, saved=(x, grid), x=site.wanted(0), grid=site.wanted(1))
+
+
+@rule("cudnn_grid_sampler.default")
+def cudnn_grid_sample(site: Site, x: Tensor, grid: Tensor) -> None:
+    grid_sample(site, x, grid, 0, 0, True)
+
+
+@rule("cudnn_grid_sampler_backward.default")
+def cudnn_grid_sample_backward(site: Site, x: Tensor, grid: Tensor, dy: Tensor) -> None:
+    grid_sample_backward(site, dy, x, grid, 0, 0, True)

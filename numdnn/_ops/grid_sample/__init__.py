@@ -1,0 +1,1 @@
+"""Sampling an image at the points of a grid."""
