@@ -11,7 +11,7 @@ from numdnn._arrays.array import wrap
 from numdnn._runtime import registry
 from numdnn._runtime.choosing import Task, make_plan, proposals
 from numdnn._runtime.options import Options
-from numdnn.backend import Candidate, Planner, Problem, Tensor
+from numdnn.backend import Candidate, Planner, Problem, Recipe, Tensor
 from numdnn.backend.problems.elementwise import Transform
 from numdnn.backend.tensor import dense_strides
 from numdnn.testing._calls import calls_of
@@ -43,8 +43,9 @@ def launch(problem, name, device):
 
 # The least shared memory, the least with tensor cores (as sm_89 and sm_120 have), and the copy engine.
 @pytest.mark.parametrize("capability", [60, 86, 90])
-def test_the_driver_accepts_every_candidate(capability, machine):
+def test_the_driver_accepts_every_candidate(capability, machine, planning_only, monkeypatch):
     library, device = machine(capability), registry.device_named("cuda:0")
+    monkeypatch.setattr(Recipe, "code", lambda recipe: recipe.finish(""))  # With no file for each of thousands.
     for problem in problems_of_the_table():
         for name in names_for(problem, device):
             launch(problem, name, device)
