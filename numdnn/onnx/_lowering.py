@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 import itertools
 from collections import ChainMap
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
@@ -31,6 +32,11 @@ class Origin(NamedTuple):
     inputs: Sequence[Any]
     attributes: Mapping[str, Any]
     value: Tensor
+    function: Callable[..., Any]
+
+    def attribute(self, name: str) -> Any:
+        """Or else its default in the node's opset."""
+        return self.attributes.get(name, inspect.signature(self.function).parameters[name].default)
 
 
 class Lowering(Builder):
@@ -43,6 +49,7 @@ class Lowering(Builder):
         super().__init__(current.options)
         self.folder, self._recognise = Folder(peek), recognise
         self.origins: dict[int, Origin] = {}  # By the value's id, since Tensors in different buffers may be equal.
+        self._done: dict[Hashable, list[Tensor]] = {}
         self.scope: ChainMap[str, Any] = ChainMap()
         self.outputs: Sequence[str] = ()  # Those of the node in hand.
 
@@ -83,7 +90,7 @@ class Lowering(Builder):
         self.scope = scope = outer.new_child({"": None, **body.constants, **inputs})
         for node in body.nodes:
             try:
-                results = self._apply(node, [scope[name] for name in node.inputs])
+                results = self._once(node, [scope[name] for name in node.inputs])
             except Error as error:
                 raise type(error)(f"{_title(node)}: {error}") from None
             except _MISTAKES as error:
@@ -91,6 +98,16 @@ class Lowering(Builder):
             scope.update((name, x) for name, x in zip(node.outputs, results, strict=False) if name)
         self.scope = outer
         return [scope[name] for name in body.outputs]
+
+    def _once(self, node: Node, inputs: list[Any]) -> list[Tensor]:
+        """Exporters repeat work, such as the making of a mask in every layer."""
+        if node.op == "If":  # It reads more than its inputs.
+            return self._apply(node, inputs)
+        arguments = map(_identity, (*inputs, *node.attributes.values()))
+        key = (node.function, *map(bool, node.outputs), *node.attributes, *arguments)
+        if key not in self._done:
+            self._done[key] = self._apply(node, inputs)
+        return self._done[key]
 
     def _apply(self, node: Node, inputs: list[Any]) -> list[Tensor]:
         _check_types(node, inputs)
@@ -102,7 +119,7 @@ class Lowering(Builder):
         if not all(is_addressable(x) and min(x.shape, default=0) >= 0 for x in results if x):
             raise ArgumentError(f"a result's shape is negative or too large: {[x.shape for x in results if x]}")
         if (first := results[0]) and id(first) not in self.origins and not any(first is x for x in inputs):
-            origin = Origin(node.op, inputs, node.attributes, first)
+            origin = Origin(node.op, inputs, node.attributes, first, node.function)
             if (better := self._recognise(origin)) and (better.shape, better.dtype) == (first.shape, first.dtype):
                 results[0] = better
             self.origins[id(results[0])] = origin._replace(value=results[0])
@@ -112,6 +129,11 @@ class Lowering(Builder):
 def lowering() -> Lowering:
     """The one that is recording."""
     return current.recorder
+
+
+def _identity(value: Any) -> Hashable:
+    """Equality ignores where a Tensor lies, and the sign of a zero."""
+    return (value, value.buffer, value.offset) if isinstance(value, Tensor) else repr(value)
 
 
 def _title(node: Node) -> str:

@@ -1,7 +1,7 @@
 """Recognising what an exporter has spelt out. A pattern is written as the Python that it was traced from.
 
 In a pattern a name stands for any value, a number for a constant that rounds to it, and a call for a node. Both
-orders of `+` and `*` match, and a node may have more inputs than its call. The graph's passes find attention.
+orders of `+` and `*` match, and a node may have more inputs than its call.
 """
 
 from __future__ import annotations

@@ -19,6 +19,7 @@ from ._table import EXPANDED, NEWEST, OLDEST, Body, Node, rule_for
 
 _DTYPE_ATTRIBUTES = ("to", "dtype", "output_dtype", "precision")
 _CODES = {dtype_of(code): code for code in onnx.TensorProto.DataType.values()}
+_BLIND = ("Shape", "Size", "CastLike", "EyeLike")  # To the values of an input.
 _DEEPEST = 64  # Of functions in functions.
 
 
@@ -52,7 +53,7 @@ def read(model: onnx.ModelProto, path: Path | None) -> Source:
 class _Context(NamedTuple):
     opsets: Mapping[str, int]
     attributes: Mapping[str, onnx.AttributeProto]  # Of the call, inside a function.
-    names: ChainMap[str, None]  # The values so far.
+    names: ChainMap[str, bool]  # The values so far, and whether each is sure to depend on those of the inputs.
     depth: int
 
 
@@ -96,13 +97,18 @@ class _Reader:
         return self._body(list(function.input), {}, function.node, list(function.output), context)
 
     def _body(self, inputs: list[str], constants: Any, protos: Any, outputs: list[str], context: _Context) -> Body:
-        names = context.names.new_child(dict.fromkeys(["", *inputs, *constants]))
+        names = context.names.new_child(
+            dict.fromkeys(inputs, not context.depth) | dict.fromkeys(["", *constants], False)
+        )
         context, nodes = context._replace(names=names), []
         for proto in protos:
             for name in (name for name in proto.input if name not in names):
                 raise ArgumentError(f"{proto.op_type} {proto.name!r} reads {name!r}, which nothing before it makes")
             nodes.append(self._node(_bound(proto, context.attributes), context))
-            names.update(dict.fromkeys(proto.output))
+            varies = proto.op_type not in _BLIND and not proto.domain and any(names[name] for name in proto.input)
+            if varies and proto.op_type == "NonZero":
+                self._lacking.add("NonZero of values that depend on the inputs")
+            names.update(dict.fromkeys(filter(None, proto.output), varies))
         for name in (name for name in outputs if not name or name not in names):
             raise ArgumentError(f"nothing makes the output {name!r}")
         return Body(inputs, constants, nodes, outputs)

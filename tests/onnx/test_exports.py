@@ -69,7 +69,7 @@ def test_a_small_network_on_tokens(opset, tmp_path, reference):
     tokens[1:, -2:] = 0
     exports.export(Tokens().eval(), (torch.tensor(tokens[:2]),), tmp_path / "model.onnx", {"x": {0: "batch"}}, opset)
     found = compare(tmp_path / "model.onnx", ({"x": tokens[:batch]} for batch in (1, 4, 3)), 1e-5)
-    assert found["layer_norm"] == 2
+    assert (found["layer_norm"], found["attention"]) == (2, 1)
 
 
 @pytest.mark.parametrize("name", [*exports.CNNS, *exports.TRANSFORMERS])

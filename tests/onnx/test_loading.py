@@ -105,7 +105,8 @@ def test_all_that_is_lacking_is_named_at_once():
     with pytest.raises(numdnn.UnsupportedError) as caught:
         loaded(text, 19, twice)
     assert str(caught.value).partition("lacks ")[2].split("; ") == [
-        "Bernoulli", "Det", "MaxPool with storage_order=1", "NonZero", "own.Magic", "the dtype float8e4m3fn",
+        "Bernoulli", "Det", "MaxPool with storage_order=1", "NonZero of values that depend on the inputs",
+        "own.Magic", "the dtype float8e4m3fn",
     ]  # fmt: skip
 
 

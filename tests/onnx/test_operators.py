@@ -86,3 +86,9 @@ def test_recurrent_layers(op, gates, attribute, direction, normal):
     for lengths in ([6, 1, 1], [1, -1, 1]):
         with pytest.raises(ValueError, match="must be from"):
             agreeing(model, x=normal(5, 3, 2), n=np.int32(lengths))
+
+
+def test_a_range_as_opset_9_spells_it():
+    nodes = "n = Shape(x)  ones = ConstantOfShape<value=int64[1] {1}>(n)  y = NonZero(ones)"
+    model = written(f"(float[n] x) => (int64[] y) {{ {nodes} }}", 9)
+    assert ops(agreeing(model, x=np.zeros(100, "float32"))) == ["transform"]

@@ -107,3 +107,37 @@ def test_a_layer_between_bytes(layer, shape, axis, shift, expected, normal):
     weights |= {"shifts": np.full(4, shift, "int8"), "step": 2**-5, "middle": np.uint8(128), "low": np.uint8(3)}
     found = [problem.y.dtype for problem in planned(nodes, normal, **weights) if problem.op == "quantized_conv"]
     assert found == [expected] * bool(expected)
+
+
+SCORES = "t = Transpose<perm=[0,1,3,2]>(k)  p = MatMul(x, t)"
+
+
+@pytest.mark.parametrize(
+    ("opset", "nodes", "is_attention"),
+    [
+        (11, f"{SCORES}  d = Div(p, root)  s = Add(d, mask)  w = Softmax<axis=3>(s)", True),
+        (11, f"{SCORES}  w = Softmax(p)", False),
+        (13, f"{SCORES}  w = Softmax<axis=2>(p)", False),
+        (13, f"{SCORES}  d = Add(mask, p)  s = Mul(d, two)  w = Softmax(s)", False),
+        (13, f"{SCORES}  d = Div(two, p)  w = Softmax(d)", False),
+        (13, f"{SCORES}  d = Where(kept, p, lowest)  s = Add(mask, d)  w = Softmax(s)", True),
+        (13, f"{SCORES}  d = Add(mask, p)  s = Where(kept, d, lowest)  w = Softmax(s)", True),
+        (13, f"{SCORES}  s = Where(kept, lowest, p)  w = Softmax(s)", True),
+        (13, f"{SCORES}  s = Where(kept, zero, p)  w = Softmax(s)", False),
+        (13, "a = Mul(x, half)  b = Mul(three, k)  p = MatMul(a, b)  s = Add(p, mask)  w = Softmax(s)", True),
+        (13, f"{SCORES}  s = Add(p, mask)  u = Softmax(s)  n = IsNaN(u)  w = Where(n, zero, u)", True),
+    ],
+)
+def test_attention(opset, nodes, is_attention, normal):
+    """One row has only -inf, and so gives NaN unless it is guarded. Another has only the lowest float."""
+    mask, kept = normal(2, 1, 4, 4), np.tri(4, k=-1, dtype=bool)
+    mask[0, 0, 1], mask[1, 0, :, 2] = -np.inf, -np.inf
+    weights = {"k": normal(2, 3, 4, 4), "mask": mask, "kept": kept, "lowest": np.finfo("float32").min}
+    model = written(f"(float[2,3,4,4] x) => (float[] y) {{ {nodes}  y = MatMul(w, x) }}", opset, **NUMBERS | weights)
+    assert ("attention" in ops(agreeing(model, x=normal(2, 3, 4, 4)))) == is_attention
+
+
+def test_only_the_same_work_is_done_once(normal):
+    nodes = """a = Softmax<axis=1>(x)  b = Softmax<axis=1>(x)  c = Softmax<axis=2>(x)  p, q = Split(x)
+        d = Softmax<axis=1>(p)  e = Softmax<axis=1>(q)  y = Concat<axis=0>(a, b, c, d, e)"""
+    assert ops(planned(nodes, normal)).count("softmax") == 4

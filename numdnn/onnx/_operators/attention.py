@@ -1,4 +1,4 @@
-"""Attention. What numdnn's does not have runs as the function that ONNX defines it by."""
+"""Attention, as an operator and as exporters spell it out."""
 
 from __future__ import annotations
 
@@ -6,10 +6,17 @@ from typing import Any
 
 import numdnn
 
-from ...backend import Tensor
-from .._lowering import lowering
+from ..._ops import registry
+from ...backend import FLOATS, Tensor, accumulator_dtype
+from .._lowering import Origin, lowering
+from .._patterns import pattern
 from .._table import operator
-from .._values import joined, reshaped
+from .._values import converted, filled, joined, origin_of, reshaped, scalar
+from .products import transposed
+
+_WIDEST = 256  # With longer heads, the products are quicker apart.
+_HIDING = -1e30  # A score that is added to it is lost in the rounding.
+_SCALES = 1e-30, 1e30
 
 
 def _by_head(x: Tensor, heads: int) -> Tensor:
@@ -46,3 +53,70 @@ def Attention(
     window = None if left_window_size < 0 else left_window_size - past, None if right < 0 else right + past
     y = numdnn.attention(_by_head(q, q_num_heads), k, v, mask, scale=scale, window=window)
     return y if q.ndim == 4 else reshaped(y.permute(0, 2, 1, 3), (*q.shape[:2], y.shape[1] * y.shape[3])), k, v
+
+
+def _uncast(x: Tensor) -> Tensor:
+    """Half-precision models take their softmax in float32, as the kernels do anyway."""
+    node = origin_of(x, "Cast")
+    return (
+        node.inputs[0]
+        if node and node.inputs[0].dtype in FLOATS and "float64" not in (x.dtype, node.inputs[0].dtype)
+        else x
+    )
+
+
+def _unscaled(x: Tensor) -> tuple[Tensor, float]:
+    """What was multiplied or divided by a positive number to give `x`, and the factor."""
+    if node := origin_of(x := _uncast(x), "Mul", "Div"):
+        for source, other in (node.inputs, node.inputs[::-1])[: 1 + (node.op == "Mul")]:
+            if (
+                isinstance(factor := scalar(other), float)
+                and _SCALES[0] < factor < _SCALES[1]
+                and source.shape == x.shape
+            ):
+                source, earlier = _unscaled(source)
+                return source, earlier * factor if node.op == "Mul" else earlier / factor
+    return x, 1.0
+
+
+def _scores(x: Tensor, depth: int = 2) -> tuple[Origin, float, Tensor | None] | None:
+    """The product that `x` is, its scale, and one mask to add in place of up to so many."""
+    y, scale = _unscaled(x)
+    if product := origin_of(y, "MatMul"):
+        return product, scale, None
+    if scale != 1 or not depth or not (node := origin_of(y, "Add", "Where")):
+        return None
+    for place, (source, other) in enumerate((node.inputs[-2:], node.inputs[:-3:-1])):
+        is_mask = node.op == "Add" or (isinstance(fill := scalar(other), float) and fill <= _HIDING)
+        if is_mask and source.shape == x.shape and (found := _scores(source, depth - 1)):
+            product, scale, earlier = found
+            if node.op == "Add" and not earlier:
+                return product, scale, other
+            inputs = list(node.inputs)  # The same node, on the earlier mask in place of the scores.
+            inputs[place - 2] = converted(earlier, y.dtype) if earlier else filled(0, (), y.dtype)
+            return product, scale, node.function(*inputs)
+    return None
+
+
+# PyTorch exports its own attention with the first, so that a row with no key gives zeros.
+@pattern("MatMul(Where(IsNaN(weights), 0, weights), v)", "MatMul(weights, v)")
+def _spelt_out(node: Origin, weights: Tensor, v: Tensor) -> Tensor | None:
+    softmax = origin_of(_uncast(weights), "Softmax")
+    if (
+        not softmax
+        or softmax.attribute("axis") not in (-1, weights.ndim - 1)
+        or not (found := _scores(softmax.inputs[0]))
+    ):
+        return None
+    product, scale, mask = found
+    (q, q_scale), (k, k_scale) = map(_unscaled, product.inputs)
+    is_alike = len({(x.shape[:-2], x.ndim, x.dtype) for x in (q, k, v)}) == 1 and q.ndim > 1
+    if not is_alike or not (q.size and k.size) or max(q.shape[-1], v.shape[-1]) > _WIDEST:
+        return None
+    if not _SCALES[0] < (scale := scale * q_scale * k_scale) < _SCALES[1]:
+        return None
+    mask = converted(mask, accumulator_dtype(q.dtype)) if mask and mask.dtype != q.dtype else mask
+    attributes = False, scale, None, 0.0, None, weights is node.inputs[0]  # As `attention` has them, and "unguarded".
+    return lowering().record(
+        registry.entry("attention").op, (q, transposed(k), v, mask, None), attributes, False, False
+    )

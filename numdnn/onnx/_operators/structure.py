@@ -14,7 +14,7 @@ from ...backend.planner import scratch
 from .._folding import known
 from .._lowering import lowering
 from .._table import Body, operator
-from .._values import listed, require
+from .._values import listed, require, values
 
 
 @operator()
@@ -51,6 +51,12 @@ def Shape(x: Tensor, start: int = 0, end: int | None = None) -> Tensor:
 @operator()
 def Size(x: Tensor) -> Tensor:
     return known(np.int64(x.size))
+
+
+@operator()
+def NonZero(x: Tensor) -> Tensor:
+    """Of constants and shapes, as older exports have it for a Range."""
+    return known(np.argwhere(values(x)).T)
 
 
 @operator()
