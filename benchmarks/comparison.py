@@ -74,7 +74,7 @@ class Comparison:
         self.case, self.device, self.row = case, device, row
         self.problem = problems_of(case, device)[-1]
         self.is_recurrent = isinstance(case.operation, Recurrent)
-        timed = problems_of(case, device) if self.is_recurrent else [self.problem]
+        timed = problems_of(case, device) if self.is_recurrent or case.kind == "both" else [self.problem]
         self.limit = sum(map(limits_of(device, case.dtype).seconds, timed))
         allow_tf32(case.dtype == "tf32")
         self.inputs = [case.tensors(device) for _ in range(self._copies())]

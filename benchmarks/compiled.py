@@ -1,7 +1,7 @@
 """Unedited models in an ordinary loop: `torch.compile(backend="numdnn")` against the best that one line gives.
 
 The peer is the faster of eager PyTorch and `torch.compile(mode="reduce-overhead")`. Each model and runner has a
-process of its own. All warm up side by side, and are then timed in turn.
+process of its own. All warm up side by side, and are then timed in turn. BERT, GPT-2 and Whisper need `transformers`.
 """
 
 from __future__ import annotations
@@ -29,6 +29,11 @@ GPU_WORKLOADS = [
     Workload("densenet121", 64),
     Workload("convnext_tiny", 64),
     Workload("unet2d", 16),
+    Workload("vit_b_16", 64),
+    Workload("swin_t", 64),
+    Workload("bert", 32),
+    Workload("gpt2", 4),
+    Workload("whisper", 16),
     Workload("resnet50", 1, training=False),
     Workload("resnet50", 128, training=False),
 ]
@@ -43,7 +48,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--peers", nargs="*", default=[EAGER, INDUCTOR], choices=[EAGER, INDUCTOR], help="none times only numdnn")
     add("--profile", action="store_true", help="print the time in each of our kernels")
     add("--batch", type=positive, help="in place of each row's own")
-    add("--side", type=positive, help="of the images, in place of each model's own")
+    add("--side", type=positive, help="of the images, or the length of the sequences, in place of each model's own")
 
 
 def select(arguments: argparse.Namespace) -> list[Job]:

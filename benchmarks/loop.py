@@ -44,17 +44,18 @@ class Loop:
     """A step is the forward pass and, in training, the backward pass from a fixed gradient. It has no optimizer."""
 
     def __init__(self, workload: Workload, device: str) -> None:
-        model, shape = models.unedited(workload.network, workload.side)
+        model, x = models.unedited(workload.network, workload.batch, workload.side)
         self.model = model.to(device, memory_format=torch.channels_last).train(workload.training)
-        self._images = torch.randn(workload.batch, *shape).to(device, memory_format=torch.channels_last)
+        self._x = x.to(device, memory_format=torch.channels_last if x.ndim == 4 else torch.preserve_format)
         self._device, self._slopes = device, None
 
     def stepper(self, model: nn.Module, autocast: bool = True) -> Callable[[], torch.Tensor]:
-        parameters, images, training = list(model.parameters()), self._images, self.model.training
+        parameters, x, training = list(model.parameters()), self._x, self.model.training
 
         def step() -> torch.Tensor:
-            with torch.autocast("cuda", torch.bfloat16, autocast and images.is_cuda), torch.set_grad_enabled(training):
-                output = model(images)
+            with torch.autocast("cuda", torch.bfloat16, autocast and x.is_cuda), torch.set_grad_enabled(training):
+                output = model(x)
+            output = output if isinstance(output, torch.Tensor) else output[0]
             if training:
                 for parameter in parameters:
                     parameter.grad = None
@@ -73,7 +74,7 @@ class Loop:
             for module in (module for module in model.modules() if hasattr(module, "p")):
                 module.p = 0.0
             output = self.stepper(_RUNNERS[runner](model), autocast)().detach().float()
-            gradients = [parameter.grad.flatten() for parameter in model.parameters() if model.training]
+            gradients = [parameter.grad.flatten() for parameter in model.parameters() if parameter.grad is not None]
             return [output, torch.cat(gradients)] if gradients else [output]
 
         found = zip(("output", "gradients"), _TOLERANCES, outcome(OURS), outcome(EAGER), strict=False)

@@ -80,17 +80,36 @@ class UNet(nn.Module):
         return self.head(x)
 
 
-def unedited(name: str, side: int | None = None) -> tuple[nn.Module, tuple[int, int, int]]:
-    """A seeded model, which is torchvision's unless it is defined here, and the shape of one of its images."""
+def unedited(name: str, batch: int, side: int | None = None) -> tuple[nn.Module, torch.Tensor]:
+    """A seeded model, which is torchvision's or Hugging Face's unless it is defined here, and its input."""
     torch.manual_seed(0)
+    if name in ("bert", "gpt2", "whisper"):
+        return _of_sequences(name, batch, side)
     if name == "unet2d":
-        return UNet(), (1, side or 256, side or 256)
-    shape = 3, side or SIDE, side or SIDE
+        return UNet(), torch.randn(batch, 1, side or 256, side or 256)
     if name == "mobilenet_v1":
-        return make(name), shape
-    import torchvision
+        model = make(name)
+    else:
+        import torchvision
 
-    return torchvision.models.get_model(name), shape
+        is_vit = name.startswith("vit")
+        model = torchvision.models.get_model(name, **({"image_size": side or SIDE} if is_vit else {}))
+        if is_vit:  # Its head starts as zeros, which would leave nothing to check.
+            model.heads.head.reset_parameters()
+    return model, torch.randn(batch, 3, side or SIDE, side or SIDE)
+
+
+def _of_sequences(name: str, batch: int, length: int | None) -> tuple[nn.Module, torch.Tensor]:
+    import transformers
+
+    if name == "whisper":
+        config = transformers.WhisperConfig(max_source_positions=(length or 3000) // 2)
+        frames = torch.randn(batch, config.num_mel_bins, 2 * config.max_source_positions)
+        return transformers.WhisperModel(config).encoder, frames
+    tokens = torch.randint(1, 30000, (batch, length or (128 if name == "bert" else 1024)))
+    if name == "bert":
+        return transformers.BertModel(transformers.BertConfig(), add_pooling_layer=False), tokens
+    return transformers.GPT2Model(transformers.GPT2Config(use_cache=False)), tokens
 
 
 def make(name: str) -> nn.Module:

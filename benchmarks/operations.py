@@ -245,4 +245,32 @@ class Softmax:
         return lambda: (aten._softmax_backward_data(dy, y, -1, x.dtype),)
 
 
-Operation = Convolution | Pool | BatchNormRelu | GroupNormSilu | RowNorm | Softmax
+@dataclass(frozen=True)
+class Linear:
+    """Without a bias. "both" is the forward pass with both gradients."""
+
+    rows: int  # At a batch of 128.
+    inputs: int
+    outputs: int
+
+    passes = ("forward", "both")
+
+    def __str__(self) -> str:
+        return f"linear {self.inputs}>{self.outputs} at {self.rows}"
+
+    def shapes(self, batch: int) -> list[Shape]:
+        rows = max(self.rows * batch // 128, 1)
+        return [(rows, self.inputs), (self.outputs, self.inputs), (rows, self.outputs)]
+
+    def ours(self, kind: str, x: Any, weight: Any, dy: Any) -> Call:
+        def both() -> tuple[Any, ...]:
+            y, saved = numdnn.linear(x, weight, save=True)
+            return y, *numdnn.linear_backward(dy, saved)[:2]
+
+        return both if kind == "both" else lambda: (numdnn.linear(x, weight),)
+
+    def peer(self, kind: str, x: Any, weight: Any, dy: Any) -> Call:
+        return lambda: (functional.linear(x, weight), *((dy @ weight, dy.T @ x) if kind == "both" else ()))
+
+
+Operation = Linear | Convolution | Pool | BatchNormRelu | GroupNormSilu | RowNorm | Softmax

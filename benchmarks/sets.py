@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from benchmarks.operations import BatchNormRelu, Convolution, GroupNormSilu, Operation, Pool, RowNorm, Softmax
+from benchmarks.operations import BatchNormRelu, Convolution, GroupNormSilu, Linear, Operation, Pool, RowNorm, Softmax
 from benchmarks.quantized import QuantizedConvolution
 from benchmarks.recurrent import Recurrent
 from numdnn._bench import networks
@@ -90,6 +90,8 @@ _UNUSUAL_DEPTHWISE = [
     _depthwise(31, 512, 4096),
     _depthwise(3, 128, 16, 28, 28),
 ]
+# A vision transformer's MLP, a large square, a few new tokens, and a vocabulary of no multiple of 8.
+_PRODUCTS = [Linear(12608, 768, 3072), Linear(8192, 8192, 8192), Linear(8, 4096, 11008), Linear(4096, 768, 50257)]
 _LENGTHS = (128, 512, 2048, 8192, 32768)
 _ROWS: list[Operation] = [*map(Softmax, _LENGTHS), *(RowNorm(kind, n) for kind in ("layer", "rms") for n in _LENGTHS)]
 _RECURRENT = [
@@ -112,6 +114,8 @@ SETS = {
     "dense-nhwc": LayerSet(_DENSE, ("bfloat16", "float16")),
     "dense-nchw": LayerSet(_DENSE, layouts=("nchw",)),
     "dense-float": LayerSet(_DENSE, ("tf32", "float32"), on_cpu=False),
+    "products": LayerSet(_PRODUCTS, layouts=("rows",)),
+    "products-float": LayerSet([Linear(4096, 1024, 4096)], ("float32",), ("rows",)),
     "int8": LayerSet(_QUANTIZED, ("int8",), on_cpu=False),
     "pooling": LayerSet([Pool("max", 64, 112), Pool("avg", 64, 112)], layouts=BOTH_LAYOUTS),
     "norms": LayerSet([BatchNormRelu(64, 112), GroupNormSilu(64, 112)], layouts=BOTH_LAYOUTS),

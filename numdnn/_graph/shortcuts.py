@@ -11,12 +11,12 @@ from .._ops.group_norm.problems import GroupNorm, GroupNormBackward
 from .._ops.layer_norm.problems import LayerNorm, LayerNormBackward
 from .._ops.norm.problems import BatchNormBackward
 from .._ops.softmax.problems import CrossEntropy
-from ..backend import Tensor, Tensors
+from ..backend import Problem, Tensor, Tensors
 from ..backend.expr import cast, operand
 from .draft import Draft, Node
 from .fusions import Fusion
 from .maps import as_map, copied
-from .views import reindexed, translated
+from .views import coincide, is_whole, reindexed, translated
 
 _HALVES = ("float16", "bfloat16")
 
@@ -39,12 +39,44 @@ def stay_narrow(draft: Draft, first: Node, then: Node, tensor: Tensor) -> Any:
 
 
 def read_narrow(draft: Draft, first: Node, then: Node, tensor: Tensor) -> Any:
-    """Cross-entropy reads the logits that were widened for it."""
-    pair = copied(first.problem)
+    """Cross-entropy reads the logits that were widened for it, and layer norm's gradient its `dy`."""
+    pair, problem = copied(first.problem), then.problem
     if not pair or pair[0].dtype not in _HALVES or pair[1].dtype != "float32":
         return None
-    x = draft.can_reread(pair[0], first, then) and translated(tensor, pair[1], pair[0])
-    return x and draft.fuse([then], replace(then.problem, x=x))
+    if not (view := draft.can_reread(pair[0], first, then) and translated(tensor, pair[1], pair[0])):
+        return None
+    if isinstance(problem, CrossEntropy):
+        return draft.fuse([then], replace(problem, x=view))
+    return tensor is problem.dy and draft.fuse([then], replace(problem, dy=view, narrow=True))
+
+
+def write_narrow(draft: Draft, first: Node, then: Node, tensor: Tensor) -> Any:
+    """Layer norm stores the halves that a product is to read."""
+    pair, norm = copied(then.problem), first.problem
+    if not pair or pair[0].dtype != "float32" or pair[1].dtype not in _HALVES or tensor.buffer != norm.y.buffer:
+        return None
+    y = draft.is_private(norm.y, first, then) and reindexed(norm.y, *pair)
+    return y and draft.fuse([first, then], replace(norm, y=y, narrow=True))
+
+
+def share_cast(draft: Draft, first: Node, then: Node, tensor: Tensor) -> Any:
+    """Autocast narrows a value anew for each product that reads it, as for queries, keys and values."""
+
+    def result(node: Node) -> Tensor | None:
+        pair = copied(node.problem)
+        if not pair or not coincide(pair[0], tensor) or pair[1].dtype == tensor.dtype or node.stage != then.stage:
+            return None
+        return pair[1] if is_whole(pair[1]) and len(draft.writers(pair[1].buffer)) == 1 else None
+
+    if not (own := result(then)):
+        return None
+    earlier = (result(node) for node in draft.users(tensor.buffer) if first.place < node.place < then.place)
+    shared = next((other for other in earlier if other == own), None)
+    problems = shared and draft.moved(own, shared, [node for node in draft.users(own.buffer) if node is not then])
+    if problems:
+        draft.remove(then)
+        draft.rewrite(problems)
+    return problems
 
 
 def scale_terms(draft: Draft, first: Node, then: Node, tensor: Tensor) -> Any:
@@ -85,8 +117,10 @@ def skip_zero_sum(draft: Draft, first: Node, then: Node, tensor: Tensor) -> Any:
 
 
 SHORTCUTS = [
+    Fusion(Problem, Map | Transform, share_cast),
     Fusion(Map | Transform, LayerNorm | LayerNormBackward | GroupNorm | GroupNormBackward, stay_narrow),
-    Fusion(Map | Transform, CrossEntropy, read_narrow),
+    Fusion(Map | Transform, CrossEntropy | LayerNormBackward, read_narrow),
+    Fusion(LayerNorm, Map | Transform, write_narrow),
     Fusion(Reduce, Map | Transform, scale_terms),
     Fusion(BatchNormBackward, Reduce, skip_zero_sum),
 ]

@@ -56,7 +56,7 @@ def test_few_rows_fill_the_gpu():
         ("matmul/3x7x5,*", 75, "gemm/portable/batch/16x128"),
         ("matmul/2x1x2x1x3x4,*", 75, "gemm/portable/batch/16x128"),
         ("matmul/6x600,*", 75, "gemm/portable/split"),
-        ("matmul/3x1000,*", 75, "dots"),
+        ("matmul/3x3100,*", 75, "dots"),
         ("matmul/1x512,*", 75, "dots"),
         ("matmul/2x4x6,*", 75, "plain"),
         ("matmul/2x3x40x32,*", 80, "gemm/mma/batch"),

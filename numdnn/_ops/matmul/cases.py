@@ -47,7 +47,8 @@ def table() -> Iterator[Case]:
     yield matmul((6,), (2, 6, 5))
     yield matmul((3, 37, 40), (40,), bias=True)
     yield matmul((300,), (300,), residual=())
-    yield matmul((3, 1000), (1000, 21), "float32", "", "swapped", bias=True)  # A few rows.
+    yield matmul((3, 3100), (3100, 19), "float32", "", "swapped", bias=True, gradients=False)  # A few rows.
+    yield matmul((3, 1610), (1610, 70), bias=True, accumulate=True, gradients=False)
     yield matmul((6, 600), (600, 30), bias=True, residual=(6, 30), in_place="residual", gradients=False)  # Few tiles.
     yield matmul((2, 4, 6), (2, 6, 3), "float64", bias=True, activation="relu", accumulate=True)
     yield matmul((2, 3, 40, 32), (2, 3, 32, 24), "float16", "heads", "keys", out="heads")

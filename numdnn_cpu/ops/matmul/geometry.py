@@ -6,6 +6,8 @@ from ...skeletons.epilogue.geometry import Epilogue
 from ...skeletons.geometry import Cut
 from ..conv.geometry import Filters
 
+BAND = 8  # Rows of `b` that a sweep reads side by side.
+
 
 class Stack(NamedTuple):
     """The strides of some matrices: of three batch axes, from the outermost, and within one."""

@@ -48,7 +48,7 @@ class _Tiling(NamedTuple):
 def propose(problem: Problem, gpu: Gpu) -> Proposals:
     assert isinstance(problem, LayerNorm | LayerNormBackward)
     length, is_forward = problem.x.shape[1], isinstance(problem, LayerNorm)
-    moved = [tensor for name, tensor in problem.tensors.items() if name in ("x", "y", "dy", "dx", "weight", "bias")]
+    moved = map(problem.tensors.get, ("x", "y", "dy", "dx", "weight", "bias"))
     lanes = Reduction.of((1, length, 1), *moved).lanes
     build = partial(_forward, problem) if isinstance(problem, LayerNorm) else partial(_backward, problem)
     chunks = 4 if is_forward else min(16 // lanes, 4)  # A gradient keeps four values for each column.

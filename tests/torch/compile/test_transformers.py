@@ -27,7 +27,7 @@ def test_lookups():
     def lookups(x, rows, places):
         return [
             F.embedding(rows, x[0], padding_idx=1), x.index_select(1, rows[0]), x[:, rows - 2], x[rows & 1, rows],
-            x.gather(2, places), x.index_add(1, rows[1], x[:, :2], alpha=2), rows[rows & 1],
+            x.gather(2, places), x.index_add(1, rows[1], x[:, :2], alpha=2), rows[rows & 1], (rows > 0).cumsum(-1),
             x.roll((1, -2), (1, 2)) * torch.arange(1, 11, 2),
         ]  # fmt: skip
 
@@ -102,3 +102,17 @@ def test_a_block_is_only_its_products_in_inference():
     with torch.no_grad():
         torch.testing.assert_close(ours(x), x + layers(x))
         assert problems(ours, x) == {"matmul": 2}
+
+
+@pytest.mark.parametrize("backend", ["reference", "cpu"])
+def test_a_norm_between_casts_reads_and_writes_halves(backend):
+    def projections(x, weight, *others):
+        y = F.layer_norm(x, (16,), weight)
+        return [y.bfloat16() @ other for other in others]
+
+    x, weight, *others = (random(*shape).float() for shape in ((5, 16), (16,), (16, 3), (16, 3)))
+    for count in (1, 2):
+        inputs = x, weight, *(other.bfloat16() for other in others[:count])
+        with numdnn.options(backend=backend):
+            counts = problems(assert_as_eager(projections, *inputs, tolerance=0.05), *inputs)
+        assert "transform" not in counts and counts["map"] == count - 1  # That adds the two gradients.

@@ -11,6 +11,7 @@ import torch
 from ....backend import FLOATS, Expr, Tensor
 from ....backend.expr import INDEX, cast, where
 from ....backend.planner import scratch
+from ....backend.problems.scan import Scan
 from ....backend.problems.take import INDEX_DTYPES
 from ..site import Site, require, rule
 
@@ -82,6 +83,15 @@ def _count(site: Site, start: float, step: float) -> None:
 rule("arange.default")(lambda site, *_: _count(site, 0, 1))
 rule("arange.start")(lambda site, start, *_: _count(site, start, 1))
 rule("arange.start_step")(lambda site, start, _, step, *__: _count(site, start, step))
+
+
+@rule("cumsum.default")
+def cumsum(site: Site, x: Tensor, axis: int, _: Any) -> None:
+    """Models find positions so. Its kernels are too plain for long sums of floats."""
+    y = site.result
+    require(y.dtype == "int64" and x.dtype not in FLOATS and x.ndim, "numdnn has it only for integers")
+    shape = math.prod(x.shape[:axis]), x.shape[axis], math.prod(x.shape[axis:][1:])
+    site.run(Scan(x=site.dense(x, y.dtype).reshape(*shape), y=y.reshape(*shape)))
 
 
 @rule("roll.default")
