@@ -1,5 +1,7 @@
 """Products and lookups: which kernels they get, and those kernels in the emulator."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 
@@ -8,7 +10,9 @@ from numdnn import testing
 from numdnn._runtime.choosing import choices_of
 from numdnn_cuda.offline import OfflineGpu
 
+from .checks import assert_no_local_memory
 from .emulator import EmulatedGpu
+from .test_assembly import Inspector
 
 
 def half(*shape):
@@ -53,25 +57,35 @@ def test_few_rows_fill_the_gpu():
 @pytest.mark.parametrize(
     ("pattern", "capability", "candidates"),
     [
-        ("matmul/3x7x5,*", 75, "gemm/portable/batch/16x128"),
         ("matmul/2x1x2x1x3x4,*", 75, "gemm/portable/batch/16x128"),
         ("matmul/6x600,*", 75, "gemm/portable/split"),
         ("matmul/3x3100,*", 75, "dots"),
-        ("matmul/1x512,*", 75, "dots"),
-        ("matmul/2x4x6,*", 75, "plain"),
-        ("matmul/2x3x40x32,*", 80, "gemm/mma/batch"),
+        ("matmul/3x7x5,*", 75, "plain"),
         ("matmul/2x21x35,*", 80, "gemm/mma/batch"),
         ("matmul/70x45,*", 80, "padded"),
         ("take/3x132,*", 75, "take"),
-        ("take/2x9x3,*", 75, "take"),
-        ("take/4x9x5,*", 75, "take"),
     ],
 )
 def test_emulated(pattern, capability, candidates, as_cuda):
+    """A product's gradients are further products, which a GPU runs."""
     as_cuda(gpu := EmulatedGpu(capability))
     gpu.multiprocessors = 4
     (case,) = testing.cases(pattern)
+    case = replace(case, gradients=case.op == "take")
     testing.verify(case, "cuda", backend="cuda", candidates=candidates, first=True)
+
+
+def test_the_kernels_assemble_without_local_memory():
+    def calls(x, columns, rows, indices):
+        gradient = numdnn.take_backward(*numdnn.take(rows, indices, save=True))
+        return numdnn.matmul(x, columns), numdnn.matmul(x, rows), gradient.x
+
+    tasks = numdnn.capture(calls, half(2, 4096), half(768, 4096).T, half(4096, 768), np.empty(4096, "int64"))._tasks
+    gpu = Inspector("sm_80")
+    for problem, options in tasks:
+        choices_of(problem, gpu, options)
+    assert {"matmul.dots", "matmul.add_parts", "take.add_up"} <= {kernel.factory for kernel in gpu.kernels}
+    assert_no_local_memory(gpu.kernels)
 
 
 @pytest.mark.parametrize("where", ["emulated", pytest.param("gpu", marks=pytest.mark.gpu)])

@@ -46,7 +46,8 @@ def index_at(lookup: Lookup, place: int) -> int:
 
 
 def gather(dtype: str, lanes: int, is_float: bool) -> Callable[..., None]:
-    V, missing = vector(dtype, lanes), math.nan if is_float else 0
+    V = vector(dtype, lanes)
+    Missing, missing = (vector(accumulator_dtype(dtype), lanes), math.nan) if is_float else (V, 0)
 
     @cuda.jit
     def kernel(x: Lines, lookup: Lookup, y: Lines, g: Spread) -> None:
@@ -56,7 +57,7 @@ def gather(dtype: str, lanes: int, is_float: bool) -> Callable[..., None]:
             if index < lookup.size:
                 store(target, load(V, element(x, outer, index, column * lanes)))
             else:
-                store(target, fill(V, missing))
+                store(target, fill(Missing, missing))
 
     return kernel
 

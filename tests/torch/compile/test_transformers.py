@@ -116,3 +116,13 @@ def test_a_norm_between_casts_reads_and_writes_halves(backend):
         with numdnn.options(backend=backend):
             counts = problems(assert_as_eager(projections, *inputs, tolerance=0.05), *inputs)
         assert "transform" not in counts and counts["map"] == count - 1  # That adds the two gradients.
+
+
+def test_the_gradients_of_packed_heads_are_made_in_their_places():
+    def mixed(x, weight):
+        packed = (x @ weight).unflatten(2, (3, 2, 4)).permute(2, 0, 3, 1, 4)
+        return ((packed[0] @ packed[1].mT).sin() @ packed[-1]).transpose(1, 2).flatten(2)
+
+    inputs = random(2, 6, 8), random(8, 24) / 4
+    assert problems(assert_as_eager(mixed, *inputs), *inputs) == {"matmul": 9, "map": 2}
+    assert_as_eager(lambda x: [x[0] * x[2], x[1].sin() * x[1] * x[:, 0]], random(4, 4))
