@@ -120,7 +120,7 @@ class Flat(nn.Sequential):
 
 def build(name):
     if name in TIMM.split():
-        model = zoo("timm").create_model(name, num_classes=10)
+        model = zoo("timm").create_model(name, num_classes=10, drop_rate=0.0)
     else:
         keywords = {"weights_backbone": None} if name in SEGMENTATION.split() else {}
         keywords |= {"init_weights": False} if name in ("googlenet", "inception_v3") else {}
@@ -132,15 +132,6 @@ def build(name):
         for vector in (x for x in model.parameters() if x.numel() == len(x)):
             vector += 0.1 * torch.randn_like(vector)  # Scales that start at zero would hide whole branches.
     return Flat(model)
-
-
-def shortened(model):
-    """Without the blocks that only repeat the one before them, since tracing takes most of the time."""
-    for stage in [module for module in model.modules() if isinstance(module, nn.Sequential)]:
-        for place in range(len(stage) - 1, 0, -1):
-            if repr(stage[place]) == repr(stage[place - 1]):
-                del stage[place]
-    return model
 
 
 def images(name, device, dtype):
@@ -161,7 +152,7 @@ def compiled_step(name, model, x):
 
 @pytest.mark.parametrize("name", FAMILIES)
 def test_a_family_matches_in_float64(name, large):
-    model, x = shortened(build(name)).double(), images(name, "cpu", torch.float64)
+    model, x = build(name).double(), images(name, "cpu", torch.float64)
     exact = run(copy.deepcopy(model), x)
     print(errors := Errors.of(compiled_step(name, model, x), exact))
     assert errors.within([1e-6] * 4)  # PyTorch's gradient of hardsigmoid has a sixth that is rounded to float32.
