@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 import numdnn
+from benchmarks.attention import Attention
 from benchmarks.checking import check, device_works, reference_settings, widened
 from benchmarks.operations import BatchNormRelu, Call
 from benchmarks.record import Row, failure_of
@@ -64,6 +65,8 @@ def candidates_of(case: Case, device: str) -> list[str]:
 
 def peer_call(case: Case, device: str) -> Call:
     allow_tf32(case.dtype == "tf32")
+    if isinstance(case.operation, Attention):  # Its rows name the peer's backend in place of a layout.
+        return case.operation.rivals(case.kind, [case.tensors(device)])[case.layout][0]
     return case.operation.peer(case.kind, *case.tensors(device))
 
 
@@ -133,6 +136,8 @@ class Comparison:
 
     def _peer_calls(self) -> dict[str, list[Call]]:
         case, layers = self.case, SETS[self.case.set]
+        if isinstance(case.operation, Attention):
+            return case.operation.rivals(case.kind, self.inputs)
         calls = {case.layout: [case.operation.peer(case.kind, *inputs) for inputs in self.inputs]}
         for layout in layers.layouts if layers.peer_picks_layout else ():
             if layout != case.layout:

@@ -4,10 +4,13 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Callable, Sequence
+from dataclasses import replace
+from math import ceil
 from typing import Any, NamedTuple
 
 import torch
 
+from benchmarks import attention
 from benchmarks.operations import BatchNormRelu, Convolution, GroupNormSilu, Linear, Operation, Pool, RowNorm, Softmax
 from benchmarks.quantized import QuantizedConvolution
 from benchmarks.recurrent import Recurrent
@@ -15,11 +18,12 @@ from numdnn._bench import networks
 from numdnn._bench.torch_timing import torch_dtype
 
 CPU_BATCH = 8
+_ATTENTION_ON_CPU = 32  # Its batch is so many times smaller there.
 BOTH_LAYOUTS = ("nhwc", "nchw")
 
 
 class LayerSet(NamedTuple):
-    operations: Sequence[Operation | Recurrent]
+    operations: Sequence[Operation | Recurrent | attention.Attention]
     dtypes: Sequence[str] = ("bfloat16",)  # "tf32" is float32 with TF32 allowed on both sides.
     layouts: Sequence[str] = ("nhwc",)
     batch: int = 128
@@ -31,7 +35,7 @@ class Case(NamedTuple):
     """One row."""
 
     set: str
-    operation: Operation | Recurrent
+    operation: Operation | Recurrent | attention.Attention
     kind: str  # The pass.
     dtype: str
     layout: str
@@ -105,6 +109,7 @@ _QUANTIZED = [
     for layer in (*_DENSE, *_convolutions(networks.mobilenet_v1(), grouped=True))
     if layer.size == 3
 ]
+_DETERMINISTIC = [replace(layer, deterministic=True) for layer in attention.LAYERS]
 
 SETS = {
     "depthwise-nhwc": LayerSet(_DEPTHWISE),
@@ -120,6 +125,8 @@ SETS = {
     "pooling": LayerSet([Pool("max", 64, 112), Pool("avg", 64, 112)], layouts=BOTH_LAYOUTS),
     "norms": LayerSet([BatchNormRelu(64, 112), GroupNormSilu(64, 112)], layouts=BOTH_LAYOUTS),
     "rows": LayerSet(_ROWS, ("bfloat16", "float32"), ("rows",)),
+    "attention": LayerSet(attention.LAYERS, layouts=("heads",)),
+    "attention-deterministic": LayerSet(_DETERMINISTIC, layouts=("heads",), on_cpu=False),
     "recurrent": LayerSet(_RECURRENT, ("float16", "float32"), ("steps",)),
 }
 
@@ -131,5 +138,7 @@ def cases(device: str, batch: int | None = None) -> list[Case]:
         if layers.on_cpu or device != "cpu":
             for dtype, layout, operation in itertools.product(dtypes, layers.layouts, layers.operations):
                 own = min(operation.batch, size) if isinstance(operation, Recurrent) else size
+                if isinstance(operation, attention.Attention):
+                    own = ceil(operation.batch / _ATTENTION_ON_CPU) if device == "cpu" else operation.batch
                 found += [Case(name, operation, kind, dtype, layout, batch or own) for kind in operation.passes]
     return found

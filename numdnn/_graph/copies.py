@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections import defaultdict
 
+from .._ops.attention.problems import Attention, AttentionBackward
 from .._ops.conv.problems import Conv, ConvBackwardInput, ConvBackwardWeight
 from .._ops.elementwise.problems import Map, Reduce, Transform
 from .._ops.matmul.problems import Matmul
@@ -25,6 +26,8 @@ _TAKE_SLICES = (
     ConvBackwardInput,
     ConvBackwardWeight,
     Matmul,
+    Attention,
+    AttentionBackward,
     BatchNorm,
     BatchNormBackward,
     MaxPool,

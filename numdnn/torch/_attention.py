@@ -43,28 +43,38 @@ def _signed(word: int) -> int:
     return (word + 2**63) % 2**64 - 2**63
 
 
-def _kept(scores: Tensor, seed: Tensor | None, offset: int | None, dropout: float) -> Tensor:
-    rows, keys = (torch.arange(count, device=scores.device) for count in (scores.shape[:-1].numel(), scores.shape[-1]))
-    counters = (rows + 1) * _signed(ROW_STEP) + (_signed(offset or 0) if seed is None else seed.reshape(1))
-    words = _draw(counters, ROW_MIXING, 64, 32)[:, None] + keys * KEY_STEP
-    return (_draw(words, KEY_MIXING, 32, DRAW_BITS) >= round(dropout * 2**DRAW_BITS)).view(scores.shape)
+def for_each_head(x: Tensor, q: Tensor) -> Tensor:
+    """Keys or values, in the type that is computed in."""
+    x = x.repeat_interleave(q.shape[-3] // x.shape[-3], -3) if min(q.ndim, x.ndim) > 2 else x
+    return x.to(torch.promote_types(x.dtype, torch.float32))
+
+
+def scores_of(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, causal: bool, scale: float | None) -> Tensor:
+    keys = for_each_head(k, q)
+    scores = q.to(keys.dtype) @ keys.mT * (q.shape[-1] ** -0.5 if scale is None else scale)
+    scores = scores.expand(*torch.broadcast_shapes(scores.shape[:-2], for_each_head(v, q).shape[:-2]), -1, -1)
+    if mask is not None:
+        scores = scores + (torch.where(mask, 0.0, -torch.inf) if mask.dtype == torch.bool else mask)
+    if causal:
+        scores = scores.masked_fill(scores.new_ones(scores.shape[-2:], dtype=torch.bool).triu(1), -torch.inf)
+    return scores
+
+
+def dropped(x: Tensor, seed: Tensor | None, dropout: float) -> Tensor:
+    """The core's dropout, of an array like the scores."""
+    if seed is None or not dropout:
+        return x
+    rows, keys = (torch.arange(count, device=x.device) for count in (x.shape[:-1].numel(), x.shape[-1]))
+    words = _draw((rows + 1) * _signed(ROW_STEP) + seed, ROW_MIXING, 64, 32)[:, None] + keys * KEY_STEP
+    kept = _draw(words, KEY_MIXING, 32, DRAW_BITS) >= round(dropout * 2**DRAW_BITS)
+    return x * kept.view(x.shape) * (1 / (1 - dropout) if dropout < 1 else 0.0)
 
 
 def written_out(q: Tensor, k: Tensor, v: Tensor, mask: Any, seed: Any, *attributes: Any) -> Tensor:
-    """With the same dropout. It stores the scores, and has no window."""
-    causal, scale, _, dropout, offset, unguarded = attributes
-    dtype, wide = q.dtype, torch.promote_types(q.dtype, torch.float32)
-    if q.ndim > 2:
-        k, v = (t.repeat_interleave(q.shape[-3] // t.shape[-3], -3) if t.ndim > 2 else t for t in (k, v))
+    """For the calls that stand for PyTorch's. It stores the scores."""
+    causal, scale, _, dropout, _, unguarded = attributes
     with torch.autocast(q.device.type, enabled=False):
-        scores = q.to(wide) @ k.to(wide).mT * (q.shape[-1] ** -0.5 if scale is None else scale)
-        scores = scores.expand(*torch.broadcast_shapes(scores.shape[:-2], v.shape[:-2]), -1, -1)
-        if mask is not None:
-            scores = scores + (torch.where(mask, 0.0, -torch.inf) if mask.dtype == torch.bool else mask)
-        if causal:
-            scores = scores.masked_fill(scores.new_ones(scores.shape[-2:], dtype=torch.bool).triu(1), -torch.inf)
+        scores = scores_of(q, k, v, mask, causal, scale)
         is_empty = (scores == -torch.inf).all(-1, keepdim=True) & (not unguarded)
         weights = scores.masked_fill(is_empty, 0).softmax(-1).masked_fill(is_empty, 0)
-        if dropout:
-            weights = weights * _kept(scores, seed, offset, dropout) * (1 / (1 - dropout) if dropout < 1 else 0.0)
-        return (weights @ v.to(wide)).to(dtype)
+        return (dropped(weights, seed, dropout) @ for_each_head(v, q)).to(q.dtype)

@@ -31,6 +31,12 @@ def test_a_recurrent_layer_is_checked_and_timed(run_benchmark):
     assert status == 0 and row["batch"] == 1 and row["algorithm"].startswith("recurrent/") and row["error"] < 1e-4
 
 
+def test_attention_is_checked_and_timed(run_benchmark):
+    status, result = run_benchmark("layers", "--set=attention", "--match=Swin", "--pass=both")
+    (row,) = result["rows"]
+    assert status == 0 and row["peer_layout"] == "flash" and row["error"] < 1e-4
+
+
 @pytest.mark.parametrize("factor", [1.01, float("nan")])
 def test_a_wrong_result_is_not_timed_and_the_run_goes_on(run_benchmark, monkeypatch, factor):
     softmax = numdnn.softmax

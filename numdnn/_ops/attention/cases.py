@@ -54,6 +54,7 @@ def table() -> Iterator[Case]:
     yield _case((1, 1, 70, 8), 130, causal=True, scale=-0.7)  # The last keys have no query.
     yield _case((1, 2, 300, 16), 300, window=(37, 5), mask=(300, 300), kind="bool")
     yield _case((1, 8, 1, 64), 333, shared=(1, 2), causal="lower_right", window=(200, None))  # A step of decoding.
+    yield _case((2, 3, 1, 20), 150, layout=_IN_PLACE, mask=(150,), fenced=True)
     yield _case((2, 2, 33, 20), 101, dropout=0.3, seed=2**63 + 5, mask=(2, 1, 1, 101))
     yield _case((2, 2, 33, 20), 40, dropout=0.5, seeds="int32", causal=True, precision="tf32")
     yield _case((1, 1, 9, 8), 9, dropout=1.0, seeds="int64")

@@ -14,6 +14,8 @@ from torch._decomp import get_decompositions
 from torch._decomp.decompositions import upsample_compute_output_size
 from torch._prims_common import suggest_memory_format
 
+from . import attending
+
 aten = torch.ops.aten
 
 _TAKEN_APART = """
@@ -92,6 +94,7 @@ def composites() -> Iterator[None]:
     It would turn upsampling into indexing, whatever the backend's decompositions are.
     """
     kernels: dict[Any, Any] = {aten.instance_norm.default: {_COMPOSITE: _instance_norm}}
+    kernels[attending.PUBLIC] = {_COMPOSITE: attending.scaled_dot_product_attention}
     for name in UPSAMPLING:
         op, none = getattr(aten, name), {_COMPOSITE: None, DispatchKey.Autograd: None}
         kernels[op.default] = none | ({DispatchKey.Meta: _resampled} if "nearest" not in name else {})

@@ -37,7 +37,7 @@ class Found(NamedTuple):
     arguments: tuple[Any, ...]
 
 
-def _value(node: Any) -> Any:
+def example(node: Any) -> Any:
     """The example of a plain tensor, or None."""
     value = node.meta.get("example_value") if isinstance(node, Node) else None
     return value if type(value) is FakeTensor and value.layout is torch.strided else None
@@ -45,7 +45,7 @@ def _value(node: Any) -> Any:
 
 def _word(node: Any) -> str:
     """Its name if it is arithmetic on floats that changes nothing in place."""
-    if _value(node) is None or not _value(node).is_floating_point():
+    if example(node) is None or not example(node).is_floating_point():
         return ""
     word = node.target if node.op == "call_method" else _FUNCTIONS.get(node.target, "")
     return word if word in _WORDS and (not node.kwargs or word in ("mean", "to")) and "out" not in node.kwargs else ""
@@ -56,13 +56,15 @@ def _is_number(value: Any) -> bool:
 
 
 def _is_cast(node: Any) -> bool:
-    source = _value(node.args[0]) if _word(node) in _CASTS else None
-    return source is not None and source.is_floating_point() and source.device == _value(node).device
+    source = example(node.args[0]) if _word(node) in _CASTS else None
+    return source is not None and source.is_floating_point() and source.device == example(node).device
 
 
 def _uncast(node: Any) -> Any:
     """What it was widened from."""
-    while _is_cast(node) and torch.promote_types(_value(node.args[0]).dtype, _value(node).dtype) == _value(node).dtype:
+    while (
+        _is_cast(node) and torch.promote_types(example(node.args[0]).dtype, example(node).dtype) == example(node).dtype
+    ):
         node = node.args[0]
     return node
 
@@ -91,7 +93,7 @@ def _polynomial(node: Any, x: Node, depth: int = 6) -> Any:
 
 def _equals(polynomial: Any, coefficients: tuple[float, ...], x: Node) -> bool:
     """To within the rounding of `x`'s arithmetic."""
-    tolerance = 2.0**-50 if _value(x).dtype == torch.float64 else 2.0**-25
+    tolerance = 2.0**-50 if example(x).dtype == torch.float64 else 2.0**-25
     own = [] if polynomial is None else list(polynomial.coef)
     pairs = zip(own, coefficients, strict=False)
     return len(own) == len(coefficients) and all(math.isclose(a, b, rel_tol=tolerance) for a, b in pairs)
@@ -106,7 +108,7 @@ def gelu(node: Node) -> Iterator[Found]:
     for inner, outer in _operands(node, "mul"):
         for factors in ((outer, *pair) for pair in _operands(inner, "mul")):
             for half, x, gate in (factors[turn:] + factors[:turn] for turn in range(3)):
-                for one, curve in _operands(gate, "add") if half == 0.5 and _value(x) is not None else ():
+                for one, curve in _operands(gate, "add") if half == 0.5 and example(x) is not None else ():
                     approximate, coefficients = _GELUS.get(_word(curve), ("", ()))
                     if one == 1 and approximate and _equals(_polynomial(curve.args[0], x), coefficients, x):
                         yield Found(node, _gelu, (x, approximate))
@@ -114,7 +116,7 @@ def gelu(node: Node) -> Iterator[Found]:
 
 def _squared(node: Any) -> Node | None:
     x = node.args[0] if _word(node) else None
-    return x if _value(x) is not None and _equals(_polynomial(node, x, 1), (0, 0, 1), x) else None
+    return x if example(x) is not None and _equals(_polynomial(node, x, 1), (0, 0, 1), x) else None
 
 
 def _mean_square(node: Any) -> Node | None:
@@ -125,14 +127,14 @@ def _mean_square(node: Any) -> Node | None:
     if given.keys() != {"input", "dim", "keepdim"} or given["keepdim"] is not True:
         return None
     axes = given["dim"] if isinstance(given["dim"], (tuple, list)) else [given["dim"]]
-    return _squared(given["input"]) if list(axes) in ([-1], [_value(node).ndim - 1]) else None
+    return _squared(given["input"]) if list(axes) in ([-1], [example(node).ndim - 1]) else None
 
 
 def _weighted(node: Node, x: Node) -> tuple[Node, Node | None]:
     """The node that multiplies it by a weight, perhaps after a cast, and that weight."""
     cast = next(iter(node.users)) if len(node.users) == 1 and _is_cast(next(iter(node.users))) else node
     for own, weight in _operands(next(iter(cast.users)), "mul") if len(cast.users) == 1 else ():
-        value, data = _value(weight), _value(x)
+        value, data = example(weight), example(x)
         if own is cast and value is not None and value.is_floating_point() and value.shape == data.shape[-1:]:
             return next(iter(cast.users)), weight
     return node, None
@@ -145,7 +147,7 @@ def rms_norm(node: Node) -> Iterator[Found]:
     for scaled, root in pairs:
         for mean, eps in _operands(root.args[0], "add"):
             x = _uncast(_mean_square(mean))
-            if x is not None and x is _uncast(scaled) and _is_number(eps) and eps > 0 and _value(x).ndim:
+            if x is not None and x is _uncast(scaled) and _is_number(eps) and eps > 0 and example(x).ndim:
                 last, weight = _weighted(node, x)
                 yield Found(last, fused.rms_norm, (x, weight, eps))
 
@@ -160,14 +162,14 @@ def _called(node: Node) -> Iterator[Found]:
     """The usual forms of PyTorch's own functions."""
     if node.target in (F.rms_norm, torch.rms_norm):
         x, shape, weight, eps = _given(F.rms_norm, node).values()
-        is_plain = _value(x) is not None and (weight is None or _value(weight) is not None)
+        is_plain = example(x) is not None and (weight is None or example(weight) is not None)
         if is_plain and isinstance(shape, (tuple, list)) and len(shape) == 1:
-            eps = torch.finfo(_value(x).dtype).eps if eps is None and _value(x).itemsize > 2 else eps
+            eps = torch.finfo(example(x).dtype).eps if eps is None and example(x).itemsize > 2 else eps
             yield from [Found(node, fused.rms_norm, (x, weight, eps))] * (_is_number(eps) and eps > 0)
     elif node.target is F.cross_entropy:
         x, target, weight, average, ignored, reduce, reduction, smoothing = _given(F.cross_entropy, node).values()
-        is_plain = _value(x) is not None and _value(target) is not None and weight is average is reduce is None
-        if is_plain and _value(x).ndim == 2 and _value(target).dtype == torch.int64 and smoothing == 0:
+        is_plain = example(x) is not None and example(target) is not None and weight is average is reduce is None
+        if is_plain and example(x).ndim == 2 and example(target).dtype == torch.int64 and smoothing == 0:
             yield Found(node, fused.cross_entropy, (x, target, ignored, reduction))
 
 
@@ -189,9 +191,9 @@ def recognise(module: GraphModule) -> None:
     """Put single ops in the place of idioms. Those of RMS norm give a contiguous result, so only such are replaced."""
     graph = module.graph
     for node in list(graph.nodes):
-        is_live = _value(node) is not None and _value(node).is_floating_point() and node.users
+        is_live = example(node) is not None and example(node).is_floating_point() and node.users
         for found in (found for idiom in (gelu, rms_norm, _called) if is_live for found in idiom(node)):
-            value = _value(found.node)
+            value = example(found.node)
             if (found.function is fused.rms_norm and not value.is_contiguous()) or not (parts := _parts(found)):
                 continue
             with graph.inserting_after(found.node):

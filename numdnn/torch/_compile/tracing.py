@@ -17,6 +17,8 @@ from torch.utils._pytree import tree_leaves
 from torch.utils.checkpoint import CheckpointPolicy
 
 from .. import _library
+from .attending import as_step
+from .attention_idioms import recognise_attention
 from .decompositions import DECOMPOSITIONS, composites
 from .idioms import recognise
 from .randomness import seeded
@@ -58,6 +60,7 @@ def compiled(module: GraphModule, inputs: Sequence[Any], fixed: Mapping[str, Any
     for part in module.modules():
         if isinstance(part, GraphModule):
             recognise(part)
+            recognise_attention(part)
     with composites():
         return trace(module, inputs)
 
@@ -118,5 +121,7 @@ def _unconvert(module: GraphModule) -> None:
 
 
 def _as_pytorch(inputs: list[Any], call: str) -> list[Any]:
-    _, attributes, twin, _ = _library._read(call)
+    op, attributes, twin, _ = _library._read(call)
+    if twin and op.name == "attention":
+        return [as_step(*inputs, *attributes)]
     return tree_leaves(twin.function(*inputs, *attributes)) if twin else torch.ops.numdnn.call(inputs, call)

@@ -53,6 +53,7 @@ def _heads(p: Either, plan: Planner, wanted: int, least: int) -> Heads:
         *(outer, inner, key_heads, cut_into(p.group * blocks, parts), p.group, Cut(queries, VECTORS * lanes, blocks)),
         *(p.k.shape[3], size, value_size, round_up(size, lanes), round_up(value_size, lanes)),
         *(left, right, p.is_banded, p.scale, p.threshold, p.boost, p.seed_offset, p.unguarded, bool(p.mask)),
+        queries == p.group == 1,
         *(_steps(p.q), _steps(p.k), _steps(p.v), _steps(p.mask), _steps(p.y)),
     )
 
@@ -69,7 +70,8 @@ def _launch(plan: Planner, p: Either, g: Heads, geometry: Any, rooms: tuple[int,
         name, arrays = "attention.gradient.backward", [*arrays, p.dy]
     scratch = Private(rooms[0] * g.queries.block, dtype), Private(rooms[1] * (g.pitch + g.value_pitch), dtype)
     work = Work(math.prod(axis.blocks for axis in (g.outer, g.inner, g.key_heads, g.parts)), p.bytes_moved, p.flops)
-    options = tuple(variant.shape(*tile, dtype) for tile in variant.tiles), dtype
+    options: Any = tuple(variant.shape(*tile, dtype) for tile in variant.tiles), dtype
+    options += (p.q.dtype == dtype,) * isinstance(p, Attention)
     launch(plan, name, options, work, geometry, [arrays, masks, *results, *scratch])
 
 

@@ -41,6 +41,7 @@ class Heads(NamedTuple):
     seed_offset: int
     unguarded: bool
     has_mask: bool
+    is_read_once: bool  # Each key and value, by a single query, so that a copy would not pay.
     q: Steps
     k: Steps
     v: Steps

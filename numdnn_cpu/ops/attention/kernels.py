@@ -19,7 +19,8 @@ from .matrix_kernels import Matrix, below, matrices
 Pointers = tuple[Pointer, ...]
 
 
-def forward(shapes: tuple[Shape, ...], dtype: str) -> Kernel:
+def forward(shapes: tuple[Shape, ...], dtype: str, is_native: bool) -> Kernel:
+    """`is_native` if the data are of the type that is computed in."""
     (multiply, multiply_turned, copy, turn, clear), (score, _, dropout) = matrices(shapes, dtype), blocks(shapes, dtype)
     lanes, lowest = shapes[0].lanes, float(np.finfo(dtype).min)
     V, ROW, width = Tile(1, 1, lanes, dtype), Tile(1, VECTORS, lanes, dtype), VECTORS * lanes
@@ -87,9 +88,12 @@ def forward(shapes: tuple[Shape, ...], dtype: str) -> Kernel:
         rest, number = divmod(rest, g.key_heads.size)
         key_head, (low, high) = (rest // g.inner.size, rest % g.inner.size, number), keys_of(g, first, last)
         keys, values = (copies, g.pitch), (copies + g.keys * g.pitch, g.value_pitch)
-        k, v = rows_of(arrays[1], g.k, key_head, low), rows_of(arrays[2], g.v, key_head, low)
-        copy(below(keys, low), k, high - low, g.size, g.pitch, 1.0)
-        is_finite = copy(below(values, low), v, high - low, g.value_size, g.value_pitch, 1.0)
+        k, v, is_finite = rows_of(arrays[1], g.k, key_head, 0), rows_of(arrays[2], g.v, key_head, 0), True
+        if is_native and g.is_read_once:
+            keys, values = k, v
+        else:
+            copy(below(keys, low), below(k, low), high - low, g.size, g.pitch, 1.0)
+            is_finite = copy(below(values, low), below(v, low), high - low, g.value_size, g.value_pitch, 1.0)
         together = width if is_finite or not g.is_banded else 1
         for block in range(first, last):
             head, (begin, end) = queries_of(g, key_head, block)

@@ -208,7 +208,7 @@ class Tiling(NamedTuple):
 
     @property
     def first_stage(self) -> int:
-        """It follows a line for the warps' votes, and the block's own rows."""
+        """It follows a line for the alarm of a band, and the block's own rows."""
         return LINE + self.own_shelves * self.own.nbytes
 
     @property

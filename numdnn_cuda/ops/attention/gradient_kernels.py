@@ -43,7 +43,6 @@ from .score_kernels import (
     Index,
     by_column,
     by_row,
-    head_at,
     in_band,
     is_kept,
     key_head,
@@ -53,7 +52,6 @@ from .score_kernels import (
     row_number,
     row_of,
     thread,
-    turned,
     words_of,
 )
 from .sweep_kernels import Job, Turn, accumulator, frame, guarded, sweeper
@@ -130,7 +128,7 @@ def _scaler(t: Tiling) -> Callable[..., None]:
     return scale
 
 
-def _query_worker(t: Tiling) -> Callable[..., bool]:
+def _query_worker(t: Tiling) -> Callable[..., None]:
     f, wide, tall, run, drops, scale = frame(t), accumulator_dtype(t.dtype), t.tall, t.own.run, t.drops, _scaler(t)
     One, Run, Block, runs = vector(wide), vector(wide, run), vector(wide, 8), -(-t.width // (4 * run))
     Sums, Pairs, Words = (
@@ -174,7 +172,7 @@ def _query_worker(t: Tiling) -> Callable[..., bool]:
         return summary
 
     @cuda.jit(device=True)
-    def work(g: Attending, job: Job, head: Head, arrays: tuple[Rows, Pointer, Rows]) -> bool:
+    def work(g: Attending, job: Job, head: Head, arrays: tuple[Rows, Pointer, Rows]) -> None:
         (dy, summaries, dq), sums = arrays, zeros(Sums)
         own = _Summaries(zeros(Pairs), zeros(Pairs), zeros(Pairs), zeros(Words))
         if dq.data:
@@ -190,21 +188,20 @@ def _query_worker(t: Tiling) -> Callable[..., bool]:
             own.deltas[i] = join(upper[2], lower[2])
         if dq.data:
             sweep(g, job, head, (sums, own))
+            f.check(sums)
             scale(sums, g.scale)
             f.write(job, sums, 0, dq, head, g.size)
-        return f.is_spoilt(sums)
 
     return work
 
 
 def queries(t: Tiling) -> Callable[..., None]:
     """`dq = scale * dscores @ k`, with the keys passing. Without `dq` it only makes the summaries."""
-    job_of, work = frame(t).job_of, guarded(t, _query_worker)
+    work = guarded(t, _query_worker)
 
     @cuda.jit
     def kernel(g: Attending, tiles: Divisor, dy: Rows, summaries: Pointer, dq: Rows) -> None:
-        number, job = job_of(g.band, tiles)
-        work(g, job, head_at(g, number), (dy, summaries, dq))
+        work(g, tiles, (dy, summaries, dq))
 
     return kernel
 
@@ -216,7 +213,7 @@ class _KeySums(NamedTuple):
     summaries: Pointer
 
 
-def _key_worker(t: Tiling) -> Callable[..., bool]:
+def _key_worker(t: Tiling) -> Callable[..., None]:
     f, wide, tall, scale, is_async = (
         frame(t),
         accumulator_dtype(t.dtype),
@@ -260,31 +257,31 @@ def _key_worker(t: Tiling) -> Callable[..., bool]:
     sweep = sweeper(t, fetch, stepper)
 
     @cuda.jit(device=True)
-    def work(g: Attending, job: Job, first: Head, arrays: tuple[Rows, Pointer, Rows, Rows]) -> bool:
+    def work(g: Attending, job: Job, first: Head, arrays: tuple[Rows, Pointer, Rows, Rows]) -> None:
         (dy, summaries, dk, dv), own = arrays, key_head(g, first)
         state = _KeySums(zeros(Sums), zeros(Sums), dy, summaries)
         f.fetch_own(job, 0, g.k, own, g.size)
         f.fetch_own(job, 1, g.v, own, g.value_size)
         for member in range(g.group.value):
             sweep(g, job, Head(first.outer, first.inner, first.number + member), state)
+        f.check(state.dk)
+        f.check(state.dv)
         scale(state.dk, g.scale)
         if dk.data:
             f.write(job, state.dk, 0, dk, own, g.size)
         if dv.data:
             f.write(job, state.dv, 1, dv, own, g.value_size)
-        return f.is_spoilt(state.dk) | f.is_spoilt(state.dv)
 
     return work
 
 
 def keys(t: Tiling) -> Callable[..., None]:
     """`dk = scale * dscores.T @ q` and `dv = weights.T @ dy`, with the queries of each head of a group passing."""
-    job_of, work = frame(t).job_of, guarded(t, _key_worker)
+    work = guarded(t, _key_worker)
 
     @cuda.jit
     def kernel(g: Attending, tiles: Divisor, dy: Rows, summaries: Pointer, dk: Rows, dv: Rows) -> None:
-        number, job = job_of(turned(g.band), tiles)
-        work(g, job, head_at(g, number * g.group.value), (dy, summaries, dk, dv))
+        work(g, tiles, (dy, summaries, dk, dv))
 
     return kernel
 

@@ -24,7 +24,6 @@ from .score_kernels import (
     Head,
     by_column,
     by_row,
-    head_at,
     in_band,
     is_kept,
     key_head,
@@ -56,7 +55,7 @@ def key_fetcher(t: Tiling) -> Callable[..., None]:
     return fetch
 
 
-def _attender(t: Tiling) -> Callable[..., bool]:
+def _attender(t: Tiling) -> Callable[..., None]:
     f, wide, tall, across = frame(t), accumulator_dtype(t.dtype), t.tall, t.across
     One, Pair, Block, drops, scales_late = vector(wide), vector(wide, 2), vector(wide, 8), t.drops, t.scales_late
     Sums, Pairs, Words = registers(Block, tall, across), registers(Pair, tall), registers(vector("int32", 2), tall)
@@ -98,7 +97,7 @@ def _attender(t: Tiling) -> Callable[..., bool]:
     sweep = sweeper(t, key_fetcher(t), stepper)
 
     @cuda.jit(device=True)
-    def work(g: Attending, job: Job, head: Head, y: Rows) -> bool:
+    def work(g: Attending, job: Job, head: Head, y: Rows) -> None:
         sums, peaks, totals, words = zeros(Sums), zeros(Pairs), zeros(Pairs), zeros(Words)
         f.fetch_own(job, 0, g.q, head, g.size)
         for i in unroll(tall):
@@ -106,6 +105,7 @@ def _attender(t: Tiling) -> Callable[..., bool]:
             if drops:
                 words[i] = words_of(g, head, job.row + i * BLOCK)
         sweep(g, job, head, _State(sums, peaks, totals, words))
+        f.check(sums)
 
         writes = (cuda.threadIdx.x % 4 == 0) & (job.column == 0)
         for i in unroll(tall):
@@ -116,17 +116,15 @@ def _attender(t: Tiling) -> Callable[..., bool]:
             for e in unroll(across):
                 sums[i, e] *= by_row(join(upper, lower))
         f.write(job, sums, 0, y, head, g.value_size)
-        return f.is_spoilt(sums)
 
     return work
 
 
 def attend(t: Tiling) -> Callable[..., None]:
-    job_of, work = frame(t).job_of, guarded(t, _attender)
+    work = guarded(t, _attender)
 
     @cuda.jit
     def kernel(g: Attending, tiles: Divisor) -> None:
-        number, job = job_of(g.band, tiles)
-        work(g, job, head_at(g, number), g.y)
+        work(g, tiles, g.y)
 
     return kernel

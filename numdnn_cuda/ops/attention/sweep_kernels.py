@@ -36,11 +36,11 @@ from ...language import (
     where,
     zeros,
 )
-from ...language.chaining import fused
+from ...language.chaining import afresh, fused
 from ...language.memory import await_copies, commit_copies
 from .geometry import BLOCK, LINE, Attending, Band, Rows, Tiling
 from .product_kernels import products
-from .score_kernels import HIDDEN, Head, Index, all_meet, met_by, row_of, thread
+from .score_kernels import HIDDEN, Head, Index, all_meet, head_at, met_by, row_of, thread, turned
 from .shelf_kernels import fetcher, writer
 
 _await_all = await_copies(0)
@@ -67,7 +67,7 @@ class Turn(NamedTuple):
 class Frame(NamedTuple):
     """`which` is 0 for q or k, and 1 for v or dy."""
 
-    job_of: Callable[..., tuple[int, Job]]
+    job_of: Callable[..., tuple[Head, Job]]
     my_row: Callable[[], int]
     stage_at: Callable[[int], Pointer]
     own: Callable[..., Pointer]  # Of (job, which): the warp's rows.
@@ -77,7 +77,7 @@ class Frame(NamedTuple):
     fetch_mask: Callable[..., None]
     settle: Callable[[], None]
     score: Callable[..., Vector]
-    is_spoilt: Callable[..., bool]
+    check: Callable[..., None]
     write: Callable[..., None]
 
 
@@ -85,6 +85,7 @@ class Frame(NamedTuple):
 def frame(t: Tiling) -> Frame:
     dtype, wide, is_async, has_mask = t.dtype, accumulator_dtype(t.dtype), t.arithmetic != "portable", bool(t.mask)
     rows, tall, across, slices, pitch = t.rows, t.tall, t.across, t.slices, t.own.pitch
+    is_watched = t.is_banded and not t.is_careful
     own_bytes, passing_bytes, owns_keys = t.own.nbytes, t.passing.nbytes, t.result == "dk"
     mask_dtype, is_boolean, mask_pitch = t.masks.dtype, t.mask == "uint8", t.masks.pitch * t.mask_has_rows
     copy_own, copy_passing, copy_mask = (fetcher(shelf, t.threads, is_async) for shelf in (t.own, t.passing, t.masks))
@@ -96,11 +97,14 @@ def frame(t: Tiling) -> Frame:
         return cuda.shfl_sync(FULL_MASK, thread() // WARP, 0) * (tall * BLOCK)
 
     @cuda.jit(device=True)
-    def job_of(band: Band, tiles: Divisor) -> tuple[int, Job]:
-        """With the number of its head. Under a causal band, the longest jobs come first."""
-        head, tile = divmod(cuda.blockIdx.x // slices, tiles)
-        first = (tile if owns_keys else tiles.value - 1 - tile) * rows
-        return head, Job(band, first, first + my_row(), cuda.blockIdx.x % slices * across * BLOCK)
+    def job_of(g: Attending, tiles: Divisor) -> tuple[Head, Job]:
+        """With its head, or the first of its group. Under a causal band, the longest jobs come first."""
+        block = afresh(cuda.blockIdx.x)
+        (number, tile), column = divmod(block // slices, tiles), block % slices * across * BLOCK
+        if owns_keys:
+            return head_at(g, number * g.group.value), Job(turned(g.band), tile * rows, tile * rows + my_row(), column)
+        first = (tiles.value - 1 - tile) * rows
+        return head_at(g, number), Job(g.band, first, first + my_row(), column)
 
     @cuda.jit(device=True)
     def stage_at(number: int) -> Pointer:
@@ -162,13 +166,15 @@ def frame(t: Tiling) -> Frame:
         return join(load(One, place), load(One, place + mask_pitch))
 
     @cuda.jit(device=True)
-    def is_spoilt(sums: Registers) -> bool:
-        """Whether a thread has a sum that is not finite."""
-        probe = zeros(Block)
-        for i in unroll(tall):
-            for e in unroll(across):
-                probe += sums[i, e] * 0.0
-        return scalar(lane_sum(probe) != 0.0)
+    def check(sums: Registers) -> None:
+        """In a band, raise the block's alarm if a sum is not finite."""
+        if is_watched:
+            probe = zeros(Block)
+            for i in unroll(tall):
+                for e in unroll(across):
+                    probe += sums[i, e] * 0.0
+            if scalar(lane_sum(probe) != 0.0):
+                store(cuda.shared.array(0, "int32"), fill(Index, 1))
 
     @cuda.jit(device=True)
     def write(job: Job, sums: Registers, which: int, array: Rows, head: Head, size: int) -> None:
@@ -177,7 +183,7 @@ def frame(t: Tiling) -> Frame:
         store_sums(sums, own(job, which), corner, array.row, job.band.rows - job.row, size - job.column)
 
     return Frame(
-        job_of, my_row, stage_at, own, passing, fetch_own, fetch_passing, fetch_mask, settle, score, is_spoilt, write
+        job_of, my_row, stage_at, own, passing, fetch_own, fetch_passing, fetch_mask, settle, score, check, write
     )
 
 
@@ -194,17 +200,20 @@ def accumulator(t: Tiling, blocks: int) -> Callable[..., None]:
 
 
 def guarded(t: Tiling, worker: Callable[[Tiling], Any]) -> Callable[..., None]:
-    """`worker(t)` makes `work(g, job, head, arrays)`, which writes results, and tells if a thread's are spoilt."""
-    work, is_banded, warps, columns = worker(t), t.is_banded, t.warps, t.across * BLOCK
-    work_carefully = worker(t.careful)
+    """`worker(t)` makes `work(g, job, head, arrays)`, which checks a block's sums and writes them."""
+    job_of, work, work_carefully = frame(t).job_of, worker(t), worker(t.careful)
+    is_banded, columns = t.is_banded, t.across * BLOCK
 
     @cuda.jit(device=True)
-    def guard(g: Attending, job: Job, head: Head, arrays: Any) -> None:
-        is_spoilt, votes = work(g, job, head, arrays), cuda.shared.array(0, "int32")
+    def guard(g: Attending, tiles: Divisor, arrays: Any) -> None:
+        (head, job), alarm = job_of(g, tiles), cuda.shared.array(0, "int32")
+        if is_banded and thread() == 0:
+            store(alarm, zeros(Index))
+        work(g, job, head, arrays)
         if is_banded:
-            store(votes + thread() // WARP, fill(Index, cuda.any_sync(FULL_MASK, is_spoilt)))
             cuda.syncthreads()
-            if cuda.any_sync(FULL_MASK, scalar(load(Index, votes + thread() % warps)) != 0):
+            if scalar(load(Index, alarm)) != 0:
+                head, job = job_of(g, tiles)
                 for column in range(job.column, job.column + columns, BLOCK):
                     work_carefully(g, Job(job.band, job.first, job.row, column), head, arrays)
                     cuda.syncthreads()

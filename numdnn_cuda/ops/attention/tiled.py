@@ -22,7 +22,7 @@ from ...skeletons.sweep.geometry import ceil_div
 from .geometry import BLOCK, RUN, SUMMARY, Attending, Either, Repeats, Rows, Tiling, mask_dtype
 
 _WIDTHS = (32, 48, 64, 80, 96, 128, 160, 192, 256)
-_SHAPES = ((2, 4), (2, 2), (1, 4), (1, 2), (1, 1))  # A tall warp reads half as much shared memory for its products.
+_SHAPES = ((2, 4), (2, 3), (2, 2), (1, 4), (1, 3), (1, 2), (1, 1))  # A tall warp reads half as much shared memory.
 _SHORT = 4 * BLOCK  # Rows that one block of short warps holds.
 _FACTORIES = {"y": "attend", "dq": "gradient.queries", "dk": "gradient.keys", "dmask": "gradient.mask"}
 _BLOCKS_PER_MULTIPROCESSOR = 8  # That a mask's gradient is split to reach.
@@ -64,7 +64,7 @@ def _tiling(p: Either, gpu: Gpu, result: str, arithmetic: str) -> Tiling | None:
 
 def _room_for_sums(t: Tiling) -> int:
     """Of a thread's 255 registers. The others hold factors and addresses."""
-    return (192 if t.arithmetic == "mma" and t.own.run == 8 else 144) - 32 * t.drops
+    return (192 if t.arithmetic == "mma" and t.own.run == 8 else 144) - 32 * t.drops - 16 * bool(t.mask)
 
 
 def _launch(plan: Planner, t: Tiling, blocks: int, *arguments: Any) -> None:

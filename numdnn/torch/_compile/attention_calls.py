@@ -1,0 +1,134 @@
+"""Calls in Dynamo's graph that hold attention, and that tracing would not show as `scaled_dot_product_attention`."""
+
+from __future__ import annotations
+
+import inspect
+import operator
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.fx import Node
+from torch.nn import functional as F
+
+from .attending import attend, is_served, stands_for_softmax
+from .idioms import example
+
+_FORMS = "flash_attention flash_attention_for_cpu efficient_attention cudnn_attention attention_math"
+_ATEN = [getattr(torch.ops.aten, f"_scaled_dot_product_{name}") for name in _FORMS.split()]
+
+
+def _has_one_result(node: Node) -> bool:
+    """Whether only its first is read."""
+    return all(user.target is operator.getitem and (user.args[1] == 0 or not user.users) for user in node.users)
+
+
+def _as_many(y: Tensor) -> tuple[Any, ...]:
+    return y, *[None] * max(len(op.default._schema.returns) for op in _ATEN)
+
+
+def _in_one_form(q: Tensor, k: Tensor, v: Tensor, mask: Any, settings: dict[str, Any]) -> tuple[Any, ...]:
+    return _as_many(attend(q, k, v, mask, **settings, unguarded=False))
+
+
+def _replace_form(node: Node, op: Any) -> bool:
+    """One of the ops that `scaled_dot_product_attention` chooses among."""
+    given: Any = (
+        dict(zip((entry.name for entry in op.default._schema.arguments), node.args, strict=False)) | node.kwargs
+    )
+    inputs = given["query"], given["key"], given["value"], given.get("attn_mask", given.get("attn_bias"))
+    q, k, v, mask = values = [example(x) for x in inputs]
+    causal, dropout = given.get("is_causal", False), given.get("dropout_p", 0.0)
+    if any(x is not None and value is None for x, value in zip(inputs, values, strict=True)) or given.get(
+        "dropout_mask"
+    ):
+        return False
+    is_boolean = mask is not None and mask.dtype == torch.bool  # The forms add it as it is.
+    if (
+        is_boolean or not is_served(q, k, v, mask) or (causal and q.shape[-2] != k.shape[-2])
+    ):  # They differ on the corner.
+        return False
+    order = node.meta["example_value"][0].dim_order()
+    settings = {"order": order, "causal": causal, "scale": given.get("scale"), "dropout": dropout}
+    node.target, node.args, node.kwargs = _in_one_form, (*inputs, settings), {}
+    return True
+
+
+def _without_weights(**arguments: Any) -> Any:
+    token = stands_for_softmax.set(True)
+    try:
+        return F.multi_head_attention_forward(**arguments | {"need_weights": False, "is_causal": False})
+    finally:
+        stands_for_softmax.reset(token)
+
+
+def _replace_layer(node: Node) -> bool:
+    """`nn.MultiheadAttention` writes attention out unless it is told that the weights are not needed."""
+    given = inspect.signature(F.multi_head_attention_forward).bind(*node.args, **node.kwargs).arguments
+    if given.get("need_weights", True) is not True:
+        return False
+    node.target, node.args, node.kwargs = _without_weights, (), given
+    return True
+
+
+def _heads(inputs: tuple[Tensor, ...], heads: int, parameters: Any, mask: Tensor | None, kind: int | None) -> Tensor:
+    """Of `(batch, length, features)`, with the projections. Any number but 0 in its mask hides a key."""
+    (x, key, value), (weight, bias, *projection) = inputs, parameters
+    if x is key is value:
+        parts = F.linear(x, weight, bias).chunk(3, -1)
+    else:
+        parts = tuple(map(F.linear, inputs, weight.chunk(3), bias.chunk(3)))
+    q, k, v = (part.unflatten(-1, (heads, -1)).transpose(1, 2) for part in parts)
+    if mask is not None:
+        mask = (mask[:, None, None] if kind == 1 else mask) == 0
+    y = attend(q, k, v, mask, order=[0, 2, 1, 3], causal=False, scale=None, dropout=0.0, unguarded=True)
+    return F.linear(y.transpose(1, 2).flatten(2), *projection)
+
+
+def _native_attention(q: Tensor, k: Tensor, v: Tensor, _: int, heads: int, *others: Any) -> tuple[Tensor, None]:
+    *parameters, mask, _, _, kind = others
+    return _heads((q, k, v), heads, parameters, mask, kind), None
+
+
+def _native_encoder(x: Tensor, size: int, heads: int, *others: Any) -> Tensor:
+    parameters, (uses_gelu, norms_first, eps), norms, dense = others[:4], others[4:7], others[7:11], others[11:15]
+    activation = F.gelu if uses_gelu else F.relu
+    layers = (
+        lambda x: _heads((x, x, x), heads, parameters, *others[15:]),
+        lambda x: F.linear(activation(F.linear(x, *dense[:2])), *dense[2:]),
+    )
+    for layer, norm in zip(layers, (norms[:2], norms[2:]), strict=True):
+        x = (
+            layer(F.layer_norm(x, [size], *norm, eps)) + x
+            if norms_first
+            else F.layer_norm(layer(x) + x, [size], *norm, eps)
+        )
+    return x
+
+
+_NATIVE = {torch._native_multi_head_attention: _native_attention, torch._transformer_encoder_layer_fwd: _native_encoder}
+
+
+def _replace_native(node: Node) -> bool:
+    """The single ops that PyTorch's layers call in inference."""
+    schema = getattr(torch.ops.aten, getattr(node.target, "__name__", "")).default._schema
+    x, value = example(node.args[0]), node.meta["example_value"]
+    if node.kwargs or len(node.args) != len(schema.arguments) or x is None or x.is_nested:
+        return False
+    if isinstance(value, tuple) and not _has_one_result(node):
+        return False
+    head = x[..., : x.shape[-1] // node.args[4 if isinstance(value, tuple) else 2]]
+    if not is_served(head, head, head, None) or (value[0] if isinstance(value, tuple) else value).dtype != x.dtype:
+        return False
+    node.target = _NATIVE[node.target]  # type: ignore[index]
+    return True
+
+
+def replace_call(node: Node) -> bool:
+    """Whether it has changed."""
+    op = getattr(node.target, "overloadpacket", node.target)
+    if op in _NATIVE:
+        return _replace_native(node)
+    if op in _ATEN:
+        return _has_one_result(node) and _replace_form(node, op)
+    return op is F.multi_head_attention_forward and _has_one_result(node) and _replace_layer(node)

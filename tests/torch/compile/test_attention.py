@@ -1,0 +1,110 @@
+"""Attention through the compile backend: PyTorch's function, its layers, and what models write out."""
+
+import math
+
+import pytest
+import torch
+from torch import nn
+from torch.nn import functional as F
+
+import numdnn
+from numdnn._runtime import reference
+from numdnn.torch import functional
+from numdnn.torch._compile import site
+from numdnn.torch._compile.attending import BACKWARD, FORWARD
+
+from .checks import assert_as_eager, compiled, outcome, random
+
+
+@pytest.fixture(autouse=True)
+def solved(monkeypatch):
+    """The ops of the problems that are planned. The reference solves them, so nothing is compiled."""
+    ops, propose = [], reference.Backend.propose
+    monkeypatch.setattr(
+        reference.Backend, "propose", lambda self, p, device: ops.append(p.op) or propose(self, p, device)
+    )
+    with numdnn.options(backend="reference"):
+        yield ops
+
+
+def windows(q, k, v, bias):
+    """As Swin's, with a bias for each head and a mask for each window."""
+    scores = (q * 0.5).matmul(k.transpose(-2, -1)) + bias
+    scores = scores.view(2, 2, 2, 5, 5) + bias.detach().flip(0).view(1, 2, 1, 5, 5)
+    return (
+        F.dropout(F.softmax(scores.view(-1, 2, 5, 5), dim=-1), 0.5, training=False).matmul(v).transpose(1, 2).flatten(2)
+    )
+
+
+def overwritten(q, k, v, bias):
+    bias = bias * 2
+    scores = q @ k.mT + bias
+    bias.zero_()
+    return scores.softmax(-1) @ v
+
+
+FUSED = {
+    "function": lambda q, k, v, bias: F.scaled_dot_product_attention(q, k[:, :1], v[:, :1], bias, enable_gqa=True),
+    "causal": lambda q, k, v, _: F.scaled_dot_product_attention(q, k, v, is_causal=True).transpose(1, 2).flatten(2),
+    "ours": lambda q, k, v, bias: functional.scaled_dot_product_attention(q, k, v, bias > 0, scale=2.0),
+    "flash": lambda q, k, v, _: torch.ops.aten._scaled_dot_product_flash_attention_for_cpu(q, k, v, scale=0.3)[0],
+    "scaled mask": lambda q, k, v, bias: (((bias + q @ k.mT) / 3).softmax(3).to(v.dtype) @ v).mul_(2),
+    "masked row": lambda q, k, v, bias: (q @ k.mT + torch.arange(5.0, dtype=q.dtype).log()[:, None]).softmax(-1) @ v,
+    "windows": windows,
+}
+APART = {
+    "weights too": lambda q, k, v, _: ((weights := (q @ k.mT).softmax(-1)) @ v, weights),
+    "weights second": lambda q, k, v, _: v.mT @ (q @ k.mT).softmax(-1),
+    "overwritten": overwritten,
+}
+
+
+def inputs():
+    return *(random(4, 2, 5, 3) for _ in range(3)), random(2, 5, 5)
+
+
+@pytest.mark.parametrize("name", FUSED | APART)
+def test_it_is_one_op_only_where_that_changes_nothing(name, solved):
+    assert_as_eager((FUSED | APART)[name], *inputs())
+    assert {"attention", "attention_backward"} <= set(solved) if name in FUSED else "attention" not in solved
+
+
+def test_a_softmax_over_the_queries_is_not_attention():
+    q, k, v = torch.tensor([[0], [math.log(3)]]), torch.tensor([[1.0], [0]]), torch.tensor([[4.0], [0]])
+    torch.testing.assert_close(compiled(lambda: (q @ k.T).softmax(0) @ v)(), torch.tensor([[1.0], [3]]))
+
+
+def test_dropout_follows_the_seed_in_both_directions_and_without_a_kernel(monkeypatch):
+    def model(q, k, v, bias):
+        return F.scaled_dot_product_attention(q, k[:, :1], v[:, :1], bias, 0.5, enable_gqa=True)
+
+    def seeded(function, seed):
+        torch.manual_seed(seed)
+        return outcome(function, *tensors)
+
+    tensors, ours = inputs(), compiled(model)
+    first = seeded(ours, 1)
+    torch.testing.assert_close(seeded(ours, 1), first)
+    assert not torch.equal(seeded(ours, 2)["results"][0], first["results"][0])
+    torch._dynamo.reset()
+    for op in (FORWARD, BACKWARD):
+        monkeypatch.delitem(site.RULES, op)
+    torch.testing.assert_close(seeded(compiled(model), 1), first)
+
+
+class Layers(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.encoder = nn.TransformerEncoderLayer(8, 2, 16, 0.0, batch_first=True, dtype=torch.float64)
+        self.attention = nn.MultiheadAttention(8, 2, batch_first=True, dtype=torch.float64)
+
+    def forward(self, x):
+        x = self.encoder(x, src_key_padding_mask=x[..., 1] > 1)
+        return self.attention(x, x, x, key_padding_mask=x[..., 0] > 1)[0]
+
+
+@pytest.mark.parametrize("training", [True, False])
+def test_pytorchs_layers(training, solved):
+    with torch.set_grad_enabled(training):
+        assert_as_eager(Layers().train(training).requires_grad_(training), random(2, 5, 8))
+    assert "attention" in solved and "softmax" not in solved
