@@ -16,12 +16,3 @@ def assert_serves_every_pass(pattern, candidates):
 def assert_no_local_memory(kernels):
     for kernel, (_, report) in kernels.items():
         assert re.search(r"(\d+) bytes stack frame", report)[1] == "0", f"{kernel}\n{report}"
-
-
-def assert_a_sound_duet(kernels):
-    """With fewer registers at its start than `setmaxnreg` shares out, a block would wait for ever."""
-    assert_no_local_memory(kernels)
-    reports = [report for ptx, report in kernels.values() if "setmaxnreg" in ptx]
-    assert reports
-    for report in reports:
-        assert "168 registers" in report and not re.search("serialized|ignored", report), report

@@ -12,13 +12,14 @@ from ...gpu import Gpu, launch
 from ...kernel import Kernel
 from ...skeletons.sweep.geometry import ceil_div
 from ...target import WARP
-from . import tiled
+from . import tiled, wgmma
 from .geometry import Attending, Either, Repeats, Rows, mask_dtype
 
 
 def propose(problem: Problem, gpu: Gpu) -> Proposals:
     assert isinstance(problem, Attention | AttentionBackward)
     yield from tiled.propose(problem, gpu)
+    yield from wgmma.propose(problem, gpu)
     yield Candidate("attention/rows", partial(_rows, problem))
 
 

@@ -67,17 +67,27 @@ def _room_for_sums(t: Tiling) -> int:
     return (192 if t.arithmetic == "mma" and t.own.run == 8 else 144) - 32 * t.drops - 16 * bool(t.mask)
 
 
-def _launch(plan: Planner, t: Tiling, blocks: int, *arguments: Any) -> None:
+def on_tensor_cores(p: Either, gpu: Gpu, result: str) -> Tiling:
+    """For halves, on a GPU with room for any head."""
+    t = _tiling(p, gpu, result, "mma")
+    assert t
+    return t
+
+
+def _kernel(t: Tiling) -> Kernel:
     is_lean = t.arithmetic == "mma" and t.own.run == 8 and not t.drops
     resident = 4 if is_lean and t.registers <= 48 else 3 if is_lean and t.registers <= 96 else 1
-    launch(
-        plan, Kernel(f"attention.{_FACTORIES[t.result]}", (t,), t.threads, resident, t.shared_bytes), blocks, *arguments
-    )
+    return Kernel(f"attention.{_FACTORIES[t.result]}", (t,), t.threads, resident, t.shared_bytes)
+
+
+def sweep_of(t: Tiling, own: Tensor, g: Attending, *arguments: Any) -> tuple[Kernel, int, tuple[Any, ...]]:
+    tiles = ceil_div(own.shape[3], t.rows)
+    return _kernel(t), math.prod(own.shape[:3]) * tiles * t.slices, (g, Divisor.of(tiles), *arguments)
 
 
 def _sweep(plan: Planner, t: Tiling, own: Tensor, g: Attending, *arguments: Any) -> None:
-    tiles = ceil_div(own.shape[3], t.rows)
-    _launch(plan, t, math.prod(own.shape[:3]) * tiles * t.slices, g, Divisor.of(tiles), *arguments)
+    kernel, blocks, arguments = sweep_of(t, own, g, *arguments)
+    launch(plan, kernel, blocks, *arguments)
 
 
 @contextmanager
@@ -118,10 +128,10 @@ def _backward(problem: AttentionBackward, of_queries: Tiling, of_keys: Tiling, o
         if p.dk or p.dv:
             _sweep(plan, of_keys, p.k, g, dy, summaries, dk, dv)
         if p.dmask:
-            _mask_gradient(plan, of_mask, p, g, dy, summaries)
+            mask_gradient(plan, of_mask, p, g, dy, summaries)
 
 
-def _mask_gradient(plan: Planner, t: Tiling, p: Any, g: Attending, dy: Rows, summaries: Tensor) -> None:
+def mask_gradient(plan: Planner, t: Tiling, p: Any, g: Attending, dy: Rows, summaries: Tensor) -> None:
     """Where the mask repeats over the queries, the kernel leaves a tile's rows to be summed."""
     dmask, (*heads, queries, keys) = p.dmask, p.scores
     tiles = (*heads, ceil_div(queries, t.rows), ceil_div(keys, t.others))
@@ -131,6 +141,15 @@ def _mask_gradient(plan: Planner, t: Tiling, p: Any, g: Attending, dy: Rows, sum
     rows = queries if dmask.shape[3] > 1 else min(queries, t.rows)
     shape, whole = (ceil_div(terms, run), *dmask.shape[:3], rows, keys), dmask.broadcast((1, *dmask.shape))
     sums = whole if shape == whole.shape else plan.scratch(shape, summaries.dtype)
-    _launch(plan, t, owners * shape[0], g, Repeats.of(dmask, tiles, run, sums), dy, summaries, Rows.of(sums, p.q.dtype))
+    launch(
+        plan,
+        _kernel(t),
+        owners * shape[0],
+        g,
+        Repeats.of(dmask, tiles, run, sums),
+        dy,
+        summaries,
+        Rows.of(sums, p.q.dtype),
+    )
     if sums is not whole:
         plan.run(Reduce(inputs=Tensors([sums]), results=Tensors([whole]), expr=operand(0, sums.dtype)))
