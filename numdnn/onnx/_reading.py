@@ -73,13 +73,8 @@ class _Reader:
             self._lacking.add(f"{kind.removesuffix('_type')} values")
         elif tensor.elem_type:
             self._dtype(tensor.elem_type)
-        sizes = [
-            d.dim_value if d.HasField("dim_value") and d.dim_value >= 0 else d.dim_param or None
-            for d in tensor.shape.dim
-        ]
-        return Argument(
-            info.name, f"tensor({type_name(tensor.elem_type)})", sizes if tensor.HasField("shape") else None
-        )
+        shape = list(map(_size, tensor.shape.dim)) if tensor.HasField("shape") else None
+        return Argument(info.name, f"tensor({type_name(tensor.elem_type)})", shape)
 
     def graph(self, graph: onnx.GraphProto, context: _Context) -> Body:
         if graph.sparse_initializer:
@@ -165,6 +160,11 @@ class _Reader:
         if (dtype := dtype_of(code)) not in ITEMSIZES:
             self._lacking.add(f"the dtype {dtype}")
         return dtype
+
+
+def _size(axis: Any) -> int | str | None:
+    """Some exporters write a dynamic one as -1."""
+    return axis.dim_value if axis.HasField("dim_value") and axis.dim_value >= 0 else axis.dim_param or None
 
 
 def _opsets(owner: onnx.ModelProto | onnx.FunctionProto) -> dict[str, int]:

@@ -7,7 +7,8 @@ from typing import Any
 import numdnn
 
 from ..._ops import registry
-from ...backend import FLOATS, Tensor, accumulator_dtype
+from ..._runtime.calling import execute
+from ...backend import Tensor, accumulator_dtype
 from .._lowering import Origin, lowering
 from .._patterns import pattern
 from .._table import operator
@@ -57,23 +58,19 @@ def Attention(
 
 def _uncast(x: Tensor) -> Tensor:
     """Half-precision models take their softmax in float32, as the kernels do anyway."""
-    node = origin_of(x, "Cast")
-    return (
-        node.inputs[0]
-        if node and node.inputs[0].dtype in FLOATS and "float64" not in (x.dtype, node.inputs[0].dtype)
-        else x
-    )
+    source = node.inputs[0] if (node := origin_of(x, "Cast")) else x
+    return source if {x.dtype, source.dtype} <= {"float32", "float16", "bfloat16"} else x
+
+
+def _is_scale(number: Any) -> bool:
+    return isinstance(number, float) and _SCALES[0] < number < _SCALES[1]
 
 
 def _unscaled(x: Tensor) -> tuple[Tensor, float]:
     """What was multiplied or divided by a positive number to give `x`, and the factor."""
     if node := origin_of(x := _uncast(x), "Mul", "Div"):
         for source, other in (node.inputs, node.inputs[::-1])[: 1 + (node.op == "Mul")]:
-            if (
-                isinstance(factor := scalar(other), float)
-                and _SCALES[0] < factor < _SCALES[1]
-                and source.shape == x.shape
-            ):
+            if _is_scale(factor := scalar(other)) and source.shape == x.shape:
                 source, earlier = _unscaled(source)
                 return source, earlier * factor if node.op == "Mul" else earlier / factor
     return x, 1.0
@@ -102,21 +99,16 @@ def _scores(x: Tensor, depth: int = 2) -> tuple[Origin, float, Tensor | None] | 
 @pattern("MatMul(Where(IsNaN(weights), 0, weights), v)", "MatMul(weights, v)")
 def _spelt_out(node: Origin, weights: Tensor, v: Tensor) -> Tensor | None:
     softmax = origin_of(_uncast(weights), "Softmax")
-    if (
-        not softmax
-        or softmax.attribute("axis") not in (-1, weights.ndim - 1)
-        or not (found := _scores(softmax.inputs[0]))
-    ):
+    found = softmax and softmax.attribute("axis") in (-1, weights.ndim - 1) and _scores(softmax.inputs[0])
+    if not found:
         return None
     product, scale, mask = found
     (q, q_scale), (k, k_scale) = map(_unscaled, product.inputs)
     is_alike = len({(x.shape[:-2], x.ndim, x.dtype) for x in (q, k, v)}) == 1 and q.ndim > 1
     if not is_alike or not (q.size and k.size) or max(q.shape[-1], v.shape[-1]) > _WIDEST:
         return None
-    if not _SCALES[0] < (scale := scale * q_scale * k_scale) < _SCALES[1]:
+    if not _is_scale(scale := scale * q_scale * k_scale):
         return None
     mask = converted(mask, accumulator_dtype(q.dtype)) if mask and mask.dtype != q.dtype else mask
     attributes = False, scale, None, 0.0, None, weights is node.inputs[0]  # As `attention` has them, and "unguarded".
-    return lowering().record(
-        registry.entry("attention").op, (q, transposed(k), v, mask, None), attributes, False, False
-    )
+    return execute(registry.entry("attention").op, (q, transposed(k), v, mask, None), attributes)
