@@ -30,13 +30,13 @@ def _splits(problem: Matmul, copy: Tensor) -> Iterator[Matmul]:
             yield problem.with_tensors({name: t.reshape(*sizes, *t.shape[1:]) for name, t in tensors if name != "bias"})
 
 
-def _is_as_good(old: Tensor, new: Tensor | None) -> bool:
+def _is_as_good(old: Tensor, new: Tensor) -> bool:
     """Whether its lines are adjacent elements, and as well aligned."""
 
     def has_vectors(matrices: Tensor) -> bool:
         return any(matrices.has_vectors(axis, MAX_ALIGNMENT // old.itemsize) for axis in (-1, -2))
 
-    return new is not None and new.dtype == old.dtype and 1 in new.strides[-2:] and has_vectors(new) >= has_vectors(old)
+    return new.dtype == old.dtype and 1 in new.strides[-2:] and has_vectors(new) >= has_vectors(old)
 
 
 def read_heads(draft: Draft, first: Node, then: Node, tensor: Tensor) -> Any:
@@ -44,7 +44,7 @@ def read_heads(draft: Draft, first: Node, then: Node, tensor: Tensor) -> Any:
     if not pair or name not in ("a", "b") or tensor.ndim == 2 or not draft.can_reread(pair[0], first, then):
         return None
     for problem in _splits(then.problem, pair[1]):
-        if _is_as_good(tensor, view := translated(problem.tensors[name], pair[1], pair[0])):
+        if (view := translated(problem.tensors[name], pair[1], pair[0])) and _is_as_good(tensor, view):
             return draft.fuse([then], problem.with_tensors({name: view}))
     return None
 
@@ -54,7 +54,7 @@ def write_heads(draft: Draft, first: Node, then: Node, tensor: Tensor) -> Any:
     if not pair or product.y.ndim == 2 or product.accumulate or not draft.is_private(product.y, first, then):
         return None
     for problem in _splits(product, tensor.permute(*tensor.order)):
-        if _is_as_good(product.y, y := reindexed(problem.y, *pair)):
+        if (y := reindexed(problem.y, *pair)) and _is_as_good(product.y, y):
             problem = problem.with_tensors({"y": y})
             if not runs_along(problem.y, 0):
                 return draft.fuse([first, then], problem)

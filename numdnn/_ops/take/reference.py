@@ -24,5 +24,5 @@ def take(problem: Take, values: Values) -> Values:
 def take_backward(problem: TakeBackward, values: Values) -> Values:
     (places, inside), dx = _places(problem, values), np.zeros(problem.dx.shape)
     counted = inside & (places != problem.frozen)
-    np.add.at(dx, (slice(None), places[counted]), values["dy"][:, counted])
+    np.add.at(dx.swapaxes(0, 1), places[counted], values["dy"].swapaxes(0, 1)[counted])
     return {"dx": dx}

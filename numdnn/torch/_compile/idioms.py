@@ -9,6 +9,7 @@ from __future__ import annotations
 import inspect
 import math
 import operator
+import re
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
@@ -26,6 +27,7 @@ _WORDS = (*_CASTS, "add", "mul", "div", "truediv", "pow", "square", "mean", "sqr
 _FUNCTIONS = {getattr(owner, word): word for word in _WORDS for owner in (operator, torch) if hasattr(owner, word)}
 _SLOPE = math.sqrt(2 / math.pi)
 _GELUS = {"tanh": ("tanh", (0, _SLOPE, 0, 0.044715 * _SLOPE)), "erf": ("none", (0, math.sqrt(0.5)))}
+_TRANSFORM = re.compile("increment_nesting|enter_dual_level")  # The single ops serve only plain autograd.
 _LONGEST = 24  # Nodes of an idiom.
 
 
@@ -115,7 +117,7 @@ def gelu(node: Node) -> Iterator[Found]:
 
 
 def _squared(node: Any) -> Node | None:
-    x = node.args[0] if _word(node) else None
+    x: Any = node.args[0] if _word(node) else None
     return x if example(x) is not None and _equals(_polynomial(node, x, 1), (0, 0, 1), x) else None
 
 
@@ -175,7 +177,7 @@ def _called(node: Node) -> Iterator[Found]:
 
 def _parts(found: Found) -> list[Node] | None:
     """The nodes from the idiom's first to its last, or None if something between them could change what they read."""
-    pending, parts, node = {found.node}, [], found.node
+    pending, parts, node = {found.node}, list[Node](), found.node
     while pending and len(parts) < _LONGEST:
         if node in pending and _word(node):
             pending.update(other for other in node.all_input_nodes if _word(other) and other not in found.arguments)
@@ -190,6 +192,8 @@ def _parts(found: Found) -> list[Node] | None:
 def recognise(module: GraphModule) -> None:
     """Put single ops in the place of idioms. Those of RMS norm give a contiguous result, so only such are replaced."""
     graph = module.graph
+    if any(_TRANSFORM.search(str(node.target)) for node in graph.nodes if node.op == "call_function"):
+        return
     for node in list(graph.nodes):
         is_live = example(node) is not None and example(node).is_floating_point() and node.users
         for found in (found for idiom in (gelu, rms_norm, _called) if is_live for found in idiom(node)):

@@ -45,7 +45,8 @@ def starves(problem: Matmul, gpu: Gpu) -> bool:
     *batch, height, width = problem.y.shape
     side, deep = (16, _DEEP) if _refuse(problem, gpu) else (64, _DEEP_ON_TENSOR_CORES)
     tiles = math.prod(batch) * ceil_div(height, side) * ceil_div(width, 64)
-    return 4 * tiles <= gpu.multiprocessors * 64 // side and problem.a.shape[-1] >= deep
+    depth, room = problem.a.shape[-1], gpu.multiprocessors * 64 // side
+    return (4 * tiles <= room and depth >= deep) or (2 * tiles <= room and depth >= 4 * deep)
 
 
 def propose(problem: Matmul, gpu: Gpu, kind: str = "batch") -> Proposals:

@@ -126,3 +126,10 @@ def test_the_gradients_of_packed_heads_are_made_in_their_places():
     inputs = random(2, 6, 8), random(8, 24) / 4
     assert problems(assert_as_eager(mixed, *inputs), *inputs) == {"matmul": 9, "map": 2}
     assert_as_eager(lambda x: [x[0] * x[2], x[1].sin() * x[1] * x[:, 0]], random(4, 4))
+
+
+def test_an_idiom_under_a_function_transform_is_left_as_it_is():
+    def scaled(x, shared):
+        return torch.vmap(lambda row: row * F.rms_norm(shared, (3,)))(x)
+
+    assert_as_eager(scaled, random(2, 3), random(3))
