@@ -126,7 +126,9 @@ def _observe(model: nn.Module, args: Any, kwargs: Any) -> Seen:
 
 def _functional_calls(seen: Seen) -> Any:
     """A profiler that finds the model's own calls of those of PyTorch's functions that numdnn has."""
-    functions = {name: getattr(F, name) for name in functional.__all__ if name not in KINDS}
+    functions = {
+        name: getattr(F if hasattr(F, name) else torch, name) for name in functional.__all__ if name not in KINDS
+    }
     names = {id(function): name for name, function in functions.items()}
     names |= {id(getattr(getattr(F, f"_{name}", f), "__code__", f)): name for name, f in functions.items()}
 
