@@ -6,6 +6,7 @@ import pytest
 import torch
 from torch import nn
 from torch.nn import functional as F
+from torch.utils.checkpoint import checkpoint
 
 import numdnn
 from numdnn._runtime import reference
@@ -108,3 +109,25 @@ def test_pytorchs_layers(training, solved):
     with torch.set_grad_enabled(training):
         assert_as_eager(Layers().train(training).requires_grad_(training), random(2, 5, 8))
     assert "attention" in solved and "softmax" not in solved
+
+
+def test_any_length_under_autocast(solved):
+    def model(x, bias):
+        scores = x @ x.mT * x.shape[-1] ** -0.5 + bias
+        return F.scaled_dot_product_attention(scores.softmax(-1) @ x, x, x, is_causal=True)
+
+    ours = compiled(model, dynamic=True)
+    for length in (5, 7):
+        tensors = random(2, 3, length, 4).float(), random(length, length).float()
+        with torch.autocast("cpu", torch.bfloat16):
+            torch.testing.assert_close(outcome(ours, *tensors), outcome(model, *tensors), atol=0.1, rtol=0.1)
+    assert "attention" in solved
+
+
+def test_a_checkpoint_repeats_its_dropout():
+    def model(v, q):
+        return checkpoint(F.scaled_dot_product_attention, q, q, v, dropout_p=0.5, use_reentrant=False)
+
+    v = torch.eye(6).view(1, 1, 6, 6).requires_grad_()  # So the result is the weights.
+    y = compiled(model)(v, torch.zeros(1, 1, 6, 6))
+    torch.testing.assert_close(torch.autograd.grad(y, v, v.detach())[0], y.detach().mT)
