@@ -7,7 +7,6 @@ from dataclasses import fields, replace
 from functools import partial
 
 from .._ops.elementwise.problems import Map, Reduce
-from .attention import fuse_attention
 from .copies import join_copies, read_in_place, write_in_place
 from .draft import Draft
 from .fusions import CHAIN_FUSIONS, FUSIONS, apply_fusions
@@ -49,8 +48,6 @@ def prune(draft: Draft) -> None:
 PASSES: list[Callable[[Draft], None]] = [
     prune,
     read_in_place,
-    prune,
-    fuse_attention,
     prune,
     partial(apply_fusions, table=FUSIONS),
     partial(apply_fusions, table=SHORTCUTS),
