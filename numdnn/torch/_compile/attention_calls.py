@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import inspect
 import operator
+from functools import partial
 from typing import Any
 
 import torch
@@ -55,9 +56,10 @@ def _replace_form(node: Node, op: Any) -> bool:
 
 
 def _without_weights(**arguments: Any) -> Any:
+    arguments |= {"need_weights": False, "is_causal": False}  # That is only a hint about the mask.
     token = stands_for_softmax.set(True)
     try:
-        return F.multi_head_attention_forward(**arguments | {"need_weights": False, "is_causal": False})
+        return F.multi_head_attention_forward(**arguments)
     finally:
         stands_for_softmax.reset(token)
 
@@ -97,16 +99,16 @@ def _native_encoder(x: Tensor, size: int, heads: int, *others: Any) -> Tensor:
         lambda x: _heads((x, x, x), heads, parameters, *others[15:]),
         lambda x: F.linear(activation(F.linear(x, *dense[:2])), *dense[2:]),
     )
-    for layer, norm in zip(layers, (norms[:2], norms[2:]), strict=True):
-        x = (
-            layer(F.layer_norm(x, [size], *norm, eps)) + x
-            if norms_first
-            else F.layer_norm(layer(x) + x, [size], *norm, eps)
-        )
+    for layer, (weight, bias) in zip(layers, (norms[:2], norms[2:]), strict=True):
+        norm = partial(F.layer_norm, normalized_shape=[size], weight=weight, bias=bias, eps=eps)
+        x = layer(norm(x)) + x if norms_first else norm(layer(x) + x)
     return x
 
 
-_NATIVE = {torch._native_multi_head_attention: _native_attention, torch._transformer_encoder_layer_fwd: _native_encoder}
+_NATIVE: Any = {
+    torch._native_multi_head_attention: _native_attention,
+    torch._transformer_encoder_layer_fwd: _native_encoder,
+}
 
 
 def _replace_native(node: Node) -> bool:
@@ -120,7 +122,7 @@ def _replace_native(node: Node) -> bool:
     head = x[..., : x.shape[-1] // node.args[4 if isinstance(value, tuple) else 2]]
     if not is_served(head, head, head, None) or (value[0] if isinstance(value, tuple) else value).dtype != x.dtype:
         return False
-    node.target = _NATIVE[node.target]  # type: ignore[index]
+    node.target = _NATIVE[node.target]
     return True
 
 

@@ -59,7 +59,7 @@ def _carries(node: Node, source: Any) -> bool:
     return before.is_floating_point() and value.shape == before.shape
 
 
-def _step(node: Node, source: Any) -> Step | None:
+def _step(node: Any, source: Any) -> Step | None:
     """What it does to scores, if that can be a part of attention."""
     word, others = _word(node), [argument for argument in node.args if argument is not source]
     if not word or not _carries(node, source):
@@ -74,7 +74,7 @@ def _step(node: Node, source: Any) -> Step | None:
     return ("add", others[0]) if is_alike and is_own else None
 
 
-def _before(node: Node, room: int = _LONGEST) -> list[Node] | None:
+def _before(node: Any, room: int = _LONGEST) -> list[Node] | None:
     """The nodes from a product to this one."""
     if _word(node) == "product":
         return [node]
@@ -94,7 +94,7 @@ def _chain(softmax: Node) -> list[Node] | None:
     axis = softmax.args[1] if len(softmax.args) > 1 else softmax.kwargs.get("dim")
     if axis not in (-1, example(softmax).ndim - 1) or not _carries(softmax, softmax.args[0]):
         return None
-    chain = _before(softmax.args[0])  # type: ignore[arg-type]
+    chain = _before(softmax.args[0])
     chain = chain and [*chain, softmax]
     while chain and len(chain[-1].users) == 1 and (user := next(iter(chain[-1].users))).args[:1] == (chain[-1],):
         if _word(user) == "product":
@@ -119,7 +119,7 @@ def _is_undisturbed(chain: list[Node], reads: dict[Node, list[Node]]) -> bool:
 
 def _mask(like: Tensor, shape: Any, steps: list[Step]) -> tuple[Any, float, Tensor | None]:
     """The scores' shape with the most axes, the scale, and the terms' sum. It raises if one cannot repeat so."""
-    shapes, terms, scale = [shape], [], 1.0
+    shapes, terms, scale = [shape], list[tuple[Tensor, Any]](), 1.0
     for word, detail in steps:
         if word == "view":
             shapes.append(like.new_empty(()).expand(shapes[-1]).view(*detail).shape)

@@ -53,8 +53,7 @@ def _heads(p: Either, plan: Planner, wanted: int, least: int) -> Heads:
         *(outer, inner, key_heads, cut_into(p.group * blocks, parts), p.group, Cut(queries, VECTORS * lanes, blocks)),
         *(p.k.shape[3], size, value_size, round_up(size, lanes), round_up(value_size, lanes)),
         *(left, right, p.is_banded, p.scale, p.threshold, p.boost, p.seed_offset, p.unguarded, bool(p.mask)),
-        queries == p.group == 1,
-        *(_steps(p.q), _steps(p.k), _steps(p.v), _steps(p.mask), _steps(p.y)),
+        *(queries == p.group == 1, _steps(p.q), _steps(p.k), _steps(p.v), _steps(p.mask), _steps(p.y)),
     )
 
 
