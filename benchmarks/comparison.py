@@ -15,6 +15,7 @@ from benchmarks.checking import check, device_works, reference_settings, widened
 from benchmarks.operations import BatchNormRelu, Call
 from benchmarks.record import Row, failure_of
 from benchmarks.recurrent import Recurrent, eager_seconds
+from benchmarks.sampling import CtcLoss, Warp
 from benchmarks.sets import SETS, Case
 from numdnn._bench import timing
 from numdnn._bench.alternation import alternate
@@ -77,7 +78,8 @@ class Comparison:
         self.case, self.device, self.row = case, device, row
         self.problem = problems_of(case, device)[-1]
         self.is_recurrent = isinstance(case.operation, Recurrent)
-        timed = problems_of(case, device) if self.is_recurrent or case.kind == "both" else [self.problem]
+        is_several = isinstance(case.operation, Recurrent | Warp) or case.kind == "both"
+        timed = problems_of(case, device) if is_several else [self.problem]
         self.limit = sum(map(limits_of(device, case.dtype).seconds, timed))
         allow_tf32(case.dtype == "tf32")
         self.inputs = [case.tensors(device) for _ in range(self._copies())]
@@ -147,7 +149,8 @@ class Comparison:
     def _seconds(self, rivals: dict[str, Sequence[Call]]) -> dict[str, float]:
         if self.device == "cpu":
             return alternate({name: calls[0] for name, calls in rivals.items()})
-        seconds = eager_seconds if self.is_recurrent else graph_seconds
+        # PyTorch's CTC loss copies its lengths from the host, which a CUDA graph cannot hold.
+        seconds = eager_seconds if isinstance(self.case.operation, Recurrent | CtcLoss) else graph_seconds
         return {name: seconds(calls) for name, calls in rivals.items()}
 
 

@@ -14,6 +14,7 @@ from benchmarks import attention
 from benchmarks.operations import BatchNormRelu, Convolution, GroupNormSilu, Linear, Operation, Pool, RowNorm, Softmax
 from benchmarks.quantized import QuantizedConvolution
 from benchmarks.recurrent import Recurrent
+from benchmarks.sampling import CtcLoss, CubicResize, Padding, Sampling, Warp
 from numdnn._bench import networks
 from numdnn._bench.torch_timing import torch_dtype
 
@@ -23,7 +24,7 @@ BOTH_LAYOUTS = ("nhwc", "nchw")
 
 
 class LayerSet(NamedTuple):
-    operations: Sequence[Operation | Recurrent | attention.Attention]
+    operations: Sequence[Operation | Recurrent | Sampling | attention.Attention]
     dtypes: Sequence[str] = ("bfloat16",)  # "tf32" is float32 with TF32 allowed on both sides.
     layouts: Sequence[str] = ("nhwc",)
     batch: int = 128
@@ -35,7 +36,7 @@ class Case(NamedTuple):
     """One row."""
 
     set: str
-    operation: Operation | Recurrent | attention.Attention
+    operation: Operation | Recurrent | Sampling | attention.Attention
     kind: str  # The pass.
     dtype: str
     layout: str
@@ -61,7 +62,7 @@ class Case(NamedTuple):
                 made.append(make((shape[0], *shape[2:], shape[1]), dtype=dtype, device=device).movedim(-1, 1))
             else:
                 made.append(make(shape, dtype=dtype, device=device))
-        return self.operation.scaled(*made) if isinstance(self.operation, Recurrent) else made
+        return self.operation.scaled(*made) if isinstance(self.operation, Recurrent | Warp | CtcLoss) else made
 
 
 def _random_bytes(shape: tuple[int, ...], dtype: torch.dtype, device: str) -> torch.Tensor:
@@ -127,6 +128,12 @@ SETS = {
     "rows": LayerSet(_ROWS, ("bfloat16", "float32"), ("rows",)),
     "attention": LayerSet(attention.LAYERS, layouts=("heads",)),
     "attention-deterministic": LayerSet(_DETERMINISTIC, layouts=("heads",), on_cpu=False),
+    "padding": LayerSet([Padding("reflect", 256, 64), Padding("replicate", 64, 128)], layouts=BOTH_LAYOUTS, batch=16),
+    "resizing": LayerSet([CubicResize(64, 64, 128), CubicResize(3, 512, 224)], ("float32",), BOTH_LAYOUTS, 16),
+    "warping": LayerSet(
+        [Warp(3, (256, 256)), Warp(64, (64, 64)), Warp(2, (48, 48, 48))], ("float32",), BOTH_LAYOUTS, 16
+    ),
+    "ctc": LayerSet([CtcLoss(400, 29, 100), CtcLoss(200, 1024, 40)], ("float32",), ("steps",), 32),
     "recurrent": LayerSet(_RECURRENT, ("float16", "float32"), ("steps",)),
 }
 

@@ -49,7 +49,7 @@ def recurrent(module: Any, stock: Stock, args: Any, kwargs: Any) -> Any:
         return torch.compiler.disable(recurrent)(module, stock, args, kwargs)
     if name := stock.patch(module):
         return f"{name} has been replaced"
-    return "numdnn has no LSTM with a proj_size" if module.proj_size else _forward(module, *args, **kwargs)
+    return _forward(module, *args, **kwargs)
 
 
 def _forward(module: Any, input: Any, hx: Any = None) -> Any:
@@ -95,7 +95,7 @@ def _permuted(state: State, indices: Tensor | None) -> State:
 
 def _stack(module: Any, x: Tensor, lengths: Tensor | None, state: State, batch_first: bool) -> tuple[Any, State]:
     """One call for all the layers, unless dropout comes between them."""
-    dtype, directions, size = narrow_dtype(x), 1 + module.bidirectional, 4 if module.bias else 2
+    dtype, directions, size = narrow_dtype(x), 1 + module.bidirectional, 2 + 2 * module.bias + (module.proj_size > 0)
     flat = [(cast_bias if weight.ndim == 1 else cast)(weight, dtype) for weight in module._flat_weights]
     x, state = cast(x, dtype), [cast(part, dtype) for part in state]
     weights, (name, _, cell) = [flat[at : at + size] for at in range(0, len(flat), size)], module.mode.partition("_")

@@ -100,10 +100,10 @@ def _recurrent(x: Tensor, lengths: Tensor | None, h: Any, c: Any, *arguments: An
     """Without cuDNN, which has no second derivative."""
     *parameters, name, cell, sizes, bidirectional, batch_first = arguments
     weights = [parameter.to(x.dtype) for parameter in parameters if parameter is not None]
-    zeros = x.new_zeros(len(sizes), x.shape[not batch_first], weights[1].shape[1])
-    h, c = (zeros if part is None else part for part in (h, c))
+    pairs = (h, weights[1].shape[1]), (c, len(weights[1]) // 4)
+    h, c = (x.new_zeros(len(sizes), x.shape[not batch_first], n) if part is None else part for part, n in pairs)
     function, layers = getattr(torch, f"rnn_{cell}" if name == "rnn" else name), len(sizes) // (1 + bidirectional)
-    others = (h, c) if name == "lstm" else h, weights, sizes[0] == 4, layers, 0.0, True, bidirectional
+    others = (h, c) if name == "lstm" else h, weights, sizes[0] >= 4, layers, 0.0, True, bidirectional
     enabled, torch.backends.cudnn.enabled = torch.backends.cudnn.enabled, False
     try:
         if lengths is None:

@@ -31,6 +31,7 @@ PORTABLE = [
     "grid_sample/1x*,float32,first,padding_mode=border,values=crowded",
     "grid_sample/2x3x5x4,*align_corners*",
     "ctc_loss/[23],*",
+    "recurrent/lstm,2x3x5,*projected*",
     "recurrent/gru,6x5x7,to13,float32,*",
     "softmax/softmax,37x33,float32",
     "conv/*values=function*groups=16*",

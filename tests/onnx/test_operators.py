@@ -61,9 +61,8 @@ def test_a_node_is_as_in_onnx_runtime(opset, node, weights, normal):
     model = written(f"(float[2,4,5,6] x) => ({kind}[] y) {{ y = {node} }}", opset, **weights)
     for x in (normal(2, 4, 5, 6), normal(2, 5, 6, 4).transpose(0, 3, 1, 2)):
         found = ops(agreeing(model, x=x))
-        assert ("interpolate" in found) == (
-            ASYMMETRIC in node or "align" in node or node == "Upsample(x, k)"
-        ) or opset == 10
+        resamples = node == "Upsample(x, k)" or any(word in node for word in (ASYMMETRIC, "linear", "cubic"))
+        assert ("interpolate" in found) == resamples or opset == 10
 
 
 @pytest.mark.parametrize("direction", ["forward", "reverse", "bidirectional"])

@@ -82,9 +82,17 @@ def test_it_survives_pickling_and_runs_inside_a_compiled_model():
     torch.testing.assert_close(torch.compile(model, backend="eager")(x), theirs(x))
 
 
-def test_a_projection_stays_with_pytorch():
-    line = explain(convert(nn.LSTM(5, 7, proj_size=3)), torch.ones(2, 5)).splitlines()[1]
-    assert "PyTorch" in line and "proj_size" in line
+@pytest.mark.filterwarnings("ignore:LSTM with projections")
+@pytest.mark.parametrize("bias", [True, False])
+def test_a_projection(bias):
+    ours, theirs = pair(nn.LSTM, 5, 7, 2, bias, bidirectional=True, proj_size=3)
+    x, state = torch.randn(5, 4, 5), [torch.randn(4, 4, 3), torch.randn(4, 4, 7)]
+    for arguments in ((x,), (x, state, lambda x: rnn.pack_padded_sequence(x, [2, 5, 1, 4], enforce_sorted=False))):
+        torch.testing.assert_close(observe(ours, *arguments), observe(theirs, *arguments))
+    assert explain(ours, x).splitlines()[1].split()[-1] == "numdnn"
+    torch.testing.assert_close(
+        *(torch.autograd.grad(m(x)[0].sum(), m.weight_hr_l0, create_graph=True) for m in (ours, theirs))
+    )
 
 
 @pytest.mark.parametrize("kind", [nn.LSTM, nn.GRU])

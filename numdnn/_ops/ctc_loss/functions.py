@@ -88,7 +88,7 @@ def _describe(call: Description, log_probs: Tensor, *others: Any) -> None:
 def _describe_backward(call: Description, dy: Tensor, log_probs: Tensor, *others: Any) -> None:
     *integers, needs, blank, zero_infinity = others
     check_matches(dy, log_probs.shape[1:2], log_probs.dtype)
-    if (target := gradient(call, *wanted(needs, log_probs=Form.of(log_probs)))) is not None:
+    if (target := gradient(call, wanted(needs, log_probs=Form.of(log_probs))[0])) is not None:
         fields = _fields(call, log_probs, *integers) | {"blank": blank, "zero_infinity": zero_infinity}
         target = target if _has_rows(target) else call.staged(target)
         call.run(CtcLossBackward(dy=read_dense(call, dy), dlog_probs=target, **fields))

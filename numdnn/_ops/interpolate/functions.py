@@ -61,6 +61,16 @@ def interpolate(
     return execute(_INTERPOLATE, (x,), attributes, out, accumulate, save)
 
 
+def resample(x: Any, size: Shape, method: Method) -> Any:
+    """For an importer, which has other filters and places than PyTorch's. Nothing checks them."""
+    return execute(_RESAMPLE, (x,), (size, method), None, False, False)
+
+
+def _describe_placed(call: Description, x: Tensor, size: Shape, method: Method) -> None:
+    axes = Axes.of(x, 1)
+    _plan(call, x, axes, axes.per_axis("size", size), method)
+
+
 def _describe(call: Description, x: Tensor, size: Any, scale_factor: Any, mode: Any, *attributes: Any) -> None:
     align_corners, antialias, channel_axis = attributes
     check_float(x)
@@ -78,7 +88,7 @@ def _describe(call: Description, x: Tensor, size: Any, scale_factor: Any, mode: 
     usual = tuple(Line.of(*axis, blends, aligned) for axis in zip(extent, sizes, strict=True))
     cubic = None if mode != "cubic" else _ANTIALIASED_CUBIC if smooth else _CUBIC
     method = Method(mode == "linear", aligned, cubic, smooth, smooth, None if lines == usual else lines)
-    resample(call, x, axes, sizes, method)
+    _plan(call, x, axes, sizes, method)
 
 
 def _scaled(size: int, scale: Any) -> int:
@@ -93,7 +103,7 @@ def _scales(axes: Axes, extent: Shape, scale_factor: Any) -> list[Any]:
     return scales
 
 
-def spacing_of(scale: float | Fraction) -> Fraction:
+def _spacing_of(scale: float | Fraction) -> Fraction:
     """How far apart the outputs are. For 1.3 it is 10 / 13, and kernels need no rounding to place them."""
     return (1 / Fraction(scale)).limit_denominator(MAX_INTEGER)
 
@@ -101,7 +111,7 @@ def spacing_of(scale: float | Fraction) -> Fraction:
 def _line(inputs: int, outputs: int, scale: float | None, blends: bool, aligned: bool, antialias: bool) -> Line:
     if inputs == outputs:
         return UNCHANGED
-    spacing = Fraction(inputs, outputs) if scale is None else spacing_of(scale)
+    spacing = Fraction(inputs, outputs) if scale is None else _spacing_of(scale)
     if aligned and antialias:  # PyTorch then spaces the outputs as if the corners were aligned, and aligns the edges.
         spacing = Fraction(inputs - 1, outputs - 1) if outputs > 1 else Fraction(0)
     elif aligned or spacing == Fraction(inputs, outputs):
@@ -111,7 +121,7 @@ def _line(inputs: int, outputs: int, scale: float | None, blends: bool, aligned:
     return Line(2 * spacing.numerator, spacing.numerator - spacing.denominator, 2 * spacing.denominator)
 
 
-def resample(call: Description, x: Tensor, axes: Axes, sizes: Shape, method: Method) -> None:
+def _plan(call: Description, x: Tensor, axes: Axes, sizes: Shape, method: Method) -> None:
     source, form = axes.canonical(x), Form(x.shape, x.dtype, axes.order(x))
     y = call.result(axes.shape((*source.shape[:2], *sizes)), x.dtype, form.order)
     call.run(Interpolate(x=source, y=axes.canonical(y), **method._asdict()))
@@ -128,5 +138,6 @@ def _describe_backward(
 
 
 _INTERPOLATE = with_gradient(Op("interpolate", _describe, ("x",)), _describe_backward)
+_RESAMPLE = Op("interpolate", _describe_placed, ("x",))
 
 register(interpolate, _INTERPOLATE)

@@ -15,7 +15,7 @@ from ..._runtime.saved import Saved
 from ...testing._calls import Arrays, Call, Operands
 from ...testing._case import Case
 from ...testing._memory import Operand
-from .stack import Parameters
+from .stack import fields_of
 
 
 def recurrent_calls(case: Case, results_used: tuple[str, ...]) -> Iterator[Call]:
@@ -52,7 +52,9 @@ class _Adapter:
 
     def __init__(self, case: Case) -> None:
         self._case, count = case, sum(name.startswith("w_hh") for name in case.inputs)
-        self._weights = [tuple(f"{field}{index}" for field in Parameters._fields) for index in range(count)]
+        self._weights = [
+            tuple(f"{field}{index}" for field in fields_of(4 + ("w_hr0" in case.inputs))) for index in range(count)
+        ]
         self._initial, self._final = (("h0", "c0"), ("h", "c")) if case.op == "lstm" else ("h0", "h")
 
     def forward(self, arrays: Arrays) -> Arrays:

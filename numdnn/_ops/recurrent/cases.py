@@ -20,23 +20,29 @@ def recurrent(cell: str, steps: int, batch: int, features: int, hidden: int, dty
     """`lengths` is their dtype, and `layout` that of every array. `absent` names the inputs to leave out.
 
     `used` names the results that have a gradient, and `wide` gives the biases the accumulator's dtype.
+    `projected` is PyTorch's `proj_size`.
     """
     name = named("recurrent", cell, (steps, batch, features), f"to{hidden}", dtype, **options)
     layout, constant, absent = options.pop("layout", ""), options.pop("constant", False), options.pop("absent", ())
     layers, directions = options.pop("layers", 1), 1 + options.get("bidirectional", False)
     rows, bound, batch_first = GATES[cell] * hidden, 1 / math.sqrt(hidden), options.get("batch_first", False)
+    projects, width = "projected" in options, options.pop("projected", hidden)
     lengths = np.resize([steps, 1, steps - 1, 0, 2] if "lengths" in options else [steps], batch)
     shape = (batch, steps, features) if batch_first else (steps, batch, features)
     inputs = {"x": Input(shape, dtype, layout, _padded_with_nan(lengths, batch_first))}
     if "lengths" in options:
         inputs["lengths"] = Input((batch,), options.pop("lengths"), layout, repeating(*lengths))
     for state in ("h0", "c0") if cell == "lstm" else ("h0",):
-        inputs[state] = Input((layers * directions, batch, hidden), dtype, layout, uniform(-1, 1))
+        inputs[state] = Input(
+            (layers * directions, batch, width if state == "h0" else hidden), dtype, layout, uniform(-1, 1)
+        )
     bias = Input((rows,), accumulator_dtype(dtype) if options.pop("wide", False) else dtype, layout, uniform(-1, 1))
     for index in range(layers * directions):
-        columns = features if index < directions else directions * hidden
+        columns = features if index < directions else directions * width
         inputs[f"w_ih{index}"] = Input((rows, columns), dtype, layout, normal(0, 1 / math.sqrt(columns)), constant)
-        inputs[f"w_hh{index}"] = Input((rows, hidden), dtype, layout, uniform(-bound, bound), constant)
+        inputs[f"w_hh{index}"] = Input((rows, width), dtype, layout, uniform(-bound, bound), constant)
+        if projects:
+            inputs[f"w_hr{index}"] = Input((width, hidden), dtype, layout, uniform(-bound, bound), constant)
         inputs |= {f"b_ih{index}": bias, f"b_hh{index}": bias}
     options["calls"] = partial(recurrent_calls, results_used=options.pop("used", ("y", "h", "c")))
     return row(
@@ -67,6 +73,9 @@ def table() -> Iterator[Case]:
             yield case(3, 8, 16, 272)  # Enough units to share among threads, or blocks.
         yield recurrent(cell, 4, 5, 6, 9, "float32", layers=2, bidirectional=True, batch_first=True, lengths="int64")
     lstm = partial(recurrent, "lstm", 4, 5, 8, 16, "float32")
+    yield recurrent("lstm", 5, 5, 6, 45, "float32", projected=7, layers=2, bidirectional=True, lengths="int64")
+    yield recurrent("lstm", 3, 40, 8, 48, "float16", projected=24, lengths="int64", absent=("h0", "b_"))
+    yield recurrent("lstm", 2, 3, 5, 3, "float32", projected=9, in_place="state", used=("h",), needs=("state",))
     yield lstm(in_place="state", layers=3)
     yield lstm(accumulate=True, bidirectional=True, absent=("b_ih", "c0"))
     yield lstm(layout="offset", out="offset3", dy="offset2", lengths="int64", used=("h",))

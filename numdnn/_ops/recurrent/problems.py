@@ -15,6 +15,9 @@ There are `T` steps, `N` sequences and `H` hidden units. With `u` a step's row o
     tanh   1  1  h = tanh(u + v)                                         the new h
     relu   1  1  h = relu(u + v), which keeps NaN                        the new h
 
+An LSTM may have a `projection`, of `(P, H)`. Its `h` is then `projection @ (o * tanh(c))`, so `h`, `y`, their
+gradients and the rows of `weight` have `P` values. What is projected is rounded as `h` is.
+
 Sequence `n` takes the steps `t < lengths[n]`: upwards, or with `reverse` from `lengths[n] - 1` down
 to 0. The other steps are its padding, where inputs may hold NaN and outputs receive zeros. `lengths`
 is `(N,)`, int32 or int64. A length is clamped to the range from 0 to `T`, and without `lengths` all
@@ -26,16 +29,18 @@ running gradients of the state have the accumulator's type. `h` is rounded to th
 step, and the gradient that `weight` multiplies may be.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 
 from ...backend._rules import require
+from ...backend.planner import scratch
 from ...backend.problem import Problem
 from ...backend.tensor import FLOATS, Tensor
 
-GATES = {"lstm": 4, "gru": 3, "tanh": 1, "relu": 1}  # G
-REMEMBERED = {"lstm": 5, "gru": 4, "tanh": 1, "relu": 1}  # K
+GATES = {"lstm": 4, "gru": 3, "tanh": 1, "relu": 1, "linear": 1}  # G. "linear" is `h = v`, which only `phases` gives.
+REMEMBERED = {"lstm": 5, "gru": 4, "tanh": 1, "relu": 1, "linear": 0}  # K
 
 _LENGTHS = ("int32", "int64")
+_LATER = {"since": 2}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -47,7 +52,7 @@ class Recur(Problem):
     """
 
     op = "recur"
-    outputs = ("y", "h", "c", "memory", "previous")
+    outputs = ("y", "h", "c", "memory", "previous", "unprojected")
 
     cell: str
     reverse: bool = False
@@ -63,13 +68,29 @@ class Recur(Problem):
     memory: Tensor | None = None  # (T, N, K * H)
     previous: Tensor | None = None  # (T, N, H): h before each step.
     precision: str = "default"  # Or "strict", or "tf32".
+    projection: Tensor | None = field(default=None, metadata=_LATER)
+    unprojected: Tensor | None = field(default=None, metadata=_LATER)  # (T, N, H): what it multiplies at each step.
+
+    def phases(self) -> tuple["Recur", ...]:
+        """The products of one step, in order, as loops that each multiply what the other last made."""
+        if self.projection is None or self.unprojected is None:
+            return (self,)
+        plain, final = (
+            replace(self, projection=None, unprojected=None),
+            scratch(self.unprojected.shape[1:], self.y.dtype),
+        )
+        return (
+            replace(plain, h0=None, y=self.unprojected, h=final, previous=None),
+            replace(plain, cell="linear", weight=self.projection, bias=None, c0=None, c=None, memory=None),
+        )
 
     @property
     def flops(self) -> int:
-        return 2 * self.inputs.size * self.weight.shape[1]
+        return _flops(self, self.inputs)
 
     def _check(self) -> None:
         _check_loop(self, gates="inputs", states="h0 h", cell_state="c c0", strided="y")
+        _check_projection(self, "unprojected", self.inputs, 0)
         self._expect("bias", self.weight.shape[:1], [self.weight.dtype], dense=True)
         require((self.memory is None) == (self.previous is None), "memory and previous go together")
 
@@ -86,7 +107,7 @@ class RecurBackward(Problem):
     """
 
     op = "recur_backward"
-    outputs = ("dinputs", "dhidden", "dh0", "dc0")
+    outputs = ("dinputs", "dhidden", "dh0", "dc0", "dprojected")
 
     cell: str
     reverse: bool = False
@@ -103,13 +124,30 @@ class RecurBackward(Problem):
     dh0: Tensor
     dc0: Tensor | None = None
     precision: str = "default"
+    projection: Tensor | None = field(default=None, metadata=_LATER)
+    dprojected: Tensor | None = field(default=None, metadata=_LATER)  # (T, N, P): the gradient of each step's `h`.
+
+    def phases(self) -> tuple["RecurBackward", ...]:
+        """As those of a Recur. `previous` gives each one's extent."""
+        if self.projection is None or self.dprojected is None:
+            return (self,)
+        plain, cells = (
+            replace(self, projection=None, dprojected=None),
+            self.memory.slice(2, 0, self.projection.shape[1]),
+        )
+        unused = scratch(cells.shape[1:], cells.dtype)
+        return (
+            replace(plain, cell="linear", dc=None, c0=None, dinputs=self.dprojected, dc0=None),
+            replace(plain, dy=None, dh=None, weight=self.projection, previous=cells, dh0=unused),
+        )
 
     @property
     def flops(self) -> int:
-        return 2 * self.dinputs.size * self.weight.shape[1]
+        return _flops(self, self.dinputs)
 
     def _check(self) -> None:
         _check_loop(self, gates="dinputs dhidden", states="dh dh0", cell_state="dc0 dc c0", strided="dy")
+        _check_projection(self, "dprojected", self.dinputs, 1)
         require((self.dhidden is not None) == (self.cell == "gru"), "a GRU has dhidden, and no other cell")
 
 
@@ -128,21 +166,43 @@ class ClearPadding(Problem):
         self._expect("lengths", self.y.shape[1:2], _LENGTHS, dense=True)
 
 
+def _flops(problem: Recur | RecurBackward, gates: Tensor) -> int:
+    return (
+        2
+        * gates.shape[0]
+        * gates.shape[1]
+        * (problem.weight.size + (problem.projection.size if problem.projection else 0))
+    )
+
+
+def _check_projection(problem: Recur | RecurBackward, series: str, gates: Tensor, is_projected: int) -> None:
+    require((series in problem.tensors) == (problem.projection is not None), f"projection and {series} go together")
+    if problem.projection is not None:
+        require(problem.cell == "lstm", "only an LSTM has a projection")
+        sizes, dtypes = (gates.shape[2] // GATES["lstm"], problem.weight.shape[1]), [gates.dtype]
+        problem._expect("projection", sizes[::-1], dtypes, dense=True)
+        problem._expect(series, (*gates.shape[:2], sizes[is_projected]), dtypes, dense=True)
+
+
 def _check_loop(problem: Recur | RecurBackward, gates: str, states: str, cell_state: str, strided: str) -> None:
     """Each argument names the tensors of one form."""
-    require(problem.cell in GATES, f"cell={problem.cell} must be one of {', '.join(GATES)}")
+    cells = [cell for cell in GATES if REMEMBERED[cell]]
+    require(problem.cell in cells, f"cell={problem.cell} must be one of {', '.join(cells)}")
     problem._expect("weight", (None, None), FLOATS, dense=True)
     problem._expect(gates, (None,) * 3, FLOATS)
-    tensors, hidden, dtypes = problem.tensors, problem.weight.shape[1], [problem.weight.dtype]
+    problem._expect("projection", (None, None), FLOATS)
+    tensors, width, dtypes = problem.tensors, problem.weight.shape[1], [problem.weight.dtype]
+    hidden = (problem.projection or problem.weight).shape[1]
     (steps, batch, _), rows = tensors[gates.split()[0]].shape, GATES[problem.cell] * hidden
-    problem._expect("weight", (rows, hidden), dtypes)
+    problem._expect("weight", (rows, width), dtypes)
     problem._expect(gates, (steps, batch, rows), dtypes, dense=True)
-    problem._expect(f"{states} {cell_state}", (batch, hidden), dtypes, dense=True)
+    problem._expect(states, (batch, width), dtypes, dense=True)
+    problem._expect(cell_state, (batch, hidden), dtypes, dense=True)
     problem._expect("memory", (steps, batch, REMEMBERED[problem.cell] * hidden), dtypes, dense=True)
-    problem._expect("previous", (steps, batch, hidden), dtypes, dense=True)
+    problem._expect("previous", (steps, batch, width), dtypes, dense=True)
     problem._expect("lengths", (batch,), _LENGTHS, dense=True)
-    problem._expect(strided, (steps, batch, hidden), dtypes)
-    if strided in tensors and hidden > 1:
+    problem._expect(strided, (steps, batch, width), dtypes)
+    if strided in tensors and width > 1:
         require(tensors[strided].strides[2] == 1, f"{strided} must have unit stride in its last axis")
     present = [name in tensors for name in cell_state.split()]
     require(present[0] if problem.cell == "lstm" else not any(present), "an LSTM has a cell state, and no other cell")

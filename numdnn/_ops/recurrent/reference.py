@@ -58,23 +58,39 @@ def order(steps: int, reverse: bool) -> range:
     return range(steps)[:: -1 if reverse else 1]
 
 
+def hidden_of(problem: Recur | RecurBackward) -> int:
+    return (problem.projection or problem.weight).shape[1]
+
+
+def states(problem: Recur | RecurBackward, shape: tuple[int, ...], values: Values, names: str) -> Arrays:
+    """Something of `h` and the same of `c`, or zeros."""
+    sizes = zip(names.split(), (shape[2], hidden_of(problem)), strict=True)
+    return [values.get(name, np.zeros((shape[1], size))) for name, size in sizes]
+
+
 def recur(problem: Recur, values: Values) -> Values:
     shape, gates = problem.y.shape, GATES[problem.cell]
-    active, (h, c) = taken(shape, values), (values.get(name, np.zeros(shape[1:])) for name in ("h0", "c0"))
-    y, previous, memory = np.zeros(shape), np.zeros(shape), np.zeros((*shape[:2], REMEMBERED[problem.cell] * shape[2]))
+    active, (h, c) = taken(shape, values), states(problem, shape, values, "h0 c0")
+    y, previous, unprojected = np.zeros(shape), np.zeros(shape), np.zeros((shape[0], *c.shape))
+    memory = np.tile(unprojected, REMEMBERED[problem.cell])
     for t in order(shape[0], problem.reverse):
         u, v = values["inputs"][t], h @ values["weight"].T + values.get("bias", 0.0)
-        y[t], new_c, *kept = step(problem.cell, h, c, *np.split(u, gates, 1), *np.split(v, gates, 1))
+        unprojected[t], new_c, *kept = step(problem.cell, h, c, *np.split(u, gates, 1), *np.split(v, gates, 1))
+        y[t] = unprojected[t] @ values["projection"].T if problem.projection else unprojected[t]
         previous[t], memory[t] = h, np.hstack(kept)
         h, c = np.where(active[t], y[t], h), np.where(active[t], new_c, c)
-    sequences = {"y": y, "previous": previous, "memory": memory}
+    sequences = {"y": y, "previous": previous, "memory": memory, "unprojected": unprojected}
     return {"h": h, "c": c} | {name: np.where(active, array, 0) for name, array in sequences.items()}
+
+
+def _through(values: np.ndarray, matrix: np.ndarray | None) -> np.ndarray:
+    return values if matrix is None else values @ matrix
 
 
 def starting_points(problem: RecurBackward, values: Values) -> list[Arrays]:
     """For each step, the `h` and `c` before it, and the parts of its `memory`."""
     shape = problem.previous.shape
-    active, c, points = taken(shape, values), values.get("c0", np.zeros(shape[1:])), {}
+    active, c, points = taken(shape, values), states(problem, shape, values, "h0 c0")[1], {}
     for t in order(shape[0], problem.reverse):
         memory = np.split(values["memory"][t], REMEMBERED[problem.cell], 1)
         points[t] = [values["previous"][t], c, *memory]
@@ -84,13 +100,16 @@ def starting_points(problem: RecurBackward, values: Values) -> list[Arrays]:
 
 def recur_backward(problem: RecurBackward, values: Values) -> Values:
     shape, points = problem.previous.shape, starting_points(problem, values)
-    active, (dh, dc) = taken(shape, values), (values.get(name, np.zeros(shape[1:])) for name in ("dh", "dc"))
+    active, (dh, dc) = taken(shape, values), states(problem, shape, values, "dh dc")
     dy, (du, dv) = values.get("dy", np.zeros(shape)), np.zeros((2, *problem.dinputs.shape))
+    totals, projection = np.zeros(shape), values.get("projection")
     for t in order(shape[0], not problem.reverse):
-        direct, new_dc, *gates = step_backward(problem.cell, dh + dy[t], dc, *points[t])
+        totals[t] = dh + dy[t]
+        direct, new_dc, *gates = step_backward(problem.cell, _through(totals[t], projection), dc, *points[t])
+        direct = direct if projection is None else np.zeros_like(dh)
         du[t], dv[t] = np.split(np.where(active[t], np.hstack(gates), 0), 2, 1)
         dh, dc = np.where(active[t], direct + dv[t] @ values["weight"], dh), np.where(active[t], new_dc, dc)
-    return {"dinputs": du, "dhidden": dv, "dh0": dh, "dc0": dc}
+    return {"dinputs": du, "dhidden": dv, "dh0": dh, "dc0": dc, "dprojected": np.where(active, totals, 0)}
 
 
 def clear_padding(problem: ClearPadding, values: Values) -> Values:

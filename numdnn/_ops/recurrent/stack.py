@@ -26,6 +26,12 @@ class Parameters(NamedTuple):
     w_hh: Tensor
     b_ih: Tensor | None = None
     b_hh: Tensor | None = None
+    w_hr: Tensor | None = None
+
+
+def fields_of(size: int) -> tuple[str, ...]:
+    """Those of Parameters that an entry of so many arrays has. As in PyTorch, a projection comes last."""
+    return Parameters._fields[: size - size % 2] + Parameters._fields[4:] * (size % 2)
 
 
 class Stack(NamedTuple):
@@ -35,15 +41,20 @@ class Stack(NamedTuple):
     directions: int
     batch_first: bool
     hidden: int
+    features: int  # Of `h`: `hidden`, or what that is projected to.
     weights: tuple[tuple[Form | None, ...], ...]
     state: tuple[Form | None, ...]  # Of the initial h, and in an LSTM of c.
 
     def by_time(self, tensor: Tensor) -> Tensor:
         return tensor.permute(1, 0, 2) if self.batch_first else tensor
 
+    def states(self, batch: int) -> list[tuple[int, ...]]:
+        """The shapes of `h` and of `c`."""
+        return [(len(self.weights), batch, size) for size in (self.features, self.hidden)]
+
     def part(self, tensor: Tensor, direction: int) -> Tensor:
         """One direction's columns of a layer's output."""
-        return tensor.slice(2, direction * self.hidden, self.hidden)
+        return tensor.slice(2, direction * self.features, self.features)
 
 
 class Trace(NamedTuple):
@@ -55,6 +66,7 @@ class Trace(NamedTuple):
     memory: Tensor | None  # This and `previous` have a leading axis over layers and directions.
     previous: Tensor | None
     between: Tensor | None  # The outputs of all layers but the last.
+    unprojected: Tensor | None
 
 
 def forward(
@@ -62,20 +74,22 @@ def forward(
 ) -> Trace:
     """Declare the results, and plan each layer and direction as a projection of all steps and then a time loop."""
     (steps, batch, _), dtype, hidden = stack.by_time(x).shape, x.dtype, stack.hidden
-    layers, width, state = len(weights) // stack.directions, stack.directions * hidden, (len(weights), batch, hidden)
+    layers, width = len(weights) // stack.directions, stack.directions * stack.features
+    (h_shape, c_shape), cells = stack.states(batch), (steps, batch, hidden)
     y = stack.by_time(call.result((*x.shape[:2], width), dtype, x.order))
     y = y if _has_rows(y) else call.staged(y)
-    h = _final_state(call, Form(state, dtype), h0)
-    c = _final_state(call, Form(state, dtype), c0) if stack.cell == "lstm" else None
-    trace = Trace(x, lengths, c0, None, None, None)
+    h = _final_state(call, Form(h_shape, dtype), h0)
+    c = _final_state(call, Form(c_shape, dtype), c0) if stack.cell == "lstm" else None
+    trace = Trace(x, lengths, c0, None, None, None, None)
     if call.saving:
         trace = trace._replace(
             memory=call.kept((len(weights), steps, batch, REMEMBERED[stack.cell] * hidden), dtype),
-            previous=call.kept((len(weights), steps, batch, hidden), dtype),
+            previous=call.kept((len(weights), steps, batch, stack.features), dtype),
+            unprojected=weights[0].w_hr and call.kept((len(weights), *cells), dtype),
             between=call.kept((layers - 1, steps, batch, width), dtype) if layers > 1 else None,
         )
         if c0 is not None and call.written:  # `out` may be about to overwrite it.
-            trace = trace._replace(c0=(kept := call.kept(state, dtype)))
+            trace = trace._replace(c0=(kept := call.kept(c_shape, dtype)))
             call.run(Transform(x=c0, y=kept))
 
     source, lengths, h0, c0 = (_dense(call, tensor) for tensor in (stack.by_time(x), lengths, h0, c0))
@@ -84,7 +98,7 @@ def forward(
         target = y if layer == layers - 1 else _entry(trace.between, layer) or scratch(y.shape, dtype)
         for direction in range(stack.directions):
             index = layer * stack.directions + direction
-            w_ih, w_hh, b_ih, b_hh = weights[index]
+            w_ih, w_hh, b_ih, b_hh, w_hr = weights[index]
             inputs = scratch((steps, batch, GATES[stack.cell] * hidden), dtype)
             projection = grouped(w_ih, 1)
             call.run(
@@ -108,6 +122,8 @@ def forward(
                     memory=_entry(trace.memory, index),
                     previous=_entry(trace.previous, index),
                     precision=precision,
+                    projection=_dense(call, w_hr),
+                    unprojected=w_hr and (_entry(trace.unprojected, index) or scratch(cells, dtype)),
                 )
             )
         source = target
@@ -120,11 +136,11 @@ def backward(
     """`given` holds the gradients of `y`, `h` and `c`, or None for zeros. The last layer goes first."""
     x, (dy, dh, dc) = trace.x, given
     (steps, batch, _), dtype, hidden = stack.by_time(x).shape, x.dtype, stack.hidden
-    width, state = stack.directions * hidden, (len(weights), batch, hidden)
+    width, states = stack.directions * stack.features, stack.states(batch)
     check_matches(dy, (*x.shape[:2], width), dtype)
-    check_matches(dh, state, dtype)
-    check_matches(dc, state, dtype)
-    dx, dweights, (dh0, dc0) = _declare_gradients(call, stack, x, needs, state)
+    check_matches(dh, states[0], dtype)
+    check_matches(dc, states[1], dtype)
+    dx, dweights, (dh0, dc0) = _declare_gradients(call, stack, x, needs, states)
 
     if dy is not None:
         dy = stack.by_time(dy) if _has_rows(dy) else call.copy(stack.by_time(dy))
@@ -153,6 +169,8 @@ def backward(
                 dh0=_entry(dh0, index),
                 dc0=_entry(dc0, index),
                 precision=precision,
+                projection=_dense(call, weights[index].w_hr),
+                dprojected=trace.unprojected and scratch((steps, batch, stack.features), dtype),
             )
             call.run(loop)
             if dsource is not None:
@@ -167,7 +185,7 @@ def backward(
                     )
                 )
             if dweights:
-                _parameter_gradients(call, loop, source, dweights[index])
+                _parameter_gradients(call, loop, source, _entry(trace.unprojected, index), dweights[index])
         dy = dsource
 
 
@@ -176,30 +194,39 @@ def _final_state(call: Description, form: Form, initial: Tensor | None) -> Tenso
 
 
 def _declare_gradients(
-    call: Description, stack: Stack, x: Tensor, needs: Any, state: tuple[int, ...]
-) -> tuple[Tensor | None, list[list[Target]], list[Any]]:
+    call: Description, stack: Stack, x: Tensor, needs: Any, states: list[tuple[int, ...]]
+) -> tuple[Tensor | None, list[dict[str, Target]], list[Any]]:
     """A dense `dx` by time, each entry's targets if they are wanted, and dense room for `dh0` and `dc0` in any case."""
     form = Form.of(x)
     x_form, with_weights, with_state = wanted(needs, x=form, weights=form, state=form)
     dx = gradient(call, x_form)
-    dweights = [
-        [accumulating_gradient(call, with_weights and matrix) for matrix in entry[:2]]
-        + [(gradient(call, with_weights and bias), False) for bias in entry[2:]]
-        for entry in stack.weights
+
+    def target(name: str, like: Form | None) -> Target:
+        like = with_weights and like
+        return accumulating_gradient(call, like) if name.startswith("w") else (gradient(call, like), False)
+
+    named = (zip(fields_of(len(entry)), entry, strict=True) for entry in stack.weights)
+    dweights = [{name: target(name, like) for name, like in entry} for entry in named]
+    parts = zip(stack.state, states, strict=False)
+    dstate = [
+        write_dense(call, gradient(call, with_state and part) or scratch(shape, x.dtype)) for part, shape in parts
     ]
-    dstate = [write_dense(call, gradient(call, with_state and part) or scratch(state, x.dtype)) for part in stack.state]
     return dx and write_dense(call, stack.by_time(dx)), dweights if with_weights else [], [*dstate, None][:2]
 
 
-def _parameter_gradients(call: Description, loop: RecurBackward, source: Tensor, targets: list[Target]) -> None:
+def _parameter_gradients(
+    call: Description, loop: RecurBackward, source: Tensor, unprojected: Tensor | None, targets: dict[str, Target]
+) -> None:
     """Sums over all steps and sequences, to which the padding adds zeros."""
     sides = (loop.dinputs, loop.dhidden or loop.dinputs)
     if not source.size:
-        for target, accumulate in targets:
+        for target, accumulate in targets.values():
             if target is not None and not accumulate:
                 call.run(Zero(y=target))
         return
-    for (dweight, accumulate), dy, x in zip(targets, sides, (source, loop.previous), strict=False):
+    factors: Any = {"w_ih": (sides[0], source), "w_hh": (sides[1], loop.previous)}
+    for name, (dy, x) in (factors | ({"w_hr": (loop.dprojected, unprojected)} if unprojected else {})).items():
+        dweight, accumulate = targets[name]
         assert dweight is not None
         call.run(
             ConvBackwardWeight(
@@ -212,7 +239,8 @@ def _parameter_gradients(call: Description, loop: RecurBackward, source: Tensor,
             )
         )
     done = None
-    for (dbias, _), dy in zip(targets[2:], sides, strict=False):
+    for name, dy in zip(("b_ih", "b_hh"), sides, strict=True):
+        dbias, _ = targets.get(name, (None, False))
         if dbias is not None and done is not None and loop.dhidden is None and done.dtype == dbias.dtype:
             call.run(Transform(x=done, y=dbias))
         elif dbias is not None:

@@ -9,7 +9,10 @@ from typing import Any
 
 import numpy as np
 
-from ...backend import Tensor
+import numdnn
+
+from ..._ops.pad.problems import widest
+from ...backend import FLOATS, Tensor
 from ...backend.planner import scratch
 from .._folding import known
 from .._lowering import lowering
@@ -149,6 +152,12 @@ def Pad(x: Tensor, pads: Numbers, value: Any = None, axes: Tensor | None = None,
         value = scalar(value.reshape() if value.size else 0) if isinstance(value, Tensor) else value or 0
         y = scratch(shape, x.dtype, x.order)
         return lowering().pad(x, sides, value, y) if min(left) > 0 else lowering().fill(value, y)
+    own = {"edge": "replicate", "wrap": "circular"}.get(mode, mode)
+    is_spatial = 3 <= x.ndim <= 5 and x.dtype in FLOATS and x.size and not any((*sides[0], *sides[1]))
+    if is_spatial and all(
+        0 <= side <= widest(own, size) for size, pair in zip(x.shape, sides, strict=True) for side in pair
+    ):
+        return numdnn.pad(x, tuple(map(tuple, sides[2:])), mode=own)
     for axis, (before, after) in enumerate(sides):
         x = x.slice(axis, max(-before, 0), left[axis])
         if max(before, after) > 0:

@@ -1,9 +1,10 @@
-"""Resizing. What `interpolate` does not have is a weighted sum of taken rows, one axis at a time."""
+"""Resizing and sampling. What `interpolate` does not have is a weighted sum of taken rows, one axis at a time."""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
+from fractions import Fraction
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,12 +12,16 @@ import numpy as np
 import numdnn
 
 from ..._errors import UnsupportedError
+from ..._ops.interpolate.functions import Method, resample
+from ..._ops.interpolate.problems import UNCHANGED, Line, Lines
 from ...backend import FLOATS, Tensor, accumulator_dtype
 from ...backend.expr import where
 from .._folding import known
 from .._table import operator
 from .._values import along, axes_of, computed, converted, listed, require, reshaped, summed, taken, with_size
 from .indexing import Gather
+
+_FINEST = 2**20  # The denominator of a place. Two of them and an axis's size fit 64 bits.
 
 
 class Axis(NamedTuple):
@@ -75,23 +80,35 @@ def _blended(x: Tensor, axis: int, places: np.ndarray, a: float | None, narrowin
     return reshaped(total, with_size(x.shape, axis, len(places)))
 
 
-def _interpolated(x: Tensor, places: dict[int, np.ndarray], mode: str) -> Tensor | None:
+def _line(places: np.ndarray) -> Line:
+    """Through the places of the first two outputs."""
+    start, step = (Fraction(each).limit_denominator(_FINEST) for each in (places[0], places[1] - places[0]))
+    unit = math.lcm(start.denominator, step.denominator)
+    return Line(int(step * unit), int(start * unit), unit)
+
+
+def _nearest_line(a: Axis, places: np.ndarray) -> Line | None:
     """If these are the places that `interpolate` has."""
-    if not 3 <= x.ndim <= 5 or min(places) < 2 or x.dtype not in FLOATS or not x.size:
+    own = np.floor(np.arange(a.outputs, dtype=np.float32) * (np.float32(a.inputs) / np.float32(a.outputs)))
+    return Line.of(a.inputs, a.outputs, False, False) if np.array_equal(own, places) else None
+
+
+def _blending_line(a: Axis, placing: str, antialias: int) -> Line | None:
+    """Unless the filter would widen by another factor than the outputs are apart."""
+    line = _line(PLACES[placing](np.arange(2), a))
+    fits = not antialias or math.isclose(max(line.step / line.unit, 1), max(1 / a.scale, 1))
+    return line if fits and a.inputs < _FINEST else None
+
+
+def _resampled(x: Tensor, found: dict[int, Axis], lines: dict[int, Line | None], method: Method) -> Tensor | None:
+    """With the kernels of `interpolate`, which keep the batch, and a channel axis that is the second or the last."""
+    channel = next((axis for axis in (1, x.ndim - 1) if axis not in found), None)
+    if not 3 <= x.ndim <= 5 or 0 in found or channel is None or not all(lines.values()):
         return None
-    size = tuple(len(places[axis]) if axis in places else x.shape[axis] for axis in range(2, x.ndim))
-    for aligned in (False,) if mode == "nearest" else (False, True):
-        for axis, given in places.items():
-            o, n, m = np.arange(len(given)), x.shape[axis], len(given)
-            if mode == "nearest":
-                own = np.floor(o.astype(np.float32) * (np.float32(n) / np.float32(m)))
-            else:
-                own = PLACES["align_corners" if aligned else "half_pixel"](o, Axis(n, m, m / n, 0, 1))
-            if not m or not np.allclose(own, given, rtol=1e-7, atol=1e-7):
-                break
-        else:
-            return numdnn.interpolate(x, size, mode=mode, align_corners=aligned)
-    return None
+    order = [0, channel, *(axis for axis in range(1, x.ndim) if axis != channel)]
+    size = tuple(found[axis].outputs if axis in found else x.shape[axis] for axis in order[2:])
+    every = Lines([UNCHANGED] * (5 - x.ndim) + [lines.get(axis) or UNCHANGED for axis in order[2:]])
+    return resample(x.permute(*order), size, method._replace(lines=every)).permute(*map(order.index, range(x.ndim)))
 
 
 def _axes(x: Tensor, roi: Any, scales: Any, sizes: Any, axes: Sequence[int] | None, policy: str) -> dict[int, Axis]:
@@ -145,9 +162,15 @@ def Resize(
             axis: ROUNDINGS[nearest_mode](each.astype(np.float32)).clip(0, x.shape[axis] - 1)
             for axis, each in exact.items()
         }
-    is_usual = mode != "cubic" and not crops and not (antialias and any(a.scale < 1 for a in found.values()))
-    if is_usual and places and (y := _interpolated(x, places, mode)):
-        return y
+    if found and not crops and x.size and dtype in FLOATS and all(a.outputs for a in found.values()):
+        if mode == "nearest":
+            lines, method = {axis: _nearest_line(a, places[axis]) for axis, a in found.items()}, Method()
+        else:
+            lines = {axis: _blending_line(a, coordinate_transformation_mode, antialias) for axis, a in found.items()}
+            cubic = cubic_coeff_a if mode == "cubic" else None
+            method = Method(mode == "linear", False, cubic, bool(antialias), bool(exclude_outside))
+        if y := _resampled(x, found, lines, method):
+            return y
     for axis, a in found.items():
         if mode == "nearest":
             x = Gather(x, known(places[axis].astype(np.int64)), axis)
@@ -171,3 +194,17 @@ def Resize10(x: Tensor, scales: Tensor, mode: str = "nearest") -> Tensor:
     for rounding, part in (("ceil", factors.clip(max=1)), ("floor", factors.clip(min=1))):
         x = Resize(x, None, known(part), nearest_mode=rounding, **settings)  # type: ignore[arg-type]
     return x
+
+
+@operator(
+    since=16, mode=("nearest", "linear", "cubic", "bilinear", "bicubic"), padding_mode=("zeros", "border", "reflection")
+)
+def GridSample(
+    x: Tensor, grid: Tensor, align_corners: int = 0, mode: str = "linear", padding_mode: str = "zeros"
+) -> Tensor:
+    if x.ndim not in (4, 5):
+        raise UnsupportedError("numdnn samples along two or three axes")
+    grid = grid if grid.dtype == x.dtype else converted(grid, accumulator_dtype(x.dtype))
+    return numdnn.grid_sample(
+        x, grid, mode=mode.removeprefix("bi"), padding_mode=padding_mode, align_corners=bool(align_corners)
+    )

@@ -21,7 +21,7 @@ from numdnn.backend.problems.grid_sample import GridSample, GridSampleBackwardIn
 from ...device import CpuDevice
 from ...launch import Private, Work, launch, variant_of
 from ...skeletons.blocking import all_in, cut
-from .geometry import BLOCK, Scene, Steps
+from .geometry import BLOCK, Distances, Scene
 
 _FEWEST_ACROSS = 8  # With fewer channels first, a transposed copy costs more than vectors save.
 _FLOPS_PER_TAP = 64  # As many as a vector unit does in the time of a scalar load and its use.
@@ -33,8 +33,8 @@ def propose(problem: Problem, device: CpuDevice) -> Proposals:
     yield Candidate(f"grid_sample/{'nhwc' if across else 'nchw'}", partial(_sample, problem, across))
 
 
-def _steps(images: Tensor) -> Steps:
-    return Steps(*images.reshape(*images.shape[:2], math.prod(images.shape[2:])).strides)
+def _steps(images: Tensor) -> Distances:
+    return Distances(*images.reshape(*images.shape[:2], math.prod(images.shape[2:])).strides)
 
 
 def _sample(problem: Any, across: bool, plan: Planner) -> None:
@@ -48,7 +48,9 @@ def _sample(problem: Any, across: bool, plan: Planner) -> None:
             cut(points, BLOCK, BLOCK),
             cut(channels, tile.columns, tile.columns) if across else cut(channels, channels),
         )
-        g = Scene(width, height, depth, pixels, *cuts, _steps(x), _steps(y), Steps(*p.grid.permute(0, 2, 1).strides))
+        g = Scene(
+            width, height, depth, pixels, *cuts, _steps(x), _steps(y), Distances(*p.grid.permute(0, 2, 1).strides)
+        )
         room = [Private(rank * (3 * p.taps + 1) * BLOCK, wide), Private(taps * BLOCK, "int32")]
         room += [Private(taps * BLOCK, wide)] + [
             Private((pixels + 1) * g.channels.block + tile.columns, "float64")

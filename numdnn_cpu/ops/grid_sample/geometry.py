@@ -9,7 +9,7 @@ from ...skeletons.geometry import Cut
 BLOCK = 128  # Points that are tabulated together.
 
 
-class Steps(NamedTuple):
+class Distances(NamedTuple):
     image: int
     channel: int  # In a grid, from one coordinate to the next.
     pixel: int
@@ -22,6 +22,6 @@ class Scene(NamedTuple):
     pixels: int  # Of one image.
     points: Cut
     channels: Cut
-    x: Steps
-    y: Steps
-    grid: Steps
+    x: Distances
+    y: Distances
+    grid: Distances

@@ -37,7 +37,8 @@ def _resample(problem: Any, last: bool, plan: Planner) -> None:
         turns = inner < tile.lanes and target.size >= length * tile.lanes // 2  # Else lanes would idle in long lines.
         blocks = cut(target.size // length, ITEM_ELEMENTS // length, tile.lanes if turns else 1)
         g = Grids(axes[0], axes[1], axes[2], inner, blocks, pitch, backward)
-        tables = [plan.scratch((entries, 2), "int64"), plan.scratch((entries,), "int64"), plan.scratch((rows,), dtype)]
+        spans, origins = plan.scratch((entries, 2), "int64"), plan.scratch((entries,), "int64")
+        tables: Any = [spans, origins, plan.scratch((rows,), dtype)]
         launch(plan, "interpolate.tabulate", (), Work(len(axes), 0), g, [tables])
         operands: Any = [source, target, tables, Private(pitch * (2 * tile.lanes if turns else 1), dtype)]
         options = (tile, dtype, backward, turns)

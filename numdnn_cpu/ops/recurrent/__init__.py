@@ -4,17 +4,18 @@ from __future__ import annotations
 
 import math
 from functools import partial
+from typing import Any
 
 from numdnn.backend import Candidate, Planner, Problem, Proposals, Tensor, accumulator_dtype
 from numdnn.backend.problems.recurrent import GATES, ClearPadding, Recur, RecurBackward
 
 from ...device import CpuDevice
-from ...launch import Absent, Operand, Private, Work, launch, prefer_huge_pages, threads_of, variant_of
+from ...launch import Absent, Private, Work, launch, prefer_huge_pages, threads_of, variant_of
 from ...skeletons.blocking import ITEM_ELEMENTS, ceil_div, cut, round_up
 from ...skeletons.geometry import Cut
 from ...variants import Shape, Variant
 from ..conv.gemm import fill_panels, panels_like
-from .geometry import Padding, TimeLoop
+from .geometry import Padding, Phases, TimeLoop
 
 _LONE_VECTORS = 4  # For one sequence. Its weights arrive at a vector per cycle, and a sum takes four to come back.
 _BLOCK_TILES = 8  # Of sequences, which then share one trip of a panel from the outer caches.
@@ -25,10 +26,10 @@ _SKEW = 16  # Elements between rows of the state, so that a power of two does no
 def propose(problem: Problem, device: CpuDevice) -> Proposals:
     if isinstance(problem, Recur):
         shape = _tile(device.variant, problem.y)
-        yield Candidate(f"recurrent/{shape}", partial(_forward, problem, shape))
+        yield Candidate(f"recurrent/{shape}", partial(_loop, problem, shape))
     elif isinstance(problem, RecurBackward):
         shape = _tile(device.variant, problem.previous)
-        yield Candidate(f"recurrent/{shape}", partial(_backward, problem, shape))
+        yield Candidate(f"recurrent/{shape}", partial(_loop, problem, shape))
     elif isinstance(problem, ClearPadding):
         yield Candidate("recurrent/padding", partial(_clear_padding, problem))
 
@@ -39,20 +40,40 @@ def _tile(variant: Variant, sequences: Tensor) -> Shape:
     return variant.shape(rows, vectors, accumulator_dtype(sequences.dtype))
 
 
-def _forward(problem: Recur, shape: Shape, plan: Planner) -> None:
-    hidden, gates = problem.y.shape[2], GATES[problem.cell]
-    g = _geometry(plan, problem, shape, problem.y, hidden)
-    panels = _panels(plan, problem.weight.view((gates, hidden, hidden), (hidden * hidden, hidden, 1)), shape)
-    names = "inputs bias h0 c0 y h c memory previous"
-    _launch(plan, "recurrent.forward", problem, shape, g, panels, names, carried=1, sums=gates)
+def _loop(problem: Recur | RecurBackward, shape: Shape, plan: Planner) -> None:
+    phases, is_forward = problem.phases(), isinstance(problem, Recur)
+    loops, arrays = zip(*((_forward if is_forward else _backward)(phase, shape, plan) for phase in phases), strict=True)
+    g = Phases(loops[0], loops[-1], max(loop.units.blocks for loop in loops) * loops[0].sequences.blocks)
+    room = g.first.sequences.block * (GATES[problem.cell] if is_forward else 1) * shape.columns
+    rounds, panels = (g.first.steps + 1) * len(phases), [each[0] for each in arrays]
+    work = Work(
+        g.items, sum(each.nbytes for each in panels) // len(phases), problem.flops // (rounds - len(phases)), rounds
+    )
+    options = shape, panels[0].dtype, tuple(phase.cell for phase in phases)
+    launch(
+        plan,
+        f"recurrent.{'forward' if is_forward else 'backward'}",
+        options,
+        work,
+        g,
+        [*arrays, Private(room, panels[0].dtype)],
+    )
 
 
-def _backward(problem: RecurBackward, shape: Shape, plan: Planner) -> None:
+def _forward(problem: Any, shape: Shape, plan: Planner) -> tuple[TimeLoop, list[Any]]:
+    hidden, gates, depth = problem.y.shape[2], GATES[problem.cell], problem.weight.shape[1]
+    g = _geometry(plan, problem, shape, problem.y, depth)
+    panels = _panels(plan, problem.weight.view((gates, hidden, depth), (hidden * depth, depth, 1)), shape)
+    return g, _arrays(plan, problem, g, panels, "inputs bias h0 c0 y h c memory previous", shape.columns)
+
+
+def _backward(problem: Any, shape: Shape, plan: Planner) -> tuple[TimeLoop, list[Any]]:
     depth, hidden = problem.weight.shape
     g = _geometry(plan, problem, shape, problem.dy, depth)
     panels = _panels(plan, problem.weight.view((1, hidden, depth), (0, 1, hidden)), shape)
-    names = "dy dh dc memory previous c0 dinputs dhidden dh0 dc0"
-    _launch(plan, "recurrent.backward", problem, shape, g, panels, names, carried=2, sums=1)
+    return g, _arrays(
+        plan, problem, g, panels, "dy dh dc memory previous c0 dinputs dhidden dh0 dc0", 2 * shape.columns
+    )
 
 
 def _geometry(plan: Planner, problem: Recur | RecurBackward, shape: Shape, y: Tensor | None, depth: int) -> TimeLoop:
@@ -61,7 +82,7 @@ def _geometry(plan: Planner, problem: Recur | RecurBackward, shape: Shape, y: Te
     sequences, threads = cut(batch, _BLOCK_TILES * shape.rows, shape.rows), min(threads_of(plan), units.blocks)
     y_step, y_sequence, _ = y.strides if y else (0, 0, 0)
     pitch = round_up(depth, _SKEW) + _SKEW
-    return TimeLoop(steps, problem.reverse, sequences, units, threads, y_step, y_sequence, pitch)
+    return TimeLoop(steps, problem.reverse, sequences, units, threads, y_step, y_sequence, depth, pitch)
 
 
 def _panels(plan: Planner, matrices: Tensor, shape: Shape) -> Tensor:
@@ -82,22 +103,15 @@ def _panels(plan: Planner, matrices: Tensor, shape: Shape) -> Tensor:
     return plan.pack(weight, "cpu panels", panels_like(plan, weight, shape.columns), fill)
 
 
-def _launch(
-    plan: Planner, kernel: str, problem: Recur | RecurBackward, shape: Shape, g: TimeLoop, panels: Tensor, names: str,
-    carried: int, sums: int,
-) -> None:  # fmt: skip
-    """A sequence's unit has `carried` values that only its own item reads, and `sums` products in each step."""
-    stored, dtype, batch = problem.weight.dtype, panels.dtype, g.sequences.size
-    operands: list[Operand] = [
+def _arrays(plan: Planner, problem: Any, g: TimeLoop, panels: Tensor, names: str, carried: int) -> list[Any]:
+    """An item has `carried` values for each sequence, which no other reads."""
+    return [
         panels,
         problem.lengths or Absent("int64"),
-        *(getattr(problem, name) or Absent(stored) for name in names.split()),
-        plan.scratch((2, batch, g.pitch), dtype),
-        plan.scratch((g.units.blocks, batch, carried, shape.columns), dtype),
-        Private(g.sequences.block * sums * shape.columns, dtype),
+        *(getattr(problem, name) or Absent(problem.weight.dtype) for name in names.split()),
+        plan.scratch((g.units.blocks, g.sequences.size, carried), panels.dtype),
+        plan.scratch((2, g.sequences.size, g.pitch), panels.dtype),
     ]
-    work = Work(g.units.blocks * g.sequences.blocks, panels.nbytes, problem.flops // g.steps, rounds=g.steps + 1)
-    launch(plan, kernel, (shape, dtype, problem.cell), work, g, operands)
 
 
 def _clear_padding(problem: ClearPadding, plan: Planner) -> None:

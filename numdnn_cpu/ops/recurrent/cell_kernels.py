@@ -65,5 +65,11 @@ def cell_named(name: str, ROW: Tile) -> Cell:
         du = where(y <= 0.0, 0.0, dh) if rectifies else dh * (1.0 - y * y)
         return full(ROW, 0.0), dc, (du,), (du,)
 
-    cells = {"lstm": Cell(lstm, lstm_gradient), "gru": Cell(gru, gru_gradient)}
+    def linear(u: Parts, v: Parts, h: Values, c: Values) -> Any:
+        return part(v, 0), c, (c,)
+
+    def linear_gradient(memory: Parts, h: Values, c: Values, dh: Values, dc: Values) -> Any:
+        return full(ROW, 0.0), dc, (dh,), (dh,)
+
+    cells = {"lstm": Cell(lstm, lstm_gradient), "gru": Cell(gru, gru_gradient), "linear": Cell(linear, linear_gradient)}
     return Cell(*map(njit, cells.get(name, Cell(elman, elman_gradient))))

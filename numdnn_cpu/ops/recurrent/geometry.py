@@ -13,7 +13,16 @@ class TimeLoop(NamedTuple):
     threads: int  # That share the panels.
     y_step: int  # This and the next are the strides of `y` or of `dy`.
     y_sequence: int
-    pitch: int  # Between the sequences' vectors that one step leaves for the next.
+    depth: int  # Of the vectors that it multiplies.
+    pitch: int  # Between those of the sequences.
+
+
+class Phases(NamedTuple):
+    """The two products of a step, or its one product twice."""
+
+    first: TimeLoop
+    second: TimeLoop
+    items: int  # Of a round.
 
 
 class Padding(NamedTuple):

@@ -5,6 +5,8 @@ multiplies the vectors that the last round left in one half of `exchange` by its
 weight, applies the cell, and leaves its part of the next vectors in the other half. What no other
 item needs stays in `carried`. A thread has the same items in every round, so its panels stay in
 its cache if they fit. That cache bounds one sequence, and the FMA units bound several.
+
+With a projection a step has two phases, each a round, and each fills the other's `exchange`.
 """
 
 from collections.abc import Callable
@@ -21,7 +23,7 @@ from ...skeletons.geometry import FETCH_AHEAD
 from ...skeletons.indexing import block_of, peel
 from ...variants import Shape
 from .cell_kernels import cell_named
-from .geometry import Padding, TimeLoop
+from .geometry import Padding, Phases, TimeLoop
 
 
 @njit
@@ -72,25 +74,54 @@ def _product(T: Tile) -> Callable[..., None]:
     return product
 
 
-def forward(shape: Shape, dtype: str, cell: str) -> Kernel:
+def _time_loop(phases: list[Kernel]) -> Kernel:
+    """A phase takes its own geometry and the other's, its arrays, which end in its `exchange`, and the other's."""
+    first, second, alone = phases[0], phases[-1], len(phases) == 1
+
+    @njit
+    def one_phase(item: int, g: Phases, arrays: Any, sums: Pointer) -> None:
+        first(item, g.first, g.first, arrays, arrays[-1], sums)
+
+    @njit
+    def two_phases(item: int, g: Phases, early: Any, late: Any, sums: Pointer) -> None:
+        round_, number = divmod(item, g.items)
+        own = g.second if round_ % 2 else g.first
+        items = own.units.blocks * own.sequences.blocks
+        # Spread over the round, since each thread has its own run of the numbers.
+        place = (number + 1) * items // g.items
+        if place > number * items // g.items and round_ % 2:
+            second(round_ // 2 * items + place - 1, g.second, g.first, late, early[-1], sums)
+        elif place > number * items // g.items:
+            first(round_ // 2 * items + place - 1, g.first, g.second, early, late[-1], sums)
+
+    return one_phase if alone else two_phases
+
+
+def forward(shape: Shape, dtype: str, cells: tuple[str, ...]) -> Kernel:
+    return _time_loop([_forward(shape, dtype, cell, 1 - place) for place, cell in enumerate(cells)])
+
+
+def backward(shape: Shape, dtype: str, cells: tuple[str, ...]) -> Kernel:
+    return _time_loop([_backward(shape, dtype, cell, 1 - place) for place, cell in enumerate(cells)])
+
+
+def _forward(shape: Shape, dtype: str, cell: str, lag: int) -> Kernel:
     """The first round takes in the initial state. `exchange` holds `h`, and `carried` holds `c`."""
     T, ROW, columns = Tile(*shape, dtype), Tile(1, *shape[1:], dtype), shape.columns
     product, step, gates, remembered = _product(T), cell_named(cell, ROW).step, GATES[cell], REMEMBERED[cell]
 
     @njit
-    def kernel(
-        item: int, g: TimeLoop, panels: Pointer, lengths: Pointer, inputs: Pointer, bias: Pointer, h0: Pointer,
-        c0: Pointer, y: Pointer, final_h: Pointer, final_c: Pointer, memory: Pointer, previous: Pointer,
-        exchange: Pointer, carried: Pointer, sums: Pointer,
-    ) -> None:  # fmt: skip
+    def kernel(item: int, g: TimeLoop, other: TimeLoop, arrays: Any, outgoing: Pointer, sums: Pointer) -> None:
+        panels, lengths, inputs, bias, h0, c0, y, final_h, final_c, memory, previous, carried, exchange = arrays
         turn, panel, begin, end = locate(item, g)
         batch, hidden, unit = g.sequences.size, g.units.size, panel * columns
         t, count, spacing = g.steps - turn if g.reverse else turn - 1, hidden - unit, g.sequences.block * columns
-        before, after = exchange + (turn + 1) % 2 * batch * g.pitch, exchange + turn % 2 * batch * g.pitch
+        vectors, half = exchange + (turn + lag) % 2 * batch * g.pitch, batch * other.pitch
+        before, after = outgoing + (turn + 1) % 2 * half, outgoing + turn % 2 * half
         for gate in range(gates):
             start = load_or(T, 0.0, bias, gate * hidden + unit, count)
-            weights = panels + (gate * g.units.blocks + panel) * hidden * columns
-            product(sums + gate * spacing, start, before, weights, hidden, (begin, end), lengths, t, g)
+            weights = panels + (gate * g.units.blocks + panel) * g.depth * columns
+            product(sums + gate * spacing, start, vectors, weights, g.depth, (begin, end), lengths, t, g)
 
         for n in range(begin, end):
             own, state = carried + (panel * batch + n) * columns, n * hidden + unit
@@ -98,7 +129,7 @@ def forward(shape: Shape, dtype: str, cell: str) -> Kernel:
                 h, c = load_or(ROW, 0.0, h0, state, count), load_or(ROW, 0.0, c0, state, count)
             else:
                 row, target = t * batch + n, y + (t * g.y_step + n * g.y_sequence + unit)
-                h, c, zero = load(ROW, before + (n * g.pitch + unit), count), load(ROW, own), full(ROW, 0.0)
+                h, c, zero = load(ROW, before + (n * other.pitch + unit), count), load(ROW, own), full(ROW, 0.0)
                 active, kept_at = takes(lengths, n, t, g), memory + (row * remembered * hidden + unit)
                 if previous:
                     store(previous + (row * hidden + unit), h if active else zero, count)
@@ -113,7 +144,7 @@ def forward(shape: Shape, dtype: str, cell: str) -> Kernel:
                     store(target, zero, count)
                     for number in range(remembered if memory else 0):
                         store(kept_at + number * hidden, zero, count)
-            store(after + (n * g.pitch + unit), h, count)
+            store(after + (n * other.pitch + unit), h, count)
             store(own, c)
             if turn == g.steps:
                 store(final_h + state, h, count)
@@ -123,24 +154,23 @@ def forward(shape: Shape, dtype: str, cell: str) -> Kernel:
     return kernel
 
 
-def backward(shape: Shape, dtype: str, cell: str) -> Kernel:
+def _backward(shape: Shape, dtype: str, cell: str, lag: int) -> Kernel:
     """The last round gives out the state's gradient. `exchange` holds `dv`; `carried`, the rest of `dh`, and `dc`."""
     T, ROW, columns = Tile(*shape, dtype), Tile(1, *shape[1:], dtype), shape.columns
     product, gradient, gates, remembered = _product(T), cell_named(cell, ROW).gradient, GATES[cell], REMEMBERED[cell]
 
     @njit
-    def kernel(
-        item: int, g: TimeLoop, panels: Pointer, lengths: Pointer, dy: Pointer, final_dh: Pointer, final_dc: Pointer,
-        memory: Pointer, previous: Pointer, c0: Pointer, dinputs: Pointer, dhidden: Pointer, dh0: Pointer,
-        dc0: Pointer, exchange: Pointer, carried: Pointer, sums: Pointer,
-    ) -> None:  # fmt: skip
+    def kernel(item: int, g: TimeLoop, other: TimeLoop, arrays: Any, outgoing: Pointer, sums: Pointer) -> None:
+        panels, lengths, dy, final_dh, final_dc, memory, previous, c0, dinputs, dhidden, dh0, dc0, carried, exchange = (
+            arrays
+        )
         turn, panel, begin, end = locate(item, g)
         batch, hidden, unit = g.sequences.size, g.units.size, panel * columns
         t, onwards = (turn, -1) if g.reverse else (g.steps - 1 - turn, 1)
         count, depth, zero = hidden - unit, gates * hidden, full(ROW, 0.0)
-        before, after = exchange + (turn + 1) % 2 * batch * g.pitch, exchange + turn % 2 * batch * g.pitch
-        weights = panels + panel * depth * columns
-        product(sums, full(T, 0.0), before, weights, depth, (begin, end), lengths, t + onwards, g)
+        vectors, after = exchange + (turn + lag) % 2 * batch * g.pitch, outgoing + turn % 2 * batch * other.pitch
+        weights = panels + panel * g.depth * columns
+        product(sums, full(T, 0.0), vectors, weights, g.depth, (begin, end), lengths, t + lag * onwards, g)
 
         for n in range(begin, end):
             own, state, row = carried + (panel * batch + n) * 2 * columns, n * hidden + unit, t * batch + n
@@ -148,11 +178,11 @@ def backward(shape: Shape, dtype: str, cell: str) -> Kernel:
                 dh, dc = load_or(ROW, 0.0, final_dh, state, count), load_or(ROW, 0.0, final_dc, state, count)
             else:
                 dh, dc = load(ROW, own), load(ROW, own + columns)
-            if takes(lengths, n, t + onwards, g):
+            if takes(lengths, n, t + lag * onwards, g):
                 dh += load(ROW, sums + (n - begin) * columns)
             if takes(lengths, n, t, g):
                 kept = memory + (row * remembered * hidden + unit)
-                if takes(lengths, n, t - onwards, g):  # An LSTM's c is the last part of the earlier step's memory.
+                if remembered and takes(lengths, n, t - onwards, g):  # An LSTM's c ends the earlier step's memory.
                     c = load(ROW, kept + (remembered - 1 - onwards * batch * remembered) * hidden, count)
                 else:
                     c = load_or(ROW, 0.0, c0, state, count)
@@ -160,13 +190,13 @@ def backward(shape: Shape, dtype: str, cell: str) -> Kernel:
                 dh += load_or(ROW, 0.0, dy, t * g.y_step + n * g.y_sequence + unit, count)
                 dh, dc, du, dv = gradient((kept, hidden, count), h, c, dh, dc)
                 store_parts(dinputs + (row * depth + unit), hidden, du, count)
-                store_parts(after + (n * g.pitch + unit), hidden, dv, count)
+                store_parts(after + (n * other.pitch + unit), hidden, dv, count)
                 if dhidden:
                     store_parts(dhidden + (row * depth + unit), hidden, dv, count)
             elif turn < g.steps:
                 for gate in range(gates):
                     store(dinputs + (row * depth + gate * hidden + unit), zero, count)
-                    store(after + (n * g.pitch + gate * hidden + unit), zero, count)
+                    store(after + (n * other.pitch + gate * hidden + unit), zero, count)
                     if dhidden:
                         store(dhidden + (row * depth + gate * hidden + unit), zero, count)
             else:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from functools import partial
 from typing import Any
 
@@ -23,8 +24,8 @@ def propose(problem: Problem, gpu: Gpu) -> Proposals:
         yield Candidate("clear_padding", partial(_clear_padding, problem))
         return
     assert isinstance(problem, Recur | RecurBackward)
-    weight, (_, sequences, units) = problem.weight, _extent(problem)
-    run, across = WIDEST // weight.itemsize, ceil_div(units, UNITS)
+    weight, sequences, across = problem.weight, _extent(problem)[1], _across(problem)
+    run, units = WIDEST // weight.itemsize, math.gcd(*(_extent(phase)[2] for phase in problem.phases()))
     tensor_cores = gpu.target.has_mma and weight.itemsize == 2 and units % run == 0
     lanes = run if tensor_cores else min(run, 4) if units % min(run, 4) == 0 else 1
     # More bands spread the sequences over more multiprocessors. More teams take those that are left over.
@@ -33,7 +34,7 @@ def propose(problem: Problem, gpu: Gpu) -> Proposals:
     gates = GATES[problem.cell] if isinstance(problem, Recur) else 1
     product = Product(weight.dtype, gates, lanes, tensor_cores, True, teams)
     fits = across <= gpu.multiprocessors and _shared_bytes(product, _depth(problem)) <= gpu.target.shared_bytes
-    for resident in (True, False) if fits else (False,):
+    for resident in (True, False) if fits and problem.projection is None else (False,):
         name = f"recur/{'mma' if tensor_cores else 'portable'}/{'resident' if resident else 'streamed'}"
         yield Candidate(name, partial(_build, problem, product._replace(resident=resident)))
 
@@ -41,6 +42,11 @@ def propose(problem: Problem, gpu: Gpu) -> Proposals:
 def _extent(problem: Recur | RecurBackward) -> tuple[int, ...]:
     """Steps, sequences and units."""
     return (problem.y if isinstance(problem, Recur) else problem.previous).shape
+
+
+def _across(problem: Recur | RecurBackward) -> int:
+    """Tiles of units."""
+    return max(ceil_div(_extent(phase)[2], UNITS) for phase in problem.phases())
 
 
 def _depth(problem: Recur | RecurBackward) -> int:
@@ -62,23 +68,20 @@ def _series(tensor: Tensor | None, dtype: str) -> Series:
     return Series(optional(tensor, dtype), *map(Long, tensor.strides[:2] if tensor else (0, 0)))
 
 
-def _build(problem: Recur | RecurBackward, product: Product, plan: Planner) -> None:
-    (steps, sequences, units), depth, dtype, gpu = _extent(problem), _depth(problem), product.dtype, gpu_of(plan)
-    across = ceil_div(units, UNITS)
-    bands = min(ceil_div(sequences, product.teams * SEQUENCES), max(gpu.multiprocessors // across, 1))
+def _arguments(problem: Recur | RecurBackward, product: Product, arrivals: Tensor, plan: Planner) -> tuple[Any, Loop]:
+    """Of one phase."""
+    (steps, sequences, units), depth, dtype = _extent(problem), _depth(problem), product.dtype
     is_forward = isinstance(problem, Recur)
     weight = problem.weight if is_forward else problem.weight.permute(1, 0)
     if not (weight.is_dense() and weight.has_vectors(1, product.lanes)):
         weight = plan.copy(weight)
-    arrivals = plan.scratch((bands * WARP,), "int32")  # A cache line for each counter.
-    plan.run(Zero(y=arrivals))
     loop = Loop(
         steps,
         sequences,
         units,
         depth,
         problem.reverse,
-        across,
+        0,
         optional(problem.lengths, "int32"),
         weight,
         _pitch(product, depth),
@@ -88,17 +91,27 @@ def _build(problem: Recur | RecurBackward, product: Product, plan: Planner) -> N
     )
     kind: Any = Forward if is_forward else Backward
     given = {name: getattr(problem, name) for name in kind._fields}
-    arrays = kind(*((_series if name in ("y", "dy") else optional)(tensor, dtype) for name, tensor in given.items()))
-    factory = "recurrent.forward" if is_forward else "recurrent.backward"
+    return kind(*((_series if name in ("y", "dy") else optional)(t, dtype) for name, t in given.items())), loop
+
+
+def _build(problem: Recur | RecurBackward, product: Product, plan: Planner) -> None:
+    phases, across, gpu = problem.phases(), _across(problem), gpu_of(plan)
+    bands = min(ceil_div(_extent(problem)[1], product.teams * SEQUENCES), max(gpu.multiprocessors // across, 1))
+    arrivals = plan.scratch((bands * WARP,), "int32")  # A cache line for each counter.
+    arguments = [_arguments(phase, product, arrivals, plan) for phase in phases]
+    plan.run(Zero(y=arrivals))
+    factory = "recurrent.forward" if isinstance(problem, Recur) else "recurrent.backward"
 
     def grid(room: int) -> tuple[Kernel, int, tuple[Any, ...]]:
         """Any width of band gives the same bits. A block keeps its weights only if it has one tile of units."""
         band = min(across, room) or 1
         fitted = product._replace(resident=product.resident and band == across)
         # Every size of resident weight asks for all the shared memory, and so is the same kernel.
-        shared = gpu.target.shared_bytes if fitted.resident else _shared_bytes(fitted, depth)
-        kernel = Kernel(factory, (problem.cell, fitted), product.teams * TEAM, 1, shared, cooperative=room > 0)
-        return kernel, band * min(bands, room // band or bands), (arrays, loop._replace(band=band))
+        shared = gpu.target.shared_bytes if fitted.resident else _shared_bytes(fitted, _depth(problem))
+        options = tuple((p.cell, fitted._replace(gates=min(product.gates, GATES[p.cell]))) for p in phases)
+        kernel = Kernel(factory, options, product.teams * TEAM, 1, shared, cooperative=room > 0)
+        given = tuple(each for arrays, loop in arguments for each in (arrays, loop._replace(band=band)))
+        return kernel, band * min(bands, room // band or bands), given
 
     launch_resident(plan, grid)
 

@@ -27,7 +27,7 @@ from ...language import (
 )
 from ...language.vectors import rounded
 from .geometry import Backward, Forward, Loop, Product, Series
-from .time_loop_kernels import Cell, time_loop
+from .time_loop_kernels import Cell, Phase, time_loop
 
 _H, _C, _MORE = 0, 1, 2  # What a cell fetches: the two values that it carries, and then those of its step.
 
@@ -66,11 +66,19 @@ def _carrier(One: Any) -> tuple[Callable[..., None], Callable[..., None]]:
     return recall, carry
 
 
-def forward(kind: str, product: Product) -> Callable[..., None]:
+def forward(*phases: tuple[str, Product]) -> Callable[..., None]:
+    return time_loop(*(_forward(*phase) for phase in phases))
+
+
+def backward(*phases: tuple[str, Product]) -> Callable[..., None]:
+    return time_loop(*(_backward(*phase) for phase in phases))
+
+
+def _forward(kind: str, product: Product) -> Phase:
     """Round 0 takes in the initial state, and each later one takes a step."""
     wide, gates, remembered = accumulator_dtype(product.dtype), GATES[kind], REMEMBERED[kind]
     One, math = vector(wide), Elementary.derive(arithmetic(wide))
-    Kept, (recall, carry), is_relu = registers(One, remembered), _carrier(One), kind == "relu"
+    Kept, (recall, carry), is_relu = registers(One, max(remembered, 1)), _carrier(One), kind == "relu"
 
     @cuda.jit(device=True)
     def lstm(kept: Registers, u: Registers, v: Registers, h: Vector, c: Vector) -> tuple[Vector, Vector]:
@@ -91,7 +99,11 @@ def forward(kind: str, product: Product) -> Callable[..., None]:
         kept[0] = maximum(u[_MORE] + v[0], 0.0) if is_relu else math.tanh(u[_MORE] + v[0])
         return kept[0], c
 
-    step = {"lstm": lstm, "gru": gru}.get(kind, plain)
+    @cuda.jit(device=True)
+    def linear(kept: Registers, u: Registers, v: Registers, h: Vector, c: Vector) -> tuple[Vector, Vector]:
+        return v[0], c
+
+    step = {"lstm": lstm, "gru": gru, "linear": linear}.get(kind, plain)
 
     @cuda.jit(device=True)
     def time(loop: Loop, round_: int) -> int:
@@ -102,7 +114,7 @@ def forward(kind: str, product: Product) -> Callable[..., None]:
         recall(fetched, loop, cell, round_, a.h0, a.c0)
         inputs = a.inputs + _row(loop, cell, time(loop, round_), gates)
         for gate in unroll(gates):
-            fetched[_MORE + gate] = load(One, inputs + gate * loop.units, round_ > 0)
+            fetched[_MORE + gate] = load(One, inputs + gate * loop.units, (round_ > 0) & (remembered > 0))
             fetched[_MORE + gates + gate] = load(One, a.bias + (gate * loop.units + cell.unit), bool(a.bias))
 
     @cuda.jit(device=True)
@@ -113,18 +125,18 @@ def forward(kind: str, product: Product) -> Callable[..., None]:
                 v[gate] += fetched[_MORE + gates + gate]
             active, (new_h, new_c) = t < cell.length, step(kept, fetched, v, h, c)
             store(_at(a.y, cell, t), where(active, new_h, 0.0))
+            store(a.previous + _row(loop, cell, t, 1), where(active, h, 0.0), bool(a.previous))
             if a.memory:
-                store(a.previous + _row(loop, cell, t, 1), where(active, h, 0.0))
                 for k in unroll(remembered):
                     store(a.memory + _row(loop, cell, t, remembered) + k * loop.units, where(active, kept[k], 0.0))
             h, c = where(active, rounded(product.dtype, new_h), h), where(active, new_c, c)
         store(out + cell.unit, h)
         carry(loop, cell, round_, (h, c), a.h, a.c)
 
-    return time_loop(product, registers(One, _MORE + 2 * gates), fetch, update)
+    return Phase(product, registers(One, _MORE + 2 * gates), fetch, update)
 
 
-def backward(kind: str, product: Product) -> Callable[..., None]:
+def _backward(kind: str, product: Product) -> Phase:
     """Each round but the last takes a step back. Its product is the gradient of `h` through the step after."""
     wide, gates, remembered = accumulator_dtype(product.dtype), GATES[kind], REMEMBERED[kind]
     One, math = vector(wide), Elementary.derive(arithmetic(wide))
@@ -161,7 +173,12 @@ def backward(kind: str, product: Product) -> Callable[..., None]:
         slopes[0, 0] = where(h <= 0.0, 0.0, dh) if is_relu else dh * (1.0 - h * h)
         return zeros(One), dc
 
-    step = {"lstm": lstm, "gru": gru}.get(kind, plain)
+    @cuda.jit(device=True)
+    def linear(slopes: Registers, kept: Registers, dh: Vector, dc: Vector) -> tuple[Vector, Vector]:
+        slopes[0, 0] = dh
+        return zeros(One), dc
+
+    step = {"lstm": lstm, "gru": gru, "linear": linear}.get(kind, plain)
 
     @cuda.jit(device=True)
     def time(loop: Loop, round_: int) -> int:
@@ -198,7 +215,7 @@ def backward(kind: str, product: Product) -> Callable[..., None]:
             dh, dc = where(active, new_dh, dh), where(active, new_dc, dc)
         carry(loop, cell, round_, (dh, dc), a.dh0, a.dc0)
 
-    return time_loop(product, registers(One, dy + 1), fetch, update)
+    return Phase(product, registers(One, dy + 1), fetch, update)
 
 
 def clear_padding(dtype: str, threads: int) -> Callable[..., None]:

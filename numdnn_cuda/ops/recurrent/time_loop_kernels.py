@@ -115,13 +115,23 @@ def _portably(product: Product) -> Callable[..., None]:
     return multiply
 
 
-def time_loop(product: Product, Fetched: Any, fetch: Callable[..., None], update: Callable[..., None]) -> Any:
-    """Makes a kernel of `steps + 1` rounds. The first has nothing to multiply, and gets zeros.
+class Phase(NamedTuple):
+    """One product of a step, and what follows it.
 
-    In each, `fetch(fetched, arrays, loop, cell, round)` starts a cell's loads into a register array
+    In each round, `fetch(fetched, arrays, loop, cell, round)` starts a cell's loads into a register array
     of the type `Fetched`, and `update(fetched, products, arrays, loop, cell, round, outgoing)` finishes
     it, writing to `outgoing`, its sequence's row of the exchange.
     """
+
+    product: Product
+    Fetched: Any
+    fetch: Callable[..., None]
+    update: Callable[..., None]
+
+
+def _rounds(phase: Phase, lag: int) -> tuple[Callable[..., None], Callable[..., None]]:
+    """Makes `keep_weights` and `take_round`, for a phase that multiplies what was written `lag` rounds before."""
+    product, Fetched, fetch, update = phase
     wide, gates, threads = accumulator_dtype(product.dtype), product.gates, product.teams * TEAM
     One, Run = vector(wide), vector(product.dtype, product.lanes)
     Products, multiply = registers(One, gates), (_on_tensor_cores if product.tensor_cores else _portably)(product)
@@ -151,7 +161,7 @@ def time_loop(product: Product, Fetched: Any, fetch: Callable[..., None], update
     operands = from_shared if product.resident else from_global
 
     @cuda.jit(device=True)
-    def take_tile(arrays: Any, loop: Loop, round_: int, top: int, first: int) -> None:
+    def take_tile(arrays: Any, loop: Loop, reader: Loop, round_: int, top: int, first: int) -> None:
         member, half = cuda.threadIdx.x % TEAM, int64(loop.sequences) * loop.depth
         sequence, unit = min(top + member // UNITS, loop.sequences - 1), min(first + member % UNITS, loop.units - 1)
         real = (top + member // UNITS < loop.sequences) & (first + member % UNITS < loop.units)
@@ -162,8 +172,8 @@ def time_loop(product: Product, Fetched: Any, fetch: Callable[..., None], update
             cuda.shared.array(0, wide) + cuda.threadIdx.x // TEAM * WARPS * gates * TEAM,
         )
         fetch(fetched, arrays, loop, cell, round_)
-        if round_ > 0:
-            state = loop.exchange + ((round_ & 1 ^ 1) * half + int64(top) * loop.depth)
+        if round_ >= lag:
+            state = loop.exchange + ((round_ & 1 ^ lag) * half + int64(top) * loop.depth)
             multiply(
                 sums + member // WARP * gates * TEAM, operands(loop, state, loop.sequences - top, first), loop.depth
             )
@@ -171,23 +181,53 @@ def time_loop(product: Product, Fetched: Any, fetch: Callable[..., None], update
             for index in unroll(WARPS * gates):
                 products[index % gates] += load(One, sums + index * TEAM + member)
         if real:
-            outgoing = loop.exchange + ((round_ & 1) * half + int64(sequence) * loop.depth)
+            outgoing = reader.exchange + int64((round_ & 1) * loop.sequences + sequence) * reader.depth
             update(fetched, products, arrays, loop, cell, round_, outgoing)
         cuda.syncthreads()
 
-    @cuda.jit
-    def kernel(arrays: Any, loop: Loop) -> None:
+    @cuda.jit(device=True)
+    def take_round(arrays: Any, loop: Loop, reader: Loop, round_: int) -> None:
         band, place, tall = cuda.blockIdx.x // loop.band, cuda.blockIdx.x % loop.band, product.teams * SEQUENCES
-        if product.resident:
-            keep_weights(loop, place * UNITS)
-        for round_ in range(loop.steps + 1):
-            for top in range(band * tall, loop.sequences, cuda.gridDim.x // loop.band * tall):
-                for first in range(place * UNITS, loop.units, loop.band * UNITS):
-                    take_tile(arrays, loop, round_, top + cuda.threadIdx.x // TEAM * SEQUENCES, first)
-            if round_ < loop.steps:
-                if cuda.threadIdx.x == 0:
-                    announce(loop.arrivals + band * WARP)
-                    await_count(loop.arrivals + band * WARP, (round_ + 1) * loop.band)
-                cuda.syncthreads()
+        for top in range(band * tall, loop.sequences, cuda.gridDim.x // loop.band * tall):
+            for first in range(place * UNITS, loop.units, loop.band * UNITS):
+                take_tile(arrays, loop, reader, round_, top + cuda.threadIdx.x // TEAM * SEQUENCES, first)
 
-    return kernel
+    return keep_weights, take_round
+
+
+@cuda.jit(device=True)
+def _meet(loop: Loop, times: int) -> None:
+    """Wait until the band's blocks have all come here so often."""
+    if cuda.threadIdx.x == 0:
+        counter = loop.arrivals + cuda.blockIdx.x // loop.band * WARP
+        announce(counter)
+        await_count(counter, times * loop.band)
+    cuda.syncthreads()
+
+
+def time_loop(*phases: Phase) -> Callable[..., None]:
+    """Makes a kernel of `steps + 1` rounds. The first has nothing to multiply, and gets zeros.
+
+    With a projection there are two phases, and each writes the other's exchange.
+    """
+    (keep_weights, first), second = _rounds(phases[0], 1), _rounds(phases[-1], 0)[1]
+    is_resident = phases[0].product.resident
+
+    @cuda.jit
+    def one_phase(arrays: Any, loop: Loop) -> None:
+        if is_resident:
+            keep_weights(loop, cuda.blockIdx.x % loop.band * UNITS)
+        for round_ in range(loop.steps + 1):
+            first(arrays, loop, loop, round_)
+            if round_ < loop.steps:
+                _meet(loop, round_ + 1)
+
+    @cuda.jit
+    def two_phases(early_arrays: Any, early: Loop, late_arrays: Any, late: Loop) -> None:
+        for round_ in range(early.steps + 1):
+            first(early_arrays, early, late, round_)
+            _meet(early, 2 * round_ + 1)
+            second(late_arrays, late, early, round_)
+            _meet(early, 2 * round_ + 2)
+
+    return one_phase if len(phases) == 1 else two_phases

@@ -28,6 +28,6 @@ def launch_resampling(
     items = ceil_div(outer, repeats) * (target.size // (outer * lanes))
     extents: Any = tuple(map(Divisor.of, target.shape[2:])), source.shape[2:]
     steps = Long(target.size // outer), Long(source.size // outer)
-    g = Grids(items, Long(outer), Divisor.of(inner // lanes), *extents, *steps)
+    g = Grids(items, Long(outer), Divisor.of(inner // lanes), extents[0], extents[1], *steps)
     kernel = Kernel(factory, (wide, lanes, repeats, THREADS, *options), THREADS)
     launch(plan, kernel, ceil_div(items, THREADS), source, target, g, *arguments)
