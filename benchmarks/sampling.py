@@ -134,7 +134,7 @@ class CtcLoss:
         return _ours("ctc_loss", kind, dy, x, *integers)
 
     def peer(self, kind: str, x: Any, dy: Any, targets: Any, *_: Any) -> Call:
-        given = x, targets, [self.steps] * len(dy), [self.labels] * len(dy)
+        given = x, targets.long(), [self.steps] * len(dy), [self.labels] * len(dy)
         if kind == "forward":
             return lambda: aten._ctc_loss(*given)[:1]
         saved = aten._ctc_loss(*given)

@@ -86,7 +86,7 @@ class Ruler(NamedTuple):
         """The range of the inputs that an output reads; that of its taps; and its place, times `unit`."""
         ticks, last = output * self.step + self.start, self.inputs - 1
         if self.unit == 0:
-            first = int(np.float32(output) * (np.float32(self.step) / np.float32(self.start)))
+            first: Any = np.int64(np.float32(output) * (np.float32(self.step) / np.float32(self.start)))
             end = first + 1
         elif not self.blends:
             first = ticks // self.unit
