@@ -1,4 +1,4 @@
-"""The fusions that move a batch norm's work into the convolution beside it."""
+"""The fusions that move a batch norm's work into the convolution before it, or into a sum after it."""
 
 from __future__ import annotations
 
@@ -6,9 +6,9 @@ from collections import defaultdict
 from dataclasses import replace
 from typing import Any
 
-from .._ops.conv.problems import NORM_FIELDS, Conv, ConvBackwardInput
+from .._ops.conv.problems import Conv
 from .._ops.elementwise.problems import Map, Reduce
-from .._ops.norm.problems import BatchNorm, BatchNormBackward, Moments
+from .._ops.norm.problems import BatchNorm, Moments
 from ..backend import IDENTITY, Tensor, Tensors
 from ..backend.expr import activated, apply, operand, together
 from ..backend.planner import scratch
@@ -52,26 +52,6 @@ def _factors(conv: Conv, norm: BatchNorm) -> Map:
 
 
 NORM_FUSIONS = [Fusion(Conv, BatchNorm, into_scales)]
-
-
-def sums_into_gradient(draft: Draft, first: Node, then: Node, tensor: Tensor) -> Any:
-    """The input gradient that a norm's gradient starts from also does its first pass."""
-    gradient, norm = first.problem, then.problem
-    if gradient.sums or norm.sums or norm.y or tensor is not norm.dy or not coincide(gradient.dx, tensor):
-        return None
-    fields = {f"norm_{name}": getattr(norm, name) for name in NORM_FIELDS}
-    read = [field for field in fields.values() if isinstance(field, Tensor)]
-    if first.stage != then.stage or not all(draft.is_undisturbed(t, (first.place, then.place), ()) for t in read):
-        return None
-    sums = scratch((2, tensor.shape[1]), norm.mean.dtype)
-    problems = {first: replace(gradient, sums=sums, **fields), then: replace(norm, sums=sums)}
-    if allowed := all(draft.allows(problem, node.options) for node, problem in problems.items()):
-        draft.rewrite(problems)
-    return allowed
-
-
-# These come once the tensors have their last places.
-LATE_FUSIONS = [Fusion(ConvBackwardInput, BatchNormBackward, sums_into_gradient)]
 
 
 def recompute_result(draft: Draft, first: Node, then: Node, tensor: Tensor) -> Any:

@@ -13,7 +13,7 @@ from .fusions import CHAIN_FUSIONS, FUSIONS, apply_fusions
 from .graph import Graph
 from .layouts import choose_layouts
 from .maps import assembled, batch_maps, fuse_maps, restore_copies, results_of
-from .norms import LATE_FUSIONS, NORM_FUSIONS, SUM_FUSIONS, share_moments
+from .norms import NORM_FUSIONS, SUM_FUSIONS, share_moments
 from .products import HEAD_FUSIONS
 from .shortcuts import SHORTCUTS
 from .views import is_own
@@ -63,7 +63,6 @@ PASSES: list[Callable[[Draft], None]] = [
     read_in_place,
     prune,
     share_moments,
-    partial(apply_fusions, table=LATE_FUSIONS),
     fuse_maps,
     prune,
     partial(apply_fusions, table=CHAIN_FUSIONS + SUM_FUSIONS),

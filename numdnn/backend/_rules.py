@@ -63,7 +63,7 @@ def check_norm(problem: Problem, shape: Pattern, statistics: Pattern, dense: boo
     """Any norm, or its gradient. The data have `shape`, and the parameters run along its axis 1."""
     tensors, x = problem.tensors, problem.tensors["x"]
     data = [name for name in ("y", "residual", "dy", "dx", "dresidual") if name in tensors]
-    vectors = tensors.keys() - {"x", "mean", "rstd", "moments", "sums", *data}
+    vectors = tensors.keys() - {"x", "mean", "rstd", "moments", *data}
     problem._expect("x", shape, FLOATS, dense)
     problem._expect(" ".join(data), x.shape, [x.dtype], dense)
     problem._expect(" ".join(sorted(vectors)), x.shape[1:2], or_wider(x.dtype), dense=True)

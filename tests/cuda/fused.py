@@ -4,12 +4,10 @@ from dataclasses import replace
 
 import numpy as np
 
-from numdnn._ops.conv.reference import of_norm
 from numdnn._runtime.choosing import Offers, matches
-from numdnn._runtime.reference import solve
 from numdnn.backend import CHANNELS_FIRST, CHANNELS_LAST, Activation, Window, accumulator_dtype
 from numdnn.backend.planner import scratch
-from numdnn.backend.problems.conv import Conv, ConvBackwardInput
+from numdnn.backend.problems.conv import Conv
 from numdnn.backend.problems.norm import BatchNorm, BatchNormBackward
 from numdnn.testing._oracle import Oracle, error_factor
 
@@ -64,17 +62,6 @@ def norm_gradient(shape, dtype, order="last", margin=0, activation="relu", has="
     return BatchNormBackward(training=True, activation=Activation(activation), **fields)
 
 
-def summing(shape, filters, size, dtype, activation="relu", margin=0, **geometry):
-    """The input gradient of that convolution, after a norm."""
-    forward, fields = (
-        conv(shape, filters, size, dtype, **geometry),
-        vectors(shape, dtype, "norm_mean norm_rstd norm_weight norm_bias"),
-    )
-    fields |= {"norm_x": images(shape, dtype, "last", margin), "sums": scratch((2, shape[1]), accumulator_dtype(dtype))}
-    tensors = {"dy": forward.y, "weight": forward.weight, "dx": forward.x}
-    return ConvBackwardInput(window=forward.window, norm_activation=Activation(activation), **tensors, **fields)
-
-
 def candidates(device, problem, pattern="*"):
     names = [name for name in Offers(problem, device, "cuda").candidates if matches(name, pattern)]
     assert names, f"no {pattern} for {problem}"
@@ -85,7 +72,7 @@ def drawn(problem, **given):
     random = np.random.default_rng(0)
     read = {name: t for name, t in problem.tensors.items() if not problem.writes(name) or name.startswith("running")}
     values = {name: random.normal(size=t.shape) for name, t in read.items()}
-    return values | {name: abs(values[name]) for name in ("rstd", "norm_rstd", "running_var") if name in values} | given
+    return values | {name: abs(values[name]) for name in ("rstd", "running_var") if name in values} | given
 
 
 def check(device, problem, algorithm, **given):
@@ -98,16 +85,6 @@ def check(device, problem, algorithm, **given):
         complaint = oracle[problem.tensors[name]].complaint(result)
         assert not complaint, f"{name} of {problem} by {algorithm}: {complaint}"
     return results
-
-
-def check_sums(device, problem, algorithm):
-    """They must be those of `dx` as it is stored, and the same on every run."""
-    values, again = run(device, problem, drawn(problem), algorithm)
-    results = check(device, problem, algorithm)
-    exact = solve(problem.norm, of_norm(values, results["dx"]))
-    for sums, name in zip(results["sums"], ("dbias", "dweight"), strict=True):
-        np.testing.assert_allclose(sums, exact[name], 0, 1e-5 * abs(exact[name]).max(), err_msg=algorithm)
-    np.testing.assert_array_equal(again["sums"], results["sums"])
 
 
 def check_moments(device, problem, algorithm):

@@ -1,6 +1,5 @@
 """The kernels of fused problems: the first candidate on the emulator, and every one on a GPU."""
 
-from dataclasses import replace
 from functools import partial
 
 import numpy as np
@@ -8,14 +7,12 @@ import pytest
 
 from numdnn._runtime.choosing import Offers, Task, choices_of, make_plan
 from numdnn._runtime.options import Options
-from numdnn._runtime.reference import solve
 from numdnn.backend.planner import scratch
 from numdnn.backend.problems.norm import Moments
 
 from .checks import assert_no_local_memory
 from .emulator import EmulatedGpu
-from .fused import candidates, check, check_moments, check_sums, conv, drawn, images, norm, norm_gradient, summing
-from .maps import run
+from .fused import candidates, check, check_moments, conv, images, norm, norm_gradient
 from .test_assembly import Inspector
 
 scaled = partial(conv, has="scales bias residual", activation="relu")
@@ -85,22 +82,6 @@ def test_moments(name, gpu):
         check_moments(gpu, problem, algorithm)
 
 
-SUMMING = {
-    "a tail of pixels and of channels": summing((3, 264, 13, 15), 136, 3, "bfloat16"),
-    "a slice, in blocks that keep their columns": summing((23, 24, 61, 59), 16, 1, "bfloat16", margin=8),
-    "blocks that change them": summing((128, 1024 + 896, 7, 7), 16, 1, "bfloat16", "identity"),
-    "silu": summing((3, 72, 13, 15), 64, 1, "float16", "silu"),
-}
-
-
-@pytest.mark.gpu
-@pytest.mark.parametrize("name", SUMMING)
-def test_sums(name, gpu):
-    problem = SUMMING[name]
-    for algorithm in candidates(gpu, problem):
-        check_sums(gpu, problem, algorithm)
-
-
 def test_moments_are_not_worth_a_slower_convolution():
     problem = gathering((32, 64, 28, 28), 64, 3, "bfloat16")
     assert Offers(problem, Inspector("sm_90a")).candidates and not Offers(problem, Inspector("sm_80")).candidates
@@ -142,13 +123,6 @@ def test_a_norm_takes_slices_of_channels_where_they_lie(name, device):
     algorithm = candidates(device, problem, "moments" if name == "moments" else "*/split")[0]
     check(device, problem, algorithm)
     assert len(choices_of(problem, device, Options(algorithm=algorithm))) == 1
-
-
-def test_a_gradient_starts_from_known_sums(device):
-    problem = replace(norm_gradient((5, 16, 13, 17), "bfloat16", has=""), sums=scratch((2, 16), "float32"))
-    values, _ = run(device, problem, drawn(problem))
-    exact = solve(replace(problem, sums=None), values)
-    check(device, problem, candidates(device, problem)[0], sums=np.stack([exact["dbias"], exact["dweight"]]))
 
 
 def test_a_norm_works_out_again_a_variance_that_overflowed(device):

@@ -14,7 +14,7 @@ from numdnn_cuda.skeletons.contraction.ring_kernels import Turn, open_rings, rin
 from numdnn_cuda.tensor_map import TensorMap
 
 from .emulator import EmulatedGpu
-from .fused import check, check_sums, conv, summing
+from .fused import check, check_moments, conv
 from .hopper import Fault
 
 
@@ -29,8 +29,8 @@ def test_a_strided_convolution_with_a_residual():
     check(hopper(), problem, "gemm/wgmma/128x64x3")
 
 
-def test_an_input_gradient_with_sums():
-    check_sums(hopper(), summing((3, 72, 13, 15), 16, 1, "bfloat16", margin=8), "gemm/wgmma/128x64x3")
+def test_a_convolution_with_moments():
+    check_moments(hopper(), conv((3, 16, 13, 15), 72, 1, "bfloat16", has="moments bias"), "gemm/wgmma/128x64x3")
 
 
 STAGES, TOTALS = Stages(0, 1, 8192), registers(ACCUMULATOR, 1)

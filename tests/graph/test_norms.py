@@ -69,15 +69,3 @@ def test_the_norms_of_a_concatenation_find_the_moments_of_each_channel_once(plan
 def test_channels_that_have_changed_get_new_moments(planned, normal):  # noqa: F811
     problems = planned(dense_block([normal(2, 4, 1), normal(2, 6, 1)], spoil=True), normal(3, 8, 5))
     assert not problems[-1].moments
-
-
-def test_the_input_gradient_after_a_norm_gives_its_sums(planned, normal):  # noqa: F811
-    weight, gain, bias = normal(8, 8, 3), normal(8), normal(8)
-
-    def step(x):
-        y, norm = numdnn.batch_norm(x, None, None, gain, bias, training=True, activation="relu", save=True)
-        z, conv = numdnn.conv(y, weight, save=True)
-        return numdnn.batch_norm_backward(numdnn.conv_backward(z, conv, ("x",))[0], norm)[:3]
-
-    *_, gradient, norm = planned(step, normal(2, 8, 9))
-    assert gradient.norm_activation.kind == "relu" and norm.sums.buffer == gradient.sums.buffer

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from dataclasses import replace
-
 import numpy as np
 
 from ..._numbers import FORMATS, Values
@@ -11,7 +9,7 @@ from ..._runtime.reference import solve
 from ...backend import Activation, Problem
 from ...testing._terms import Terms, activated
 from ..elementwise.bounds import errors_of
-from ..norm.bounds import batch_norm_backward, moment_errors
+from ..norm.bounds import moment_errors
 from . import reference as convolutions
 from .problems import Conv, ConvBackwardInput, ConvBackwardWeight
 
@@ -35,14 +33,7 @@ def after_activation(activation: Activation, z: np.ndarray, error: np.ndarray, d
 
 
 def conv_backward_input(problem: ConvBackwardInput, terms: Terms) -> Values:
-    doubts = terms.doubts("dy", "bias") | {"weight": abs(terms.values["weight"])}
-    error = solve(replace(problem, sums=None), doubts)["dx"]
-    if not (norm := problem.norm):
-        return {"dx": error}
-    dx = terms.results["dx"]
-    errors = convolutions.of_norm(terms.errors, error + FORMATS[problem.dx.dtype].spacing(dx))
-    bounds = batch_norm_backward(norm, terms._replace(values=convolutions.of_norm(terms.values, dx), errors=errors))
-    return {"dx": error, "sums": np.stack([bounds["dbias"], bounds["dweight"]])}
+    return solve(problem, terms.doubts("dy", "bias") | {"weight": abs(terms.values["weight"])})
 
 
 def conv_backward_weight(problem: ConvBackwardWeight, terms: Terms) -> Values:

@@ -17,9 +17,6 @@ from ...backend.problem import Problem
 from ...backend.tensor import FLOATS, Tensor, Tensors, accumulator_dtype
 from ...backend.window import Window
 from ..elementwise.problems import Map, Transform, Zero
-from ..norm.problems import BatchNormBackward
-
-NORM_FIELDS = ("x", "mean", "rstd", "weight", "bias", "activation")  # That an input gradient takes from a norm.
 
 _MOST_FILLS = 64  # With more phases that no tap reaches, all of `dx` is filled at once.
 
@@ -73,14 +70,10 @@ class Conv(Problem):
 
 @dataclass(frozen=True, kw_only=True)
 class ConvBackwardInput(Problem):
-    """`dx` of the convolution with this weight and window, plus `bias` in a transposed convolution.
-
-    If the convolution's input came from a batch norm, the `norm_` fields are that norm's. `sums` then receives the
-    gradients of its bias and of its weight, from `dx` as it is stored. That rules out a bias and accumulating.
-    """
+    """`dx` of the convolution with this weight and window, plus `bias` in a transposed convolution."""
 
     op = "conv_backward_input"
-    outputs = ("dx", "sums")
+    outputs = ("dx",)
 
     dy: Tensor
     weight: Tensor
@@ -89,26 +82,10 @@ class ConvBackwardInput(Problem):
     window: Window
     accumulate: bool = False
     precision: str = "default"
-    norm_x: Tensor | None = field(default=None, metadata={"since": 2})
-    norm_mean: Tensor | None = field(default=None, metadata={"since": 2})
-    norm_rstd: Tensor | None = field(default=None, metadata={"since": 2})
-    norm_weight: Tensor | None = field(default=None, metadata={"since": 2})
-    norm_bias: Tensor | None = field(default=None, metadata={"since": 2})
-    norm_activation: Activation = field(default=IDENTITY, metadata={"since": 2})
-    sums: Tensor | None = field(default=None, metadata={"since": 2})
 
     @property
     def flops(self) -> int:
         return 2 * self.dy.size * math.prod(self.weight.shape[2:])
-
-    @property
-    def norm(self) -> BatchNormBackward | None:
-        """The problem whose `dbias` and `dweight` are the rows of `sums`."""
-        if self.sums is None:
-            return None
-        dbias, dweight = (self.sums.slice(0, row, 1).reshape(self.sums.shape[1]) for row in range(2))
-        fields = {name: getattr(self, f"norm_{name}") for name in NORM_FIELDS}
-        return BatchNormBackward(dy=self.dx, dweight=dweight, dbias=dbias, **fields)
 
     def phases(self) -> Iterator[Problem]:
         """The same work as one forward problem per stride phase, with no inserted zeros.
@@ -167,13 +144,6 @@ class ConvBackwardInput(Problem):
         self._expect("dy", None, FLOATS)
         self._expect("weight dx", None, [self.dy.dtype])
         self._expect("bias", self.dx.shape[1:2], or_wider(self.dy.dtype))
-        self._expect("sums", (2, self.dx.shape[1]), [accumulator_dtype(self.dy.dtype)], dense=True)
-        if norm := self.norm:
-            require(self.norm_x and self.norm_mean and self.norm_rstd, "sums needs the norm's x, mean and rstd")
-            require(not (self.bias or self.accumulate), "with sums it has no bias, and does not accumulate")
-            norm._check()
-        else:
-            require(not any(name.startswith("norm_") for name, _ in self.used_fields()), "a norm is only for sums")
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -47,18 +47,7 @@ def conv_backward_input(problem: ConvBackwardInput, values: Values) -> Values:
     for tap, outputs, inputs in _taps(problem.window, dx.shape, dy.shape):
         product = np.ascontiguousarray(values["weight"][tap]).mT @ _matrices(dy[outputs])
         dx[inputs] += product.reshape(dx[inputs].shape)
-    dx = _join(dx) + _bias(values)
-    if not problem.sums:
-        return {"dx": dx}
-    gradients = CHANNELS.backward(of_norm(values, rounded(dx, problem.dx.dtype)), problem.norm_activation, False)
-    return {"dx": dx, "sums": np.stack([gradients["dbias"], gradients["dweight"]])}
-
-
-def of_norm(values: Values, dy: np.ndarray) -> Values:
-    """Those of `ConvBackwardInput.norm`."""
-    return {name.removeprefix("norm_"): value for name, value in values.items() if name.startswith("norm_")} | {
-        "dy": dy
-    }
+    return {"dx": _join(dx) + _bias(values)}
 
 
 def conv_backward_weight(problem: ConvBackwardWeight, values: Values) -> Values:

@@ -78,8 +78,6 @@ class BatchNormBackward(Problem):
     The activation's slope is taken at `y` if that is given. Otherwise there was no residual, and
     it is taken at the activation's input, computed again from `x`. `dresidual` is `dy` times that
     slope. Outside training the statistics do not depend on `x`.
-
-    The rows of `sums` are `dbias` and `dweight` in the accumulator's dtype, if they are known already.
     """
 
     op = "batch_norm_backward"
@@ -98,11 +96,9 @@ class BatchNormBackward(Problem):
     dresidual: Tensor | None = None
     training: bool = False
     activation: Activation = IDENTITY
-    sums: Tensor | None = field(default=None, metadata={"since": 2})
 
     def _check(self) -> None:
         _check_batch(self)
-        self._expect("sums", (2, self.x.shape[1]), [self.mean.dtype], dense=True)
 
 
 def _check_batch(problem: BatchNorm | BatchNormBackward) -> None:

@@ -83,5 +83,4 @@ def batch_norm(problem: BatchNorm, values: Values) -> Values:
 
 
 def batch_norm_backward(problem: BatchNormBackward, values: Values) -> Values:
-    known = {"dbias": values["sums"][0], "dweight": values["sums"][1]} if problem.sums else {}
-    return CHANNELS.backward(values, problem.activation, problem.training) | known
+    return CHANNELS.backward(values, problem.activation, problem.training)

@@ -16,39 +16,29 @@ from ...skeletons.plain import ending_plainly
 from . import bundle, depthwise, fold, gemm, halo, plain, strip, tf32, toeplitz, wgmma
 from .fold import Proposer
 from .roles import FILTERS_LAST, AnyPass, Roles, build_named
-from .tallies import has_a_gate, tally_of
 
-_WIDEST_TALLYING = 5  # A wider depthwise filter leaves no registers for moments.
+_WIDEST_GATHERING = 5  # A wider depthwise filter leaves no registers for moments.
 
 
 def propose(problem: Problem, gpu: Gpu) -> Proposals:
     assert isinstance(problem, AnyPass)
     offers = ending_plainly(problem, _tiled(problem, gpu), plain.build)
-    if isinstance(problem, ConvBackwardWeight) or not tally_of(problem):
-        return offers
+    return _gathering(problem, offers) if isinstance(problem, Conv) and problem.moments else offers
+
+
+def _gathering(problem: Conv, offers: Proposals) -> Proposals:
+    """The candidates that give moments. They are not worth a slower convolution."""
+    is_bare = problem.activation == IDENTITY and not (problem.scales or problem.residual)
+
+    def gathers(name: str) -> bool:
+        if name.startswith("depthwise/nhwc"):
+            return problem.window.size[2] <= _WIDEST_GATHERING
+        return "/wgmma/" in name and problem.x.itemsize == 2
+
     candidates = [offer for offer in offers if isinstance(offer, Candidate)]
-    return (candidates and _tallying(problem, candidates, gpu)) or [
-        Refusal("conv", "its best kernel sums nothing for a norm")
-    ]
-
-
-def _tallying(problem: Conv | ConvBackwardInput, candidates: list[Candidate], gpu: Gpu) -> list[Candidate | Refusal]:
-    """Those of the best family, if it can do a norm's first pass. That is not worth a slower convolution."""
-    best = candidates[0].name
-    is_wgmma = "/wgmma/" in best and problem.weight.itemsize == 2
-    if isinstance(problem, ConvBackwardInput):
-        if not (is_wgmma and has_a_gate(problem) and max(problem.window.stride) == 1):
-            return []
-        return [
-            offer
-            for phase in problem.phases()
-            if isinstance(phase, Conv)
-            for offer in wgmma.propose(phase, gpu, 1, problem)
-        ]
-    is_patch = best.startswith("depthwise/nhwc") and problem.window.size[2] <= _WIDEST_TALLYING
-    if not (is_wgmma or is_patch) or problem.activation != IDENTITY or problem.scales or problem.residual:
-        return []
-    return [candidate for candidate in candidates if ("/wgmma/" if is_wgmma else "depthwise/nhwc") in candidate.name]
+    if is_bare and candidates and gathers(candidates[0].name):
+        return [candidate for candidate in candidates if gathers(candidate.name)]
+    return [Refusal("moments", "needs wgmma on halves or a small channels-last depthwise, and no epilogue but a bias")]
 
 
 def _tiled(problem: AnyPass, gpu: Gpu) -> Proposals:

@@ -1,4 +1,4 @@
-"""A batch norm's sums of a `wgmma` convolution's results, read back from the panels in which they wait to leave.
+"""A batch norm's moments of a `wgmma` convolution's results, read back from the panels in which they wait to leave.
 
 A warp takes a quarter of the columns, and a thread a pair of them in some of every eight rows. Its sums then take
 few registers, and it reads the values as they are stored.
@@ -9,30 +9,26 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from numba import cuda, int64
+from numba import cuda
 
-from ...language import WARP, Pointer, Registers, Vector, convert, load, registers, store, unroll, vector, where, zeros
+from ...language import WARP, Pointer, Vector, load, unroll, vector, where, zeros
 from ...language.hopper import WARPGROUP, thread_afresh
 from ...skeletons.contraction.geometry import Tally, Tile
 from ...skeletons.contraction.pipeline_kernels import SQUARE
-from ...skeletons.epilogue.kernels import activation
 from ...skeletons.moments.kernels import Sums, as_part, store_part
-from ...skeletons.normalisation.kernels import anchor_of, channel_reader, normalised
+from ...skeletons.normalisation.kernels import anchor_of
 from ...skeletons.sweep.kernels import across_warp, add
 from ...tensor_map import PANEL
 
 _ONE, _PAIR = vector("float32"), vector("float32", 2)
 _EIGHTS = PANEL // 8
 
-Totals = tuple[Vector, Vector]  # Of the activation's gradient, and of that times the deviation of x.
-
 
 class Tallier(NamedTuple):
-    """A warpgroup calls the last two for each of its tiles, before the product and after it."""
+    """A warpgroup includes each of its tiles, once that is in its panels."""
 
     start: Callable[[], Any]
-    fetch: Callable[[Tally, int, int], Any]  # (t, down, column)
-    include: Callable[..., Any]  # (sums, what was fetched, outgoing, t, down, column)
+    include: Callable[..., Any]  # (sums, outgoing, t, down, column)
 
 
 class _Seat(NamedTuple):
@@ -68,17 +64,10 @@ def _cell(outgoing: Pointer, column: int, row: int) -> Pointer:
     return outgoing + (column // PANEL * SQUARE + row * PANEL + (column % PANEL ^ row % 8 * 8))
 
 
-_nothing = cuda.jit(lambda t, down, column: 0, device=True)
-
-
-def tallier(dtype: str, tile: Tile, tally: str) -> Tallier:
-    if not tally:
-        same = cuda.jit(lambda sums, held, outgoing, t, down, column: sums, device=True)
-        return Tallier(cuda.jit(lambda: 0, device=True), _nothing, same)
-    return _moments(tile) if tally == "moments" else _gradients(dtype, tile, tally)
-
-
-def _moments(tile: Tile) -> Tallier:
+def tallier(tile: Tile, tallied: bool) -> Tallier:
+    if not tallied:
+        same = cuda.jit(lambda sums, outgoing, t, down, column: sums, device=True)
+        return Tallier(cuda.jit(lambda: 0, device=True), same)
     seat, run, shift = _seater(tile)
 
     @cuda.jit(device=True)
@@ -96,7 +85,7 @@ def _moments(tile: Tile) -> Tallier:
         return total, squares
 
     @cuda.jit(device=True)
-    def include(mine: Sums, held: int, outgoing: Pointer, t: Tally, down: int, column: int) -> Sums:
+    def include(mine: Sums, outgoing: Pointer, t: Tally, down: int, column: int) -> Sums:
         at = seat(t, down, column)
         if down < t.period.value:
             first, last = _cell(outgoing, at.column, 0), _cell(outgoing, at.column, max(at.rows - 1, 0))
@@ -114,46 +103,4 @@ def _moments(tile: Tile) -> Tallier:
                 store_part(t.target, at.part, column + at.column, count, mean, deviations)
         return mine
 
-    return Tallier(start, _nothing, include)
-
-
-def _gradients(dtype: str, tile: Tile, formula: str) -> Tallier:
-    """The norm's input waits in registers while the product runs. A row with no pixel has zeros, and adds nothing."""
-    (seat, run, shift), Stored = _seater(tile), vector(dtype, 2)
-    gradient, read_channel = activation(formula, dtype).gradient, channel_reader(dtype, 2, aligned=True)
-    Held = registers(Stored, run, _EIGHTS)
-
-    @cuda.jit(device=True)
-    def start() -> Totals:
-        return zeros(_PAIR), zeros(_PAIR)
-
-    @cuda.jit(device=True)
-    def fetch(t: Tally, down: int, column: int) -> Registers:
-        at, held = seat(t, down, column), zeros(Held)
-        first = t.target.x + (at.pixel + at.row) * t.target.pitch + (column + at.column)
-        rows = at.rows - at.row if column + at.column < t.target.channels else 0
-        for k in unroll(run):
-            for eight in unroll(_EIGHTS):
-                held[k, eight] = load(Stored, first + (k + eight * 8) * t.target.pitch, k + eight * 8 < rows)
-        return held
-
-    @cuda.jit(device=True)
-    def include(totals: Totals, held: Registers, outgoing: Pointer, t: Tally, down: int, column: int) -> Totals:
-        at, gate, (plain, weighted) = seat(t, down, column), t.target, start()
-        affine, channel = gate.affine, min(column + at.column, gate.channels - 2)
-        mine = read_channel(affine, channel, load(_PAIR, affine.mean + channel), load(_PAIR, affine.rstd + channel))
-        for k in unroll(run):
-            for eight in unroll(_EIGHTS):
-                x = convert("float32", held[k, eight])
-                dy = load(_PAIR, _cell(outgoing, at.column, at.row + k) + eight * 8 * PANEL)
-                dz = gradient(dy, normalised(x, mine), affine.a, affine.b)
-                plain, weighted = plain + dz, weighted + dz * (x - mine.mean)
-        totals = totals[0] + plain, totals[1] + weighted
-        if down + t.period.value < t.down:
-            return totals
-        part = gate.parts + int64(at.part) * gate.channels * 2 + channel
-        store(part, across_warp(totals[0], shift, add), at.reports)
-        store(part + gate.channels, across_warp(totals[1], shift, add) * mine.rstd, at.reports)
-        return start()
-
-    return Tallier(start, fetch, include)
+    return Tallier(start, include)

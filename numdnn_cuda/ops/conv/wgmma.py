@@ -8,7 +8,7 @@ from functools import partial
 from typing import NamedTuple
 
 from numdnn.backend import CHANNELS_LAST, IDENTITY, Candidate, Order, Planner, Proposals, Refusal, Tensor, Window
-from numdnn.backend.problems.conv import Conv, ConvBackwardInput, ConvBackwardWeight
+from numdnn.backend.problems.conv import Conv, ConvBackwardWeight
 
 from ...arguments import MAX_COUNT, Divisor
 from ...gpu import Gpu, gpu_of, launch
@@ -17,11 +17,11 @@ from ...skeletons.contraction.definition_geometry import Definition
 from ...skeletons.contraction.geometry import Correlation, Pixels, Sliding, Tally, Tile
 from ...skeletons.contraction.pipeline_geometry import HalfLayout, Stages
 from ...skeletons.epilogue.geometry import Epilogue
+from ...skeletons.moments import in_parts
 from ...skeletons.sweep.geometry import ceil_div
 from ...target import WARP
 from ...tensor_map import PANEL, TensorMap
 from .roles import FILTERS_LAST, Roles, sum_over_parts
-from .tallies import tally_of, tallying
 
 Problem = Conv | ConvBackwardWeight
 
@@ -58,6 +58,7 @@ FORWARD = (
     Tiling(128, 64, 3, 0.28, resident=2),
     Tiling(64, 64, 6, 0.17, resident=2),
 )
+_GATHERING = [tiling for tiling in FORWARD if tiling[:2] != (256, 128)]  # That has no registers left for moments.
 _BACKWARD = (
     Tiling(128, 128, 6, 0.40),
     Tiling(128, 256, 4, 0.70),
@@ -69,16 +70,18 @@ _BACKWARD = (
 )
 
 
-def propose(problem: Problem, gpu: Gpu, members: int, gradient: ConvBackwardInput | None = None) -> Proposals:
-    """The problem may be the only phase of a `gradient` that has sums."""
+def propose(problem: Problem, gpu: Gpu, members: int) -> Proposals:
     roles = Roles.of(problem)
     if reason := _refuse(roles, gpu):
         yield Refusal("gemm/wgmma", reason)
     elif isinstance(problem, Conv):
-        tally = tally_of(gradient or problem)
-        tilings = (t for t in FORWARD if _keeps_to_a_group(roles, t.columns) and _has_registers(t, tally))
+        tilings = (
+            tiling
+            for tiling in (_GATHERING if problem.moments else FORWARD)
+            if _keeps_to_a_group(roles, tiling.columns)
+        )
         for tiling in sorted(tilings, key=partial(forward_time, problem, gpu)):
-            yield Candidate(str(tiling), partial(_convolve, problem, gradient, tiling, members))
+            yield Candidate(str(tiling), partial(_convolve, problem, tiling, members))
     else:
         tilings = (tiling for tiling in _BACKWARD if _keeps_to_a_group(roles, tiling.rows))
         for tiling in sorted(tilings, key=lambda tiling: _split(roles, gpu, tiling).time):
@@ -104,11 +107,6 @@ def _refuse(roles: Roles, gpu: Gpu) -> str:
 def _keeps_to_a_group(roles: Roles, filters: int) -> bool:
     """Whether a tile of so many filters reads the input channels of one group."""
     return roles.weight.shape[0] == 1 or roles.weight.shape[1] % filters == 0
-
-
-def _has_registers(tiling: Tiling, tally: str) -> bool:
-    """The largest tiles have few to spare. A norm's gradient takes half as many again as the product."""
-    return tiling.rows * tiling.columns <= 128 * 128 or not tally or (tally == "moments" and tiling.rows <= 128)
 
 
 def refuse_window(roles: Roles) -> str:
@@ -191,7 +189,7 @@ def forward_time(problem: Conv, gpu: Gpu, tiling: Tiling, depth: int = PANEL) ->
     )
 
 
-def _convolve(problem: Conv, gradient: ConvBackwardInput | None, tiling: Tiling, members: int, plan: Planner) -> None:
+def _convolve(problem: Conv, tiling: Tiling, members: int, plan: Planner) -> None:
     if problem.accumulate and problem.residual is None and problem.activation == IDENTITY and is_mappable(problem.y, 1):
         problem = replace(problem, residual=problem.y, accumulate=False)
     tensors = problem.tensors
@@ -205,14 +203,14 @@ def _convolve(problem: Conv, gradient: ConvBackwardInput | None, tiling: Tiling,
         roles, dtype, filters = Roles.of(p), p.x.dtype, p.y.shape[1]
         transposed = not _has_a_map(p.weight, 2)
         weight, taps = filters_of(p.weight, 1, PANEL) if transposed else filters_of(p.weight, 2, tiling.columns)
-        pixels, tally = p.y.size // filters, tally_of(gradient or p)
+        pixels = p.y.size // filters
         down, across = ceil_div(pixels, tiling.rows), ceil_div(filters, tiling.columns)
-        blocks, period = _grid(down, across, tiling.resident * gpu_of(plan).multiprocessors, bool(tally))
+        blocks, period = _grid(down, across, tiling.resident * gpu_of(plan).multiprocessors, bool(p.moments))
         shared = HalfLayout.of(tiling.tile).nbytes
-        formula = "identity" if tally else p.activation.formula
-        options = (dtype, tiling.tile, transposed, formula, members > 1, tally)
+        formula = "identity" if p.moments else p.activation.formula
+        options = (dtype, tiling.tile, transposed, formula, members > 1, bool(p.moments))
         kernel = Kernel("conv.wgmma.convolve", options, tiling.tile.threads, tiling.resident, shared)
-        with tallying(plan, gradient or p, ceil_div(min(period * tiling.rows, pixels), PANEL)) as target:
+        with in_parts(plan, p.y, p.moments, ceil_div(min(period * tiling.rows, pixels), PANEL)) as parts:
             launch(
                 plan,
                 kernel._replace(divides_loosely=not p.activation.function),
@@ -229,14 +227,14 @@ def _convolve(problem: Conv, gradient: ConvBackwardInput | None, tiling: Tiling,
                 Definition.of(*roles, members) if members > 1 else (),
                 Epilogue.of(dtype, p),
                 not (p.scales or p.bias or p.residual) and p.activation == IDENTITY,
-                Tally(target, Divisor.of(period), down, pixels),
+                Tally(parts if p.moments else (), Divisor.of(period), down, pixels),
             )
 
 
-def _grid(down: int, across: int, room: int, tallies: bool) -> tuple[int, int]:
+def _grid(down: int, across: int, room: int, gathers: bool) -> tuple[int, int]:
     """The blocks, and the period of a Tally. Unless a block keeps to one column, each tile leaves its own parts."""
     period = min(max(room // across, 1), down)
-    if tallies and ceil_div(down, period) <= _TOLERATED_ROUNDS * ceil_div(down * across, room):
+    if gathers and ceil_div(down, period) <= _TOLERATED_ROUNDS * ceil_div(down * across, room):
         return period * across, period
     return min(down * across, room), down
 

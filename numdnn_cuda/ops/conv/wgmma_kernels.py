@@ -70,7 +70,7 @@ def _output(g: Definition, corner: tuple[int, int], lane: int) -> Output:
 
 
 def convolve(
-    dtype: str, tile: Tile, filters_transposed: bool, formula: str, bundled: bool, tallied: str
+    dtype: str, tile: Tile, filters_transposed: bool, formula: str, bundled: bool, tallied: bool
 ) -> Callable[..., None]:
     """Rows are output pixels and columns are filters. A block stays resident, and takes tile after tile.
 
@@ -83,7 +83,7 @@ def convolve(
     Totals, Pair, end = registers(ACCUMULATOR, blocks), vector("float32", 2), hook(dtype, 1, 1, formula, not tallied)
     layout, rounds = HalfLayout.of(tile), ceil_div(tile.columns, WARPGROUP)
     Pairs = registers(Pair, rounds)
-    mended, tally = mender(ACCUMULATOR.lanes, _output if bundled else None), tallier(dtype, tile, tallied)
+    mended, tally = mender(ACCUMULATOR.lanes, _output if bundled else None), tallier(tile, tallied)
     is_full = not tallied  # It may have scales and a residual.
     deposit = depositor(end, tile.columns, 1, is_full)
 
@@ -153,7 +153,6 @@ def convolve(
                     epilogue, min(column + k * WARPGROUP + thread_afresh() % WARPGROUP, filters - 1)
                 )
                 factors[k] = join(scale, bias)
-            held = tally.fetch(t, down, column)
             errand = _Errand(residual, has_residual, g, outgoing, arrived, pixel, column)
             turn = product.drain(totals, turn, g.size[0] * g.size[1] * g.panels, errand)
             for block in unroll(blocks):
@@ -167,7 +166,7 @@ def convolve(
             parity = deposit(Exit(outgoing, table, arrived), parity, totals, epilogue, has_residual, plain)
             if thread == 0:
                 send(outgoing, y, g, pixel, column)
-            sums = tally.include(sums, held, outgoing, t, down, column)
+            sums = tally.include(sums, outgoing, t, down, column)
             index += cuda.gridDim.x
         if thread == 0:
             await_stores()

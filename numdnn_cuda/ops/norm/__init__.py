@@ -36,13 +36,13 @@ def propose(problem: Problem, gpu: Gpu) -> Proposals:
     build = partial(_forward, problem) if isinstance(problem, BatchNorm) else partial(_backward, problem)
     split = Candidate(f"batch_norm/{layout}/split", partial(build, False))
     whole = Candidate(f"batch_norm/{layout}/whole", partial(build, True))
-    view, is_known = Reduction.of(by_channel(problem.x), problem.x), problem.tensors.keys() & {"moments", "sums"}
+    view, is_known = Reduction.of(by_channel(problem.x), problem.x), "moments" in problem.tensors
     sweep = view.in_parts(1, _WHOLE_WIDTH).sweep
     rounds = ceil_div(sweep.items << sweep.shift, _WHOLE_THREADS[view.across] * DEPTH)
     if (isinstance(problem, BatchNorm) and not problem.training) or rounds > _WHOLE_ROUNDS_AT_MOST:
         return [split]
     if rounds <= _WHOLE_ROUNDS or (not view.across and 2 * sweep.blocks > gpu.multiprocessors):
-        return [Refusal("batch_norm", "one launch would find them sooner")] if is_known else [whole, split]
+        return [Refusal("batch_norm", "one launch would find the moments sooner")] if is_known else [whole, split]
     return [split] if is_known else [split, whole]
 
 
@@ -123,10 +123,10 @@ def _slopes(problem: BatchNormBackward) -> tuple[Slopes, tuple[str, bool]]:
 
 def _backward(problem: BatchNormBackward, whole: bool, plan: Planner) -> None:
     with _in_rows(plan, problem) as p:
-        dtype, wide, view = p.x.dtype, p.mean.dtype, _view(p.x, p.dy, p.y, p.dx, p.dresidual, p.mean, p.rstd, p.sums)
+        dtype, wide, view = p.x.dtype, p.mean.dtype, _view(p.x, p.dy, p.y, p.dx, p.dresidual, p.mean, p.rstd)
         items, kernel = _items(view, whole, plan), _kernel(view, whole, "norm.backward")
-        sums: Any = p.sums or Null(wide)
-        if not (whole or p.sums):
+        sums: Any = Null(wide)
+        if not whole:
             (slopes, options), early = _slopes(p), p.y and p.dresidual
             parts, sums = (plan.scratch((count, 2, view.channels), wide) for count in (items.sweep.parts, 1))
             launch(plan, kernel("reduce", *options), items.sweep.blocks, slopes, parts, items, _rows(early, p.x))

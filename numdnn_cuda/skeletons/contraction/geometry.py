@@ -156,7 +156,7 @@ class Tally(NamedTuple):
     Rows of tiles that lie `period` apart go to the same blocks, and each of their warpgroups makes one part.
     """
 
-    target: Any  # Parts, a Gate, or an empty tuple.
+    target: Any  # Parts, or an empty tuple.
     period: Divisor
     down: int  # Rows of tiles.
     pixels: int
