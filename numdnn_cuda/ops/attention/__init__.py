@@ -18,8 +18,8 @@ from .geometry import Attending, Either, Repeats, Rows, mask_dtype
 
 def propose(problem: Problem, gpu: Gpu) -> Proposals:
     assert isinstance(problem, Attention | AttentionBackward)
-    yield from tiled.propose(problem, gpu)
     yield from wgmma.propose(problem, gpu)
+    yield from tiled.propose(problem, gpu)
     yield Candidate("attention/rows", partial(_rows, problem))
 
 

@@ -25,10 +25,11 @@ def propose(problem: Problem, gpu: Gpu) -> Proposals:
     assert isinstance(problem, Matmul)
     yield from rows.propose(problem)
     if problem.as_convolution() is None:
+        yield from wgmma.propose(problem, gpu)
         yield from ending_plainly(problem, gemm.propose(problem, gpu), plain.build)
     else:
         yield from _unbatched(problem, gpu)
-    yield from wgmma.propose(problem, gpu)
+        yield from wgmma.propose(problem, gpu)
 
 
 def _unbatched(problem: Matmul, gpu: Gpu) -> Proposals:
