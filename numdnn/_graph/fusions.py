@@ -117,7 +117,8 @@ def _slope_before(slope: Map, norm: Any, tensor: Tensor) -> tuple[Activation, Te
     if not activation or tensor is not norm.dy or norm.activation != IDENTITY:
         return None
     views: Any = [reindexed(tensor, slope.results[0], t) for t in _operands(slope, slope.expr.arguments[:2]) or ()]
-    return (activation, *views) if views and all(view and not is_broadcast(view) for view in views) else None
+    is_plain = views and all(view and not is_broadcast(view) for view in views)
+    return (activation, views[0], views[1]) if is_plain else None
 
 
 def _can_repeat(draft: Draft, first: Node, then: Node, y: Tensor, activation: Activation) -> bool:
