@@ -6,6 +6,7 @@ This package's other modules are private.
 
 from . import expr as expr
 from . import problems as problems
+from ._closures import first_like
 from ._sources import kernel_key, source_digest
 from .activations import IDENTITY, Activation, Formula, formula
 from .cache import Recipe, machine_code
@@ -35,6 +36,6 @@ __all__ = [
     "CHANNELS_FIRST", "CHANNELS_LAST", "ENTRY_POINT_GROUP", "FLOATS", "IDENTITY", "ITEMSIZES",
     "Activation", "Arithmetic", "Backend", "Candidate", "Device", "Elementary", "Expr", "Families", "Formula",
     "Launch", "Memory", "Order", "Plan", "Planner", "Problem", "Proposals", "Recipe", "Refusal", "Step",
-    "Tensor", "Tensors", "Window", "accumulator_dtype", "coalesce", "evaluate", "expr", "formula", "kernel_key",
-    "machine_code", "separated", "source_digest", "sum_dtype",
+    "Tensor", "Tensors", "Window", "accumulator_dtype", "coalesce", "evaluate", "expr", "first_like", "formula",
+    "kernel_key", "machine_code", "separated", "source_digest", "sum_dtype",
 ]  # fmt: skip

@@ -16,9 +16,11 @@ from numba.core.compiler_machinery import PassManager
 from numba.core.dispatcher import Dispatcher
 from numba.core.registry import cpu_target
 
+from numdnn.backend import first_like
+
 from ..variants import Target
 from .callees import SwapCallees
-from .reuse import first_like, remembering
+from .operators import remembering
 from .types import I64, Builder, Definition, call, kernel_function, primitive
 
 _PASSES = (

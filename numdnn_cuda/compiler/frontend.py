@@ -11,6 +11,8 @@ from llvmlite import ir
 from numba.core import base, callconv, cgutils, compiler, funcdesc, lowering, ssa, targetconfig, types, typing
 from numba.core.typed_passes import PreLowerStripPhis, type_inference_stage
 
+from numdnn.backend import first_like
+
 from .emitter import Emitter, Primitive
 from .mistakes import located, reported
 from .rewrite import Dialect, rewrite
@@ -21,6 +23,9 @@ class _Typed(NamedTuple):
     function: Any  # Numba IR.
     descriptor: Any
     loops: dict[int, bool]
+
+
+_TILE_FUNCTIONS: dict[Any, _Typed] = {}  # Types do not depend on the architecture, so every frontend has these.
 
 
 class _Typing(typing.BaseContext):
@@ -121,7 +126,7 @@ class Frontend:
         self.target.frontend = self
         self.target.error_model = callconv.create_error_model("numpy", self.target)  # Dividing by 0 raises nothing.
         self.target.refresh()
-        self._functions: dict[Any, _Typed] = {}
+        self._functions: dict[Any, _Typed] = {} if dialect.is_stock else _TILE_FUNCTIONS
         self._results: dict[Any, Any] = {}
         self._begun: set[Any] = set()
 
@@ -168,6 +173,8 @@ class Frontend:
         return Value(descriptor.restype, result)
 
     def _typed(self, function: Any, kinds: tuple[Any, ...]) -> _Typed:
+        if not self._dialect.is_stock:  # An ordinary function may have a shared array of its own.
+            function = first_like(function)
         if (function, kinds) not in self._functions:
             if (function, kinds) in self._begun:
                 raise Mistake(f"{function.__name__} calls itself, and so cannot be inlined")

@@ -3,7 +3,7 @@
 import numpy as np
 from numba import njit
 
-from numdnn_cpu.compiler.reuse import first_like
+from numdnn.backend import first_like
 
 
 def scaler(factor, inline="never"):
