@@ -49,12 +49,13 @@ def _heads(p: Either, plan: Planner, wanted: int, least: int) -> Heads:
     blocks = ceil_div(queries, VECTORS * lanes)
     parts = min(ceil_div(wanted, math.prod(p.k.shape[:3])), p.group * blocks // least)
     outer, inner, key_heads = (cut(count, 1) for count in p.k.shape[:3])
-    return Heads(
+    fields = (
         *(outer, inner, key_heads, cut_into(p.group * blocks, parts), p.group, Cut(queries, VECTORS * lanes, blocks)),
         *(p.k.shape[3], size, value_size, round_up(size, lanes), round_up(value_size, lanes)),
         *(left, right, p.is_banded, p.scale, p.threshold, p.boost, p.seed_offset, p.unguarded, bool(p.mask)),
         *(queries == p.group == 1, _steps(p.q), _steps(p.k), _steps(p.v), _steps(p.mask), _steps(p.y)),
     )
+    return Heads._make(fields)
 
 
 def _launch(plan: Planner, p: Either, g: Heads, geometry: Any, rooms: tuple[int, int], *results: list[Any]) -> None:
