@@ -180,7 +180,9 @@ class TestOnTheReference:
 
         x, w = random(2, 3, 8), random(3, 3, 2)
         torch.testing.assert_close(outcome(compiled(function), x, w), outcome(function, x, w))
-        assert left(compiled(function), x, w)["aten.cumsum"] == "numdnn has no rule for it"
+        reasons = left(compiled(function), x, w)
+        assert reasons["aten.sort"] == "numdnn has no rule for it"
+        assert reasons["aten.cumsum"] == "numdnn has it only for integers"
 
     def test_an_op_that_does_not_keep_to_its_traced_strides(self):
         turned = torch.library.custom_op("tests::turned", _turned, mutates_args=())
@@ -266,7 +268,7 @@ def test_an_op_that_no_backend_has_runs_in_pytorch(plugin):
     numdnn.add_backend_path(plugin("small"))
     model, x = compiled(stock := nn.Linear(2, 3), options={"backend": "small"}), torch.randn(4, 2)
     torch.testing.assert_close(outcome(model, x), outcome(stock, x))
-    assert "has no conv" in left(model, x)["aten.addmm"]
+    assert "has no matmul" in left(model, x)["aten.addmm"]
 
 
 def test_a_program_follows_the_settings_of_each_call(plans, reference):
