@@ -113,7 +113,8 @@ def test_matches_pytorch(name, shapes, options):
 
 
 def test_every_function_has_a_case_and_pytorchs_parameters():
-    assert {name for name, _, _ in CASES} | {"embedding", "batch_norm", "ctc_loss"} == set(N.__all__)
+    elsewhere = {"embedding", "batch_norm", "ctc_loss", "scaled_dot_product_attention"}
+    assert {name for name, _, _ in CASES} | elsewhere == set(N.__all__)
     for name in N.__all__:
         theirs = both(name)[0]
         if inspect.isfunction(theirs) and "args" not in inspect.signature(theirs).parameters:
