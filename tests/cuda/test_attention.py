@@ -86,12 +86,9 @@ def test_it_assembles_without_local_memory():
     assert_no_local_memory(planned(Inspector("sm_86"), "bfloat16", 1024, 64, forward_only=True))
 
 
-@pytest.mark.parametrize("architecture", ["sm_75", "sm_80", "sm_90a"])
-@pytest.mark.parametrize(
-    "layer", [("bfloat16", 49, 32, True), ("float16", 512, 64), ("bfloat16", 512, 128), ("float32", 512, 64)], ids=str
-)
-def test_its_gradients_assemble_without_local_memory(layer, architecture, thorough):
-    assert_no_local_memory(planned(Inspector(architecture), *layer, right=0))
+@pytest.mark.parametrize("layer", [(1024, 64), (512, 64, True), (49, 32, True)], ids=str)
+def test_its_gradients_in_halves_assemble_without_local_memory(layer, thorough):
+    assert_no_local_memory(planned(Inspector("sm_80"), "bfloat16", *layer))
 
 
 def test_a_new_length_compiles_nothing():

@@ -56,15 +56,18 @@ def _tiling(p: Either, gpu: Gpu, result: str, arithmetic: str) -> Tiling | None:
     is_short = result == "dmask" or arithmetic == "portable" or p.scores[4 if result == "dk" else 3] <= _SHORT
     for slices, warps, (tall, broad) in itertools.product((1, 2, 4, 8), (4, 2), _SHAPES):
         t = least._replace(warps=warps, tall=tall, broad=broad, slices=slices)
-        fits = t.registers <= _room_for_sums(t) and t.shared_bytes <= gpu.target.shared_bytes
+        fits = _fits_registers(t) and t.shared_bytes <= gpu.target.shared_bytes
         if fits and width % (slices * BLOCK) == 0 and not (is_short and tall > 1):
             return t
     return None
 
 
-def _room_for_sums(t: Tiling) -> int:
-    """Of a thread's 255 registers. The others hold factors and addresses."""
-    return (192 if t.arithmetic == "mma" and t.own.run == 8 else 144) - 32 * t.drops - 16 * bool(t.mask)
+def _fits_registers(t: Tiling) -> bool:
+    """Of a thread's 255, some hold addresses and factors. Those are wider for all but halves on tensor cores."""
+    taken = t.registers + 32 * t.drops + 16 * bool(t.mask)
+    if t.arithmetic == "mma" and t.own.run == 8:
+        return taken <= 192
+    return taken <= 144 and t.tall * t.broad * t.own_shelves <= 4
 
 
 def on_tensor_cores(p: Either, gpu: Gpu, result: str) -> Tiling:
