@@ -71,7 +71,7 @@ class GeometryType(types.Type):
 
     def __init__(self, kind: type) -> None:
         self.kind = kind
-        super().__init__(f"Geometry({kind.__name__})")
+        super().__init__(f"Geometry({kind.__module__}.{kind.__qualname__})")  # Numba tells types apart by name.
 
 
 register_model(Tile)(lambda dmm, t: models.PrimitiveModel(dmm, t, ir.ArrayType(t.vector, t.rows * t.vectors)))
