@@ -2,10 +2,15 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 from torch import Tensor
+
+Sizes = int | Sequence[int]
+
+MIXED = "its tensors differ in dtype"
 
 
 def is_channels_last(x: Tensor) -> bool:

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from . import _layers as layers
-from ._sampling import ctc_loss
+from . import _norms, _pools, _sampling
 
 _HOME = os.path.dirname(torch.__file__) + os.sep
 _REPLACED = object()  # Stands for a function that was patched before numdnn came to look.
@@ -141,28 +141,30 @@ for _n in (1, 2, 3):
         ("AdaptiveMaxPool", "adaptive_max_pool", _reading("output_size return_indices"), ""),
         ("AdaptiveAvgPool", "adaptive_avg_pool", _reading("output_size"), ""),
     ):
-        _translate = partial(getattr(layers, "conv_layer" if _name == "conv" else _name), _n)
+        _translate = partial(
+            getattr(_pools if "pool" in _name else layers, "conv_layer" if _name == "conv" else _name), _n
+        )
         _add(getattr(nn, f"{_class}{_n}d"), f"{_name}{_n}d", _arguments, _translate, _methods)
     for _class, _mode in ("Reflection", "reflect"), ("Replication", "replicate"), ("Circular", "circular"):
         _add(getattr(nn, f"{_class}Pad{_n}d"), "pad", partial(_padding, _mode), layers.pad)
     for _class in "Constant", "Zero":
         _add(getattr(nn, f"{_class}Pad{_n}d"), "pad", partial(_padding, "constant"), layers.pad)
-    _add(getattr(nn, f"BatchNorm{_n}d"), "batch_norm", _batch_norm, layers.batch_norm)
+    _add(getattr(nn, f"BatchNorm{_n}d"), "batch_norm", _batch_norm, _norms.batch_norm)
     _add(
-        getattr(nn, f"InstanceNorm{_n}d"), "instance_norm", _instance_norm, layers.instance_norm, "_apply_instance_norm"
+        getattr(nn, f"InstanceNorm{_n}d"), "instance_norm", _instance_norm, _norms.instance_norm, "_apply_instance_norm"
     )
 _add(nn.Linear, "linear", _reading("weight bias"), layers.linear)
-_add(nn.GroupNorm, "group_norm", _reading("num_groups weight bias eps"), layers.group_norm)
-_add(nn.LayerNorm, "layer_norm", _reading("normalized_shape weight bias eps"), layers.layer_norm)
-_add(nn.RMSNorm, "rms_norm", _reading("normalized_shape weight eps"), layers.rms_norm)
-_add(nn.CTCLoss, "ctc_loss", _ctc_loss, ctc_loss)
+_add(nn.GroupNorm, "group_norm", _reading("num_groups weight bias eps"), _norms.group_norm)
+_add(nn.LayerNorm, "layer_norm", _reading("normalized_shape weight bias eps"), _norms.layer_norm)
+_add(nn.RMSNorm, "rms_norm", _reading("normalized_shape weight eps"), _norms.rms_norm)
+_add(nn.CTCLoss, "ctc_loss", _ctc_loss, _sampling.ctc_loss)
 _add(nn.Softmax, "softmax", _reading("dim"), partial(layers.softmax, False))
 _add(nn.LogSoftmax, "log_softmax", _reading("dim"), partial(layers.softmax, True))
 _add(
     nn.Upsample,
     "interpolate",
     _reading("size scale_factor mode align_corners recompute_scale_factor"),
-    layers.interpolate,
+    _sampling.interpolate,
 )
 
 _ACTIVATIONS: dict[type, str] = {

@@ -17,7 +17,7 @@ from torch.compiler import is_dynamo_compiling
 from .._errors import ArgumentError, ArgumentTypeError, Error
 from .._integration import Call, lift
 from .._ops import registry
-from . import _autograd, _library, _sampling
+from . import _autograd, _library, _norms, _pools, _sampling
 from . import _layers as layers
 from ._context import PLAIN, oddity, watcher
 from ._serving import attempt, in_pytorch, note, translated
@@ -76,21 +76,24 @@ def _leave(theirs: Callable[..., Any], name: str, reason: str, arguments: Any, k
         raise (ArgumentTypeError if is_type else ArgumentError)(message) from None
 
 
-def _family(name: str) -> list[Callable[..., Any]]:
-    return [_offer(f"{name}{spatial}d", getattr(layers, name), spatial) for spatial in (1, 2, 3)]
+def _family(translate: Callable[..., Any]) -> list[Callable[..., Any]]:
+    return [_offer(f"{translate.__name__}{spatial}d", translate, spatial) for spatial in (1, 2, 3)]
 
 
-conv1d, conv2d, conv3d = _family("conv")
-conv_transpose1d, conv_transpose2d, conv_transpose3d = _family("conv_transpose")
-max_pool1d, max_pool2d, max_pool3d = _family("max_pool")
-avg_pool1d, avg_pool2d, avg_pool3d = _family("avg_pool")
-adaptive_max_pool1d, adaptive_max_pool2d, adaptive_max_pool3d = _family("adaptive_max_pool")
-adaptive_avg_pool1d, adaptive_avg_pool2d, adaptive_avg_pool3d = _family("adaptive_avg_pool")
-linear, interpolate, pad = (_offer(name, getattr(layers, name)) for name in ("linear", "interpolate", "pad"))
-matmul, embedding = (_offer(name, getattr(layers, name)) for name in ("matmul", "embedding"))
-grid_sample, ctc_loss = (_offer(name, getattr(_sampling, name)) for name in ("grid_sample", "ctc_loss"))
+conv1d, conv2d, conv3d = _family(layers.conv)
+conv_transpose1d, conv_transpose2d, conv_transpose3d = _family(layers.conv_transpose)
+max_pool1d, max_pool2d, max_pool3d = _family(_pools.max_pool)
+avg_pool1d, avg_pool2d, avg_pool3d = _family(_pools.avg_pool)
+adaptive_max_pool1d, adaptive_max_pool2d, adaptive_max_pool3d = _family(_pools.adaptive_max_pool)
+adaptive_avg_pool1d, adaptive_avg_pool2d, adaptive_avg_pool3d = _family(_pools.adaptive_avg_pool)
+linear, matmul, embedding, pad = (
+    _offer(name, getattr(layers, name)) for name in ("linear", "matmul", "embedding", "pad")
+)
+interpolate, grid_sample, ctc_loss = (
+    _offer(name, getattr(_sampling, name)) for name in ("interpolate", "grid_sample", "ctc_loss")
+)
 batch_norm, group_norm, layer_norm, rms_norm = (
-    _offer(name, getattr(layers, name)) for name in ("batch_norm", "group_norm", "layer_norm", "rms_norm")
+    _offer(name, getattr(_norms, name)) for name in ("batch_norm", "group_norm", "layer_norm", "rms_norm")
 )
 scaled_dot_product_attention = _offer("scaled_dot_product_attention", layers.scaled_dot_product_attention)
 softmax, log_softmax = _offer("softmax", layers.softmax, False), _offer("log_softmax", layers.softmax, True)

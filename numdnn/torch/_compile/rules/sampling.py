@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from ....backend import Tensor
-from ..._layers import is_unsettled
+from ..._sampling import is_unsettled
 from ..decompositions import UPSAMPLING
 from ..site import Site, require, rule
 
