@@ -42,10 +42,7 @@ class _Encoder(nn.Module):
 
 def _model(name: str) -> nn.Module:
     if name not in ("bert", "whisper"):
-        model = models.unedited(name)[0]
-        if name == "vit_b_16":  # Its head starts as zeros, which would hide any error.
-            nn.init.normal_(model.heads.head.weight, std=0.02)
-        return model
+        return models.unedited(name, 1)[0]
     import transformers
 
     torch.manual_seed(0)

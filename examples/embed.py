@@ -24,7 +24,7 @@ try:
 
     import numdnn.onnx
 except ImportError as error:
-    sys.exit(f"{error}; install what this example needs with `pip install onnx huggingface_hub tokenizers`")
+    sys.exit(f"{error}; install what this example needs with `pip install onnx huggingface_hub 'tokenizers<1'`")
 
 REPOSITORY = "Xenova/all-MiniLM-L6-v2"
 LONGEST = 256  # Tokens. The model was trained to ignore the rest.

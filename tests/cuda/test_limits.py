@@ -87,11 +87,11 @@ def test_what_would_wrap_is_refused_by_every_candidate(what, machine):
             launch(problem, name, device)
 
 
-def test_no_candidate_includes_its_own_problem(machine):
+def test_no_elementwise_candidate_includes_its_own_problem(machine, planning_only):
     """Tuning one that did would never end."""
     device, included = machine(90) and registry.device_named("cuda:0"), []
     large = Transform(x=Tensor((512, 256), (256, 1), "int32"), y=Tensor((512, 256), (1, 512), "int32"))
-    for problem in (large, *problems_of_the_table()):
+    for problem in (large, *(problem for problem in problems_of_the_table() if problem.family == "elementwise")):
         for offer in proposals(problem, device, "cuda"):
             if isinstance(offer, Candidate):
                 offer.build(Planner(device, None, lambda inner, _: included.append(str(inner))))

@@ -253,4 +253,4 @@ def test_a_function_is_the_epilogue_unless_the_backend_knows_none(plugin, python
     """
     lines = python(program, NUMDNN_LOG=1, NUMDNN_BACKEND_PATH=plugin("old", OLD_PLUGIN)).splitlines()
     steps = [line.split()[1] if "->" in line else line for line in lines if "compiled" not in line]
-    assert steps == ["conv", "[[9.]]", "conv", "map", "[[9.]]"] and "-> cpu old" in "".join(lines)
+    assert steps == ["matmul", "[[9.]]", "matmul", "map", "[[9.]]"] and "-> cpu old" in "".join(lines)
