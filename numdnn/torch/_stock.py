@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from . import _layers as layers
-from . import _norms, _pools, _sampling
+from . import _normalising, _pools, _sampling
 
 _HOME = os.path.dirname(torch.__file__) + os.sep
 _REPLACED = object()  # Stands for a function that was patched before numdnn came to look.
@@ -149,14 +149,18 @@ for _n in (1, 2, 3):
         _add(getattr(nn, f"{_class}Pad{_n}d"), "pad", partial(_padding, _mode), layers.pad)
     for _class in "Constant", "Zero":
         _add(getattr(nn, f"{_class}Pad{_n}d"), "pad", partial(_padding, "constant"), layers.pad)
-    _add(getattr(nn, f"BatchNorm{_n}d"), "batch_norm", _batch_norm, _norms.batch_norm)
+    _add(getattr(nn, f"BatchNorm{_n}d"), "batch_norm", _batch_norm, _normalising.batch_norm)
     _add(
-        getattr(nn, f"InstanceNorm{_n}d"), "instance_norm", _instance_norm, _norms.instance_norm, "_apply_instance_norm"
+        getattr(nn, f"InstanceNorm{_n}d"),
+        "instance_norm",
+        _instance_norm,
+        _normalising.instance_norm,
+        "_apply_instance_norm",
     )
 _add(nn.Linear, "linear", _reading("weight bias"), layers.linear)
-_add(nn.GroupNorm, "group_norm", _reading("num_groups weight bias eps"), _norms.group_norm)
-_add(nn.LayerNorm, "layer_norm", _reading("normalized_shape weight bias eps"), _norms.layer_norm)
-_add(nn.RMSNorm, "rms_norm", _reading("normalized_shape weight eps"), _norms.rms_norm)
+_add(nn.GroupNorm, "group_norm", _reading("num_groups weight bias eps"), _normalising.group_norm)
+_add(nn.LayerNorm, "layer_norm", _reading("normalized_shape weight bias eps"), _normalising.layer_norm)
+_add(nn.RMSNorm, "rms_norm", _reading("normalized_shape weight eps"), _normalising.rms_norm)
 _add(nn.CTCLoss, "ctc_loss", _ctc_loss, _sampling.ctc_loss)
 _add(nn.Softmax, "softmax", _reading("dim"), partial(layers.softmax, False))
 _add(nn.LogSoftmax, "log_softmax", _reading("dim"), partial(layers.softmax, True))

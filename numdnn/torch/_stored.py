@@ -42,7 +42,7 @@ def _ignored(*_: Any) -> None:
     """Stands for the body of a Method."""
 
 
-_NAMES = {
+_NAMES = {  # No module of this package may take one of these names again.
     "_convert": "_replicate",
     "_fusion": "sequential",
     "_interpolate": "upsample",

@@ -17,7 +17,7 @@ from torch.compiler import is_dynamo_compiling
 from .._errors import ArgumentError, ArgumentTypeError, Error
 from .._integration import Call, lift
 from .._ops import registry
-from . import _autograd, _library, _norms, _pools, _sampling
+from . import _autograd, _library, _normalising, _pools, _sampling
 from . import _layers as layers
 from ._context import PLAIN, oddity, watcher
 from ._serving import attempt, in_pytorch, note, translated
@@ -93,7 +93,7 @@ interpolate, grid_sample, ctc_loss = (
     _offer(name, getattr(_sampling, name)) for name in ("interpolate", "grid_sample", "ctc_loss")
 )
 batch_norm, group_norm, layer_norm, rms_norm = (
-    _offer(name, getattr(_norms, name)) for name in ("batch_norm", "group_norm", "layer_norm", "rms_norm")
+    _offer(name, getattr(_normalising, name)) for name in ("batch_norm", "group_norm", "layer_norm", "rms_norm")
 )
 scaled_dot_product_attention = _offer("scaled_dot_product_attention", layers.scaled_dot_product_attention)
 softmax, log_softmax = _offer("softmax", layers.softmax, False), _offer("log_softmax", layers.softmax, True)
