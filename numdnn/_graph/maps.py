@@ -85,7 +85,7 @@ def _take_in(draft: Draft, node: Node, tensor: Tensor) -> Node | None:
     # A slice of a slice may be better aligned than it knows, and must still be found among the inputs.
     views = (tensor if t is written else translated(tensor, written, t) for t in first.results)
     made = list(zip(views, shifted.results, strict=True))
-    has_steps, is_private = _has_steps(then.expr), [draft.is_private(t, source, node) for t in first.results]
+    has_steps, is_private = is_stepped(then.expr), [draft.is_private(t, source, node) for t in first.results]
     skips_rounding = all(is_private) and not has_steps and not _converts(first)
     replaced = {
         k: cast(term, accumulator_dtype(t.dtype) if skips_rounding and t.dtype in FLOATS else t.dtype)
@@ -111,7 +111,7 @@ def _take_in(draft: Draft, node: Node, tensor: Tensor) -> Node | None:
     return None
 
 
-def _has_steps(expr: Expr) -> bool:
+def is_stepped(expr: Expr) -> bool:
     """Whether the last bit of a float can decide its result, as it does when a row is compared with its maximum."""
     terms = (term for term in expr.terms() if term.arguments and term.arguments[0].type in FLOATS)
     return any(term.type in ("bool", "int64") or term.op in _STEPS for term in terms)

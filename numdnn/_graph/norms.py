@@ -14,7 +14,7 @@ from ..backend.expr import activated, apply, operand, together
 from ..backend.planner import scratch
 from .draft import Draft, Node
 from .fusions import Fusion
-from .maps import assembled
+from .maps import assembled, is_stepped
 from .views import coincide, innermost, is_own, translated
 
 
@@ -61,7 +61,8 @@ def recompute_result(draft: Draft, first: Node, then: Node, tensor: Tensor) -> A
     is_kept = any(node.place > then.place for node in draft.users(norm.x.buffer))
     if readers != [then] or not is_kept or not is_own(norm.y) or norm.residual:
         return None
-    if any(term.type == "bool" for term in total.expr.terms()):  # A comparison would miss the rounding.
+    # A comparison or a floor would miss the rounding.
+    if is_stepped(total.expr) or any(term.type == "bool" for term in total.expr.terms()):
         return None
     vectors = [t for t in (norm.mean, norm.rstd, norm.weight, norm.bias) if t]
     is_left = all(draft.can_reread(t, first, then, left=True) for t in vectors)

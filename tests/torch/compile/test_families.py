@@ -98,6 +98,28 @@ def test_a_gated_norms_result_is_not_kept(reference):
     assert sum(block.nbytes for block in saved if block.dtype == torch.uint8) < 2 * large + 2 * small
 
 
+class Floored(torch.autograd.Function):
+    """Its gradient takes the floor again, spelt so that it is not merged with the first."""
+
+    @staticmethod
+    def forward(ctx, z, gate):
+        ctx.save_for_backward(z)
+        return (z.float() + 0.25).floor() * gate
+
+    @staticmethod
+    def backward(ctx, dy):
+        return dy, (dy * (2 * ctx.saved_tensors[0].float() + 0.5).mul(0.5).floor()).sum((2, 3), keepdim=True)
+
+
+def test_a_gradient_floors_the_norms_result_as_it_was_rounded(reference):
+    norm = nn.BatchNorm2d(4).bfloat16()
+    nn.init.constant_(norm.bias, 4)
+    x, gate = torch.randn(2, 4, 16, 16).bfloat16().requires_grad_(), torch.ones(2, 4, 1, 1, requires_grad=True)
+    y = compiled(lambda x, gate: Floored.apply(norm(x), gate))(x, gate)
+    y.backward(torch.ones_like(y))
+    assert torch.equal(gate.grad, y.detach().sum((2, 3), keepdim=True))
+
+
 def test_the_devices_own_kernels(each_device, without_tf32):
     stock, x = Network().to(each_device), torch.randn(4, 3, 12, 12, device=each_device)
     assert_as_eager(stock, x, tolerance=1e-4)
