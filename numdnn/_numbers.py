@@ -1,4 +1,4 @@
-"""Between float64 and the stored types. bfloat16 is stored as uint16, so that NumPy alone is enough."""
+"""Between float64 and the stored types. bfloat16 and float8 are stored as bits, so that NumPy alone is enough."""
 
 from __future__ import annotations
 
@@ -36,10 +36,15 @@ FORMATS = {
     "float16": Format(11, 15),
     "bfloat16": Format(8, 127),
 }
+AS_BITS = {"bfloat16": "uint16", "float8_e4m3fn": "uint8"}
+
+_FLOAT8 = Format(4, 7)  # One more exponent stands in place of the infinities, and its last value is NaN.
+_CODES = np.arange(127)
+_MAGNITUDES = np.append(np.ldexp(_CODES % 8 + 8.0 * (_CODES >= 8), np.maximum(_CODES // 8, 1) - 10), np.nan)
 
 
 def storage(dtype: str) -> np.dtype:
-    return np.dtype("uint16" if dtype == "bfloat16" else dtype)
+    return np.dtype(AS_BITS.get(dtype, dtype))
 
 
 def rounded(values: np.ndarray, dtype: str) -> np.ndarray:
@@ -49,6 +54,10 @@ def rounded(values: np.ndarray, dtype: str) -> np.ndarray:
 
 def encode(values: np.ndarray, dtype: str) -> np.ndarray:
     with np.errstate(all="ignore"):
+        if dtype == "float8_e4m3fn":  # It saturates.
+            size = np.minimum(abs(values), _MAGNITUDES[-2])
+            codes = np.searchsorted(_MAGNITUDES, np.rint(size / _FLOAT8.spacing(size)) * _FLOAT8.spacing(size))
+            return np.asarray(codes + 128 * np.signbit(values), np.uint8)
         if dtype != "bfloat16":
             return np.asarray(values).astype(dtype)
         spacing = FORMATS[dtype].spacing(values)
@@ -57,6 +66,8 @@ def encode(values: np.ndarray, dtype: str) -> np.ndarray:
 
 
 def decode(stored: np.ndarray, dtype: str) -> np.ndarray:
+    if dtype == "float8_e4m3fn":
+        return np.asarray(np.append(_MAGNITUDES, -_MAGNITUDES)[stored])
     if dtype == "bfloat16":
         stored = np.asarray(stored.astype(np.uint32) << 16).view(np.float32)
     with np.errstate(invalid="ignore"):  # A signalling NaN.

@@ -2,6 +2,7 @@
 
 import copy
 import math
+import re
 
 import numpy as np
 
@@ -69,7 +70,8 @@ def plain_arguments(op, normal):
     """NumPy arrays, perhaps nested, and the other arguments of a small call of any op in the registry."""
     if op in _ARGUMENTS:
         return _ARGUMENTS[op](normal)
-    own = [case for case in testing.cases() if case.op == op and "float16" not in case.name and "64" not in case.dtype]
+    own = [case for case in testing.cases() if case.op == op and not re.search("float(16|8)", case.name)]
+    own = [case for case in own if "64" not in case.dtype]
     own = [case for case in own if case.dtype == "float32" or not has_gradient(op)]
     case = min(own, key=lambda case: abs(math.log(max(_size(case), 1) / 200)))
     random = np.random.default_rng(0)

@@ -10,6 +10,7 @@ from typing import Any, ClassVar, NamedTuple
 import numpy as np
 
 from .._errors import ArgumentError, ArgumentTypeError
+from .._numbers import AS_BITS
 from .._runtime.registry import device_name, device_named
 from ..backend import ITEMSIZES, Device, Memory, Tensor
 from ..backend.tensor import Shape, alignment_of
@@ -106,7 +107,7 @@ class Array(Viewable):
         return self._interface("cuda") | {"data": data, "stream": dlpack.DEFAULT_STREAM}
 
     def _interface(self, kind: str) -> dict[str, Any]:
-        if not self._device.startswith(kind) or self.dtype == "bfloat16":  # Neither interface has bfloat16.
+        if not self._device.startswith(kind) or self.dtype in AS_BITS:  # Neither interface has those.
             raise AttributeError(f"a {self.dtype} Array on {self._device} has no {kind} array interface")
         return {
             "version": 3,

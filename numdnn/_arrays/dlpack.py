@@ -18,7 +18,7 @@ PER_THREAD_STREAM = 2  # It names another stream in each thread.
 _CPU, _CUDA, _CUDA_HOST, _CUDA_MANAGED = 1, 2, 3, 13
 _READ_ONLY, _IS_COPY = 1, 2
 _DTYPES = {  # By (code, bits).
-    (2, 64): "float64", (2, 32): "float32", (2, 16): "float16", (4, 16): "bfloat16",
+    (2, 64): "float64", (2, 32): "float32", (2, 16): "float16", (4, 16): "bfloat16", (10, 8): "float8_e4m3fn",
     (0, 64): "int64", (0, 32): "int32", (0, 8): "int8", (1, 8): "uint8", (6, 8): "bool",
 }  # fmt: skip
 

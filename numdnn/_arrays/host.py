@@ -8,22 +8,23 @@ from typing import Any
 import numpy as np
 
 from .._errors import ArgumentTypeError
+from .._numbers import AS_BITS, storage
 from ..backend import Tensor
 
 
 def numpy_dtype(dtype: str) -> np.dtype[Any]:
-    if dtype != "bfloat16":
+    if dtype not in AS_BITS:
         return np.dtype(dtype)
     try:
         import ml_dtypes
     except ImportError:
-        raise ArgumentTypeError("NumPy has no bfloat16 without ml_dtypes: `pip install ml_dtypes`") from None
-    return np.dtype(ml_dtypes.bfloat16)
+        raise ArgumentTypeError(f"NumPy has no {dtype} without ml_dtypes: `pip install ml_dtypes`") from None
+    return np.dtype(getattr(ml_dtypes, dtype))
 
 
 def raw_view(tensor: Tensor, address: int, owner: object = None, writable: bool = True) -> np.ndarray:
-    """An array over `address` that keeps `owner` alive. bfloat16 appears as uint16. Nothing is read."""
-    dtype = np.dtype("uint16" if tensor.dtype == "bfloat16" else tensor.dtype)
+    """An array over `address` that keeps `owner` alive. bfloat16 and float8 appear as bits. Nothing is read."""
+    dtype = storage(tensor.dtype)
     if not tensor.size:
         return np.empty(tensor.shape, dtype)
     interface = {

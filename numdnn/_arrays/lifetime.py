@@ -52,7 +52,12 @@ def _let_go() -> None:
                 return
 
 
-class Lease:
+class _Finalised:
+    # After a fork, a failed kernel or at exit, nothing is running. At exit the module's names may be gone too.
+    _quietly = contextlib.suppress(Exception)
+
+
+class Lease(_Finalised):
     """Another library's memory under an Array. It goes back once the default stream is past its last use."""
 
     def __init__(self, owner: object, device: Device, stream: int = 0) -> None:
@@ -60,7 +65,7 @@ class Lease:
         self.stream = stream  # The one that the producer named, if any.
 
     def __del__(self) -> None:
-        with contextlib.suppress(Exception):  # After a fork, a failed kernel or at exit, nothing is running.
+        with self._quietly:
             _waiting.append((self.device.mark(0), self.owner))
             _let_go()
             end = time.perf_counter() + _IDLE_ANSWER
@@ -68,7 +73,7 @@ class Lease:
                 _let_go()
 
 
-class _OnStream:
+class _OnStream(_Finalised):
     """Memory in use on another library's stream, which `stream_owner` keeps in existence until the release."""
 
     def __init__(self, owner: object, device: Device, stream: int, stream_owner: object) -> None:
@@ -89,7 +94,7 @@ class _OnStream:
         return True
 
     def release(self, may_use_default: bool = False) -> None:
-        with contextlib.suppress(Exception):  # As in Lease.
+        with self._quietly:
             held = _held.pop(id(self))
             if self._is_in_reach(may_use_default) and self._is_settled():
                 held.pop()  # The memory, before its stream.

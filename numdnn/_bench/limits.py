@@ -10,6 +10,7 @@ from ..backend import Problem
 
 # Bounds on |result - reference| / |reference| for one layer, and for the logits of a whole network.
 LAYER_TOLERANCES = {"float32": 1e-4, "tf32": 2e-3, "float16": 2e-3, "bfloat16": 8e-3, "int8": 1e-3}
+LAYER_TOLERANCES["float8_e4m3fn"] = 2e-2  # A result near a tie may be off by a step, which is an eighth of it.
 NETWORK_TOLERANCES = {"float32": 1e-4, "tf32": 1e-2, "float16": 1e-2, "bfloat16": 5e-2}
 
 

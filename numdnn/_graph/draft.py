@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import itertools
-import math
 import sys
 from collections import defaultdict
 from collections.abc import Collection, Hashable, Iterator, Sequence
+from fractions import Fraction
 from typing import Any
 
 from .._ops.elementwise.problems import Map, Reduce
@@ -17,10 +17,9 @@ from .graph import Graph
 from .uses import Uses
 from .views import coincide, is_own, meet, translated
 
-Place = tuple[int, float]  # The stage, and the turn in it.
+Place = tuple[int, int | Fraction]  # The stage, and the turn in it.
 
-_WEDGE = 2.0**-20  # Of a turn, for a node that a pass puts between two others.
-_ALWAYS = (0, -math.inf), (sys.maxsize, 0)
+_ALWAYS = (-1, 0), (sys.maxsize, 0)
 
 
 class Node:
@@ -44,6 +43,7 @@ class Draft:
     def __init__(self, graph: Graph) -> None:
         self._graph = graph
         self._nodes: dict[Place, Node] = {}
+        self._previous: dict[Place, Place] = {}  # Where that is not a whole turn earlier.
         self._users: dict[Hashable, Uses[Node]] = defaultdict(Uses)
         self._writers: dict[Hashable, Uses[Node]] = defaultdict(Uses)
         self._aliases: dict[Hashable, set[Hashable]] = defaultdict(set)
@@ -82,11 +82,12 @@ class Draft:
         return node
 
     def add_before(self, problem: Problem, node: Node) -> Node:
-        """Nothing is checked."""
+        """Just before it, and so after any that were put there earlier. Nothing is checked."""
         stage, turn = node.place
-        while (stage, turn) in self._nodes:
-            turn -= _WEDGE
-        return self.add(problem, node.options, (stage, turn))
+        previous = self._previous.get(node.place, (stage, turn - 1))
+        place = stage, Fraction(previous[1] + turn, 2)
+        self._previous |= {node.place: place, place: previous}
+        return self.add(problem, node.options, place)
 
     def remove(self, node: Node) -> None:
         del self._nodes[node.place]

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Collection, Hashable, Sequence
 from typing import NamedTuple
 
+from .._ops.chain.problems import Chain
 from .._runtime.choosing import Task
 from ..backend import Device, Problem
 
@@ -31,5 +32,7 @@ class Graph(NamedTuple):
 
 def title_of(problem: Problem) -> str:
     """Its op, and what is fused into it."""
+    if isinstance(problem, Chain):
+        return f"{title_of(problem.first)} + {problem.then.op}"
     fused = [str(value) if name == "activation" else name for name, value in problem.used_fields() if name in _FUSED]
     return " + ".join([problem.op, *fused])

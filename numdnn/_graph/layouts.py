@@ -20,7 +20,7 @@ def choose_layouts(draft: Draft) -> None:
     for node in draft.nodes(Conv | ConvBackwardInput | ConvBackwardWeight):
         weight = next(tensor for tensor in node.tensors.values() if tensor.ndim == _WEIGHT_AXES)
         if weight.shape[2] > 1:
-            pending += [(tensor, CHANNELS_LAST) for tensor in _alike(node)]
+            pending += [(tensor, CHANNELS_LAST) for tensor in alike(node)]
     homes: dict[Hashable, tuple[Tensor, Tensor]] = {}
     tried = set()
     for tensor, order in pending:  # It grows.
@@ -28,20 +28,20 @@ def choose_layouts(draft: Draft) -> None:
             continue
         tried.add((tensor.buffer, tensor.strides))
         views = [
-            (node, view) for node in draft.users(tensor.buffer) for view in _alike(node) if view.buffer == tensor.buffer
+            (node, view) for node in draft.users(tensor.buffer) for view in alike(node) if view.buffer == tensor.buffer
         ]
-        if (whole := _whole_of(tensor, [view for _, view in views])) is None:
+        if (whole := whole_of(tensor, [view for _, view in views])) is None:
             continue
         homes[tensor.buffer] = whole, scratch(whole.shape, whole.dtype, order)
         for node, view in views:
-            if (new := translated(view, *homes[tensor.buffer])) and _tells_order(new, _alike(node)):
-                pending += [(other, new.order) for other in _alike(node)]
+            if (new := translated(view, *homes[tensor.buffer])) and _tells_order(new, alike(node)):
+                pending += [(other, new.order) for other in alike(node)]
     for old, new in homes.values():
         if old.strides != new.strides and (problems := draft.moved(old, new, draft.users(old.buffer))):
             draft.rewrite(problems)
 
 
-def _whole_of(part: Tensor, views: list[Tensor]) -> Tensor | None:
+def whole_of(part: Tensor, views: list[Tensor]) -> Tensor | None:
     """All of its buffer, with its axes. A view that shows that may have other axes of size 1."""
     for view in filter(is_whole, (part, *views)):
         sizes = dict(zip(view.strides, view.shape, strict=True)) | {0: 1}
@@ -50,7 +50,7 @@ def _whole_of(part: Tensor, views: list[Tensor]) -> Tensor | None:
     return None
 
 
-def _alike(node: Node) -> list[Tensor]:
+def alike(node: Node) -> list[Tensor]:
     """The tensors that its kernels would have in one order."""
     is_elementwise = isinstance(node.problem, Map | Reduce | Transform | Zero)
     return [t for t in node.tensors.values() if not is_broadcast(t) and (is_elementwise or t.ndim == _IMAGE_AXES)]

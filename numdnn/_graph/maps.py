@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from .._ops.elementwise.problems import Map, MapEach, Reduce, Transform
-from ..backend import FLOATS, Expr, Problem, Tensor, Tensors, accumulator_dtype
+from ..backend import FLOAT8, FLOATS, Expr, Problem, Tensor, Tensors, accumulator_dtype
 from ..backend.expr import INDEX, cast, operand, together
 from ..backend.tensor import dense_strides
 from .draft import Draft, Node, Place
@@ -22,8 +22,8 @@ _STEPS = ("floor", "ceil", "rint", "trunc", "floor_divide", "remainder", "fmod")
 
 
 def as_map(problem: Problem) -> Any:
-    """A Transform as the Map that it is. Any other problem stays."""
-    if not isinstance(problem, Transform):
+    """A Transform as the Map that it is. Any other problem stays, and so does one of float8, which no Expr has."""
+    if not isinstance(problem, Transform) or problem.x.dtype == FLOAT8:
         return problem
     x, y, term = problem.x, problem.y, operand(0, problem.x.dtype)
     if not problem.is_copy:
@@ -65,7 +65,7 @@ def fuse_maps(draft: Draft) -> None:
     for node in itertools.chain(draft.nodes(Map | Transform), draft.nodes(Reduce)):
         latest: Node | None = node
         while latest is not None:
-            inputs = as_map(latest.problem).inputs
+            inputs = getattr(as_map(latest.problem), "inputs", ())
             latest = next(filter(None, (_take_in(draft, latest, tensor) for tensor in inputs)), None)
 
 
@@ -151,7 +151,8 @@ def batch_maps(draft: Draft) -> None:
     """Alike Maps at the edge of the graph, such as the casts of all weights, run with the first of them or the last."""
     groups: dict[Any, list[Node]] = defaultdict(list)
     for node in draft.nodes(Map | Transform):
-        problem = as_map(node.problem)
+        if not isinstance(problem := as_map(node.problem), Map):
+            continue
         tensors = problem.tensors.values()
         is_flat = len({t.strides for t in tensors}) == 1 and is_packed(problem.results[0])
         is_early, is_late = (not any(map(is_own, side)) for side in (problem.inputs, problem.results))

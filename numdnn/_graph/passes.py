@@ -7,14 +7,17 @@ from dataclasses import fields, replace
 from functools import partial
 
 from .._ops.elementwise.problems import Map, Reduce
+from .chains import CHAINS
 from .copies import join_copies, read_in_place, write_in_place
 from .draft import Draft
 from .fusions import CHAIN_FUSIONS, FUSIONS, apply_fusions
 from .graph import Graph
+from .halves import move_halves
 from .layouts import choose_layouts
 from .maps import assembled, batch_maps, fuse_maps, restore_copies, results_of
 from .norms import NORM_FUSIONS, SUM_FUSIONS, share_moments
 from .products import HEAD_FUSIONS
+from .rows import keep_rows
 from .shortcuts import SHORTCUTS
 from .views import is_own
 
@@ -50,9 +53,13 @@ PASSES: list[Callable[[Draft], None]] = [
     read_in_place,
     prune,
     partial(apply_fusions, table=FUSIONS),
+    move_halves,
+    read_in_place,
+    prune,
     partial(apply_fusions, table=SHORTCUTS),
     prune,
     choose_layouts,
+    keep_rows,
     partial(apply_fusions, table=HEAD_FUSIONS),
     read_in_place,  # A change of order may now be a plain copy.
     prune,
@@ -66,6 +73,7 @@ PASSES: list[Callable[[Draft], None]] = [
     fuse_maps,
     prune,
     partial(apply_fusions, table=CHAIN_FUSIONS + SUM_FUSIONS),
+    partial(apply_fusions, table=CHAINS),
     batch_maps,
     restore_copies,
 ]

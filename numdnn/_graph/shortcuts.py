@@ -97,18 +97,19 @@ def scale_terms(draft: Draft, first: Node, then: Node, tensor: Tensor) -> Any:
 
 
 def skip_zero_sum(draft: Draft, first: Node, then: Node, tensor: Tensor) -> Any:
-    """In training, each channel of batch norm's input gradient sums to 0, or to NaN where its own sums are not finite.
+    """A norm that takes away each channel's own mean has an input gradient that sums to 0 over that channel.
 
-    That is the gradient of a bias before the norm.
+    That is the gradient of a bias before the norm. It is NaN where the norm's own sums are not finite.
     """
     norm, total = first.problem, then.problem
-    if not (norm.training and norm.dx and norm.dweight and norm.dbias) or total.expr is not operand(0, tensor.dtype):
+    is_centred = norm.training if isinstance(norm, BatchNormBackward) else norm.mean.shape == norm.x.shape[:2]
+    if not (is_centred and norm.dx and norm.dweight and norm.dbias) or total.expr is not operand(0, tensor.dtype):
         return None
     (result,) = total.results
     spread = reindexed(norm.dx, tensor, result.broadcast(tensor.shape))
     if not spread or any(spread.strides[:1] + spread.strides[2:]) or result.size != norm.dx.shape[1]:
         return None
-    vectors = [vector for vector in (norm.dweight, norm.dbias, norm.rstd, norm.weight) if vector]
+    vectors = [vector for vector in (norm.dweight, norm.dbias, norm.rstd, norm.weight) if vector and vector.ndim == 1]
     if not all(draft.can_reread(vector, first, then, left=True) for vector in vectors):
         return None
     zero = cast(sum(operand(k, v.dtype) * 0.0 for k, v in enumerate(vectors)), total.expr.type)  # type: ignore[arg-type]
@@ -122,5 +123,5 @@ SHORTCUTS = [
     Fusion(Map | Transform, CrossEntropy | LayerNormBackward, read_narrow),
     Fusion(LayerNorm, Map | Transform, write_narrow),
     Fusion(Reduce, Map | Transform, scale_terms),
-    Fusion(BatchNormBackward, Reduce, skip_zero_sum),
+    Fusion(BatchNormBackward | GroupNormBackward, Reduce, skip_zero_sum),
 ]

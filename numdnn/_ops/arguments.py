@@ -7,7 +7,7 @@ import operator
 from typing import Any
 
 from .._errors import ArgumentError, ArgumentTypeError
-from ..backend import FLOATS, IDENTITY, Activation, Tensor, accumulator_dtype
+from ..backend import FLOAT8, FLOATS, IDENTITY, Activation, Tensor, accumulator_dtype
 from ..backend.activations import DEFAULT_PARAMETERS, KINDS
 from ..backend.expr import cast
 from ..backend.window import MAX_INTEGER
@@ -68,6 +68,13 @@ def traced_activation(value: Any, subject: str) -> Any:
     from .elementwise.tracing import trace
 
     return "function", trace(value, 1, subject)
+
+
+def refuse_float8(*tensors: Tensor) -> None:
+    """For an op that takes any other dtype."""
+    for tensor in tensors:
+        if tensor.dtype == FLOAT8:
+            raise ArgumentTypeError(f"{tensor.buffer} is {FLOAT8}; `dequantize` it first")
 
 
 def check_float(tensor: Tensor) -> None:

@@ -159,6 +159,8 @@ class Launcher:
         self._allocators = [lead.allocator(fresh.shape, fresh.strides, fresh.dtype, device) for fresh in call.fresh]
         self._workspace = lead.workspace(self._plan.workspace, device) if self._plan.workspace else None
         self._spares = Spares(device) if op.keeps_workspace and self._workspace else None
+        self._keeps_constants = op.keeps_constants
+        self._packs: list[int] | None = None if self._plan.packings else []  # Their addresses, if they cannot change.
         self._written = [(libraries[numbers[name]], numbers[name]) for name in call.written]
         # A constant is complete when it is made, and its release waits for every stream.
         others = {lib for lib, entry in zip(libraries, facts, strict=True) if entry and not entry.tensor.constant}
@@ -197,8 +199,10 @@ class Launcher:
                 array, address = allocate()
                 objects.append(array)
                 addresses.append(address)
-            for packing in self._plan.packings:
-                addresses.append(self._packed(packing, arrays, addresses, stream))
+            if self._packs is None:
+                self._add_packs(arrays, addresses, stream)
+            else:
+                addresses += self._packs
             spare = None if self._spares is None else self._spares.of(stream)
             if self._workspace is not None:
                 workspace = (spare and _take(spare)) or self._workspace()
@@ -226,6 +230,13 @@ class Launcher:
             elif (kept := library.snapshot(saved[place])) is not saved[place]:
                 saved = (*saved[:place], kept, *saved[place + 1 :])
         return result, Saved(self._pullback, saved, stamps)
+
+    def _add_packs(self, arrays: list[Any], addresses: list[int], stream: int) -> None:
+        start = len(addresses)
+        for packing in self._plan.packings:
+            addresses.append(self._packed(packing, arrays, addresses, stream))
+        if self._keeps_constants and not self._device.is_capturing(stream):
+            self._packs = addresses[start:]
 
     def _packed(self, packing: Packing, arrays: list[Any], addresses: list[int], stream: int) -> int:
         packs = packs_of(arrays[packing.constant])

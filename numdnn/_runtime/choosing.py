@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from .._errors import ArgumentError, UnsupportedError
 from .._log import log
-from ..backend import Backend, Candidate, Device, Memory, Planner, Problem, Recipe, Refusal
+from ..backend import FLOAT8, Backend, Candidate, Device, Memory, Planner, Problem, Recipe, Refusal
 from ..backend.plan import Packing, Plan
 from ..backend.planner import Scratch, _Pending
 from . import record, registry
@@ -55,7 +55,8 @@ class Offers:
         if problem.op not in understands:
             problem = next((other for other in problem.restatements() if other.op in understands), problem)
         known = understands.get(problem.op, "").split()
-        if unknown := [field for field, _ in problem.used_fields() if field not in known]:
+        float8 = ["float8"] * any(tensor.dtype == FLOAT8 for tensor in problem.tensors.values())
+        if unknown := [field for field in (*dict(problem.used_fields()), *float8) if field not in known]:
             reason = f"does not understand {', '.join(unknown)}" if known else f"has no {problem.op}"
             self.all.append(Refusal(name, reason))
             return

@@ -31,6 +31,7 @@ class Op(NamedTuple):
     state: tuple[str, ...] = ()  # The inputs that it updates in place. The results do not depend on them.
     fields: tuple[str, ...] = ()  # Of a gradient: the forward op's input for each result, in order.
     keeps_workspace: bool = False
+    keeps_constants: bool = False  # Whether all the calls of one plan give it the same ones.
     itemised: bool = False  # Whether its gradient's `needs` can name single arrays of a nest.
 
     @property

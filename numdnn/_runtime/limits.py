@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -10,6 +11,8 @@ import numpy as np
 from .._arrays.host import raw_view
 from .._errors import ArgumentError
 from ..backend import Device, Tensor
+
+_FEW = 2048  # Bytes of indices. Once a model has swept the caches, Python ends on them before NumPy has begun.
 
 
 class Limit(NamedTuple):
@@ -24,6 +27,11 @@ class Limit(NamedTuple):
 
     def check(self, stream: int, address: int) -> None:
         """Read the values in the host's memory. As a launch, this can be a step of a plan."""
+        start, end = self.tensor.span
+        if self.tensor.dtype == "int64" and 0 < end - start <= _FEW:  # With what lies between them.
+            few = memoryview(ctypes.string_at(address + start, end - start)).cast("q")
+            if self.low <= min(few) and max(few) <= self.high:
+                return
         values = raw_view(self.tensor, address).ravel()
         if not (self.low <= values.min() and values.max() <= self.high):  # NaN fails both.
             place = np.argmin((self.low <= values) & (values <= self.high))

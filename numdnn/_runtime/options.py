@@ -46,8 +46,8 @@ def options(
     backend: ask only this backend; "reference" is the float64 NumPy definition.
     algorithm: force the first candidate whose name matches this prefix or glob, such as
         "gemm/mma". It is an error if nothing in a call matches, or if what matches does not fit.
-    precision: "default" is float32 arithmetic and allows Winograd; "strict" forbids Winograd,
-        whose rounding errors are larger; "tf32" allows TF32 tensor cores.
+    precision: "default" has float32's accuracy, and allows Winograd and products that are split for tensor cores;
+        "strict" forbids both in convolutions and `matmul`; "tf32" allows rounding to TF32.
     tune: True times the candidates of each problem that the tuning record lacks, on scratch buffers,
         and records the fastest. False times nothing, whatever a framework's flag says. The record
         is used either way.

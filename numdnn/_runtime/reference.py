@@ -13,6 +13,7 @@ from .._arrays.host import raw_view
 from .._numbers import Values, decode, encode
 from .._ops import part
 from ..backend import Candidate, Device, Problem, Proposals
+from ..backend.families import FEATURES
 from ..backend.problem import fields_of, problem_kinds
 
 
@@ -26,7 +27,7 @@ def solve(problem: Problem, values: Values) -> Values:
 class Backend(contract.Backend):
     kinds = ("cpu",)
     understands: ClassVar[Mapping[str, str]] = {
-        op: fields_of(kind) + " function" * (op == "conv") for op, kind in problem_kinds().items()
+        op: fields_of(kind) + FEATURES.get(op, "") for op, kind in problem_kinds().items()
     }
 
     def propose(self, problem: Problem, device: Device) -> Proposals:

@@ -21,6 +21,7 @@ from .problem import Problem
 from .tensor import (
     CHANNELS_FIRST,
     CHANNELS_LAST,
+    FLOAT8,
     FLOATS,
     ITEMSIZES,
     Order,
@@ -33,7 +34,7 @@ from .tensor import (
 from .window import Window
 
 __all__ = [
-    "CHANNELS_FIRST", "CHANNELS_LAST", "ENTRY_POINT_GROUP", "FLOATS", "IDENTITY", "ITEMSIZES",
+    "CHANNELS_FIRST", "CHANNELS_LAST", "ENTRY_POINT_GROUP", "FLOAT8", "FLOATS", "IDENTITY", "ITEMSIZES",
     "Activation", "Arithmetic", "Backend", "Candidate", "Device", "Elementary", "Expr", "Families", "Formula",
     "Launch", "Memory", "Order", "Plan", "Planner", "Problem", "Proposals", "Recipe", "Refusal", "Step",
     "Tensor", "Tensors", "Window", "accumulator_dtype", "coalesce", "evaluate", "expr", "first_like", "formula",

@@ -9,7 +9,7 @@ from collections import Counter
 from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from .tensor import FLOATS, ITEMSIZES, accumulator_dtype
+from .tensor import COMPUTED, FLOAT8, FLOATS, accumulator_dtype
 
 if TYPE_CHECKING:
     from .activations import Activation
@@ -55,7 +55,7 @@ _making = threading.RLock()
 
 def type_for(dtype: str) -> str:
     """The type in which an array's elements are computed on."""
-    return accumulator_dtype(dtype) if dtype in FLOATS else "bool" if dtype == "bool" else "int64"
+    return accumulator_dtype(dtype) if dtype in (*FLOATS, FLOAT8) else "bool" if dtype == "bool" else "int64"
 
 
 class Expr:
@@ -295,7 +295,7 @@ def _read(node: ast.expr, names: dict[str, Expr]) -> Expr:
             return names.setdefault(name, _read(value, names))
         case ast.Subscript(ast.Name(kind), ast.Constant(int(place))) if kind in TYPES:
             return operand(place, kind)
-        case ast.Call(ast.Name(kind), [value]) if kind in ITEMSIZES:
+        case ast.Call(ast.Name(kind), [value]) if kind in COMPUTED:
             if (literal := ast.unparse(value)).lstrip("-") in ("inf", "nan"):
                 return number(float(literal), kind)
             if isinstance(value, ast.Constant | ast.UnaryOp):

@@ -10,6 +10,10 @@ from types import ModuleType
 from .._errors import ArgumentError
 from .problem import Problem, family_of, fields_of, kind_of, problem_kinds
 
+# What revision 2 lists among an op's fields, though it is none.
+FEATURES = {"conv": " function"}
+FEATURES |= dict.fromkeys(("transform", "zero", "quantize", "dequantize", "quantized_conv"), " float8")
+
 
 class Families(Mapping[str, str]):
     """The `understands` of a backend whose `package` has a module named after each family that it serves.
@@ -43,7 +47,7 @@ class Families(Mapping[str, str]):
         if self._revision is None:
             return getattr(module, "UNDERSTANDS", {})[op]
         if hasattr(module, "propose") and (known := fields_of(kind, self._revision)):
-            return f"{known} function" if op == "conv" and self._revision >= 2 else known
+            return known + FEATURES.get(op, "") * (self._revision >= 2)
         raise KeyError(op)
 
     def __iter__(self) -> Iterator[str]:

@@ -18,6 +18,7 @@ from .tensor import Tensor, Tensors, is_addressable, overlaps_itself
 PRECISIONS = ("default", "strict", "tf32")
 
 _KINDS: dict[str, type[Problem]] = {}
+_NESTED = "|"  # Stands for the spaces of a problem that is a field of another.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -93,7 +94,7 @@ class Problem:
         return {}
 
     def __str__(self) -> str:
-        return " ".join([self.op, *(f"{name}={value}" for name, value in self.used_fields())])
+        return " ".join([self.op, *(f"{name}={value}".replace(" ", _NESTED) for name, value in self.used_fields())])
 
     @staticmethod
     def parse(text: str) -> Problem:
@@ -193,7 +194,7 @@ def _parse_value(hint: Any, text: str) -> Any:
         if text not in ("True", "False"):
             raise ValueError("expected True or False")
         return text == "True"
-    value = getattr(kind, "parse", kind)(text)
+    value = getattr(kind, "parse", kind)(text.replace(_NESTED, " ") if kind is Problem else text)
     if kind is Activation and Activation.parse(str(value)) != value:
         raise ValueError("expected a number, and only after an activation that takes one")
     return value

@@ -16,16 +16,18 @@ CHANNELS_FIRST: Order = (0, 1, 2, 3, 4)
 CHANNELS_LAST: Order = (0, 2, 3, 4, 1)
 
 FLOATS = ("float32", "float16", "bfloat16", "float64")
+FLOAT8 = "float8_e4m3fn"  # It is only copied, converted, and read or written by the quantised ops.
 ITEMSIZES = {
-    "float64": 8, "float32": 4, "float16": 2, "bfloat16": 2,
+    "float64": 8, "float32": 4, "float16": 2, "bfloat16": 2, FLOAT8: 1,
     "int64": 8, "int32": 4, "int8": 1, "uint8": 1, "bool": 1,
 }  # fmt: skip
+COMPUTED = tuple(dtype for dtype in ITEMSIZES if dtype != FLOAT8)  # The dtypes of an Expr.
 MAX_ALIGNMENT = 16  # Bytes. No kernel gains from knowing more, and each class is another plan.
 MAX_BYTES = 2**62  # Of one array, so that the sum of two offsets fits 64 bits.
 MAX_AXES = 64  # As in NumPy.
 
 _FLOAT32_TERMS = 256  # Equal terms all round the same way, and more of them may be off by over 32 eps.
-_TEXT = re.compile(r"([a-z0-9]+)\[([0-9,]*)\]:\[([-0-9,]*)\](?:@(1|2|4|8))?(!)?")
+_TEXT = re.compile(r"([a-z0-9_]+)\[([0-9,]*)\]:\[([-0-9,]*)\](?:@(1|2|4|8))?(!)?")
 
 
 def accumulator_dtype(dtype: str) -> str:

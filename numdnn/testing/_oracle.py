@@ -14,7 +14,7 @@ import numpy as np
 from .._numbers import FORMATS, rounded
 from .._ops import part
 from .._runtime.reference import solve
-from ..backend import Problem, Tensor
+from ..backend import FLOAT8, Problem, Tensor
 from ..backend.planner import Scratch
 from ._memory import strided
 from ._terms import Terms
@@ -22,6 +22,7 @@ from ._terms import Terms
 DIRECT = 32  # Sums in any order, elementary functions, and tensor cores that truncate as they add.
 WINOGRAD = 1024  # Its transforms multiply by up to 8 and divide by up to 24 on each axis, and then cancel.
 TF32 = 2**14 + DIRECT  # Both factors of a product may be cut to 10 bits, of float32's 23.
+FLOAT8_SUMS = 2**15  # Hopper's tensor cores keep 14 bits of such a sum, and are given 128 terms at a time.
 EXACT = 0  # Small integers.
 
 _UNDERFLOW = 2.0**10  # Times the smallest normal number.
@@ -29,10 +30,13 @@ _UNDERFLOW = 2.0**10  # Times the smallest normal number.
 
 def error_factor(problem: Problem, algorithms: Iterable[str], integers: bool) -> int:
     """c, for a problem that is solved by these algorithms."""
+    algorithms, dtype = list(algorithms), next(iter(problem.tensors.values())).dtype
     winograd = any(name.startswith("winograd") for name in algorithms)
     if integers and not winograd:
         return EXACT
-    if getattr(problem, "precision", "") == "tf32" and next(iter(problem.tensors.values())).dtype == "float32":
+    if dtype == FLOAT8 and problem.flops and "floats" not in algorithms:
+        return FLOAT8_SUMS
+    if getattr(problem, "precision", "") == "tf32" and dtype == "float32":
         return TF32 * (WINOGRAD // DIRECT if winograd else 1)
     return WINOGRAD if winograd else DIRECT
 

@@ -66,5 +66,6 @@ def test_loading_the_backends_imports_no_algorithm(python):
 @pytest.mark.parametrize("name", ["cpu", "cuda"])
 def test_numdnns_backends_list_every_op_and_only_fields_that_exist(name):
     declared = numdnn.backends()[name].understands
-    for op, kind in problem_kinds().items():
-        assert set(declared[op].split()) - {"function"} <= {field.name for field in fields(kind)}, op
+    optional = {"chain"} if name == "cpu" else set()  # Without it, a graph keeps the two problems apart.
+    for op, kind in (item for item in problem_kinds().items() if item[0] not in optional):
+        assert set(declared[op].split()) - {"function", "float8"} <= {field.name for field in fields(kind)}, op

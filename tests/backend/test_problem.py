@@ -34,7 +34,7 @@ def problems():
 
 def test_the_case_table_meets_every_kind_of_problem(problems):
     """Only a graph asks for the others, and each has tests of its own."""
-    others = {"moments", "scan", "extreme", "cross_entropy"}
+    others = {"moments", "scan", "extreme", "cross_entropy", "chain"}
     assert {problem.op for problem in problems} == set(problem_kinds()) - others
 
 

@@ -1,9 +1,5 @@
 """What each pass makes of a small graph, and what it must leave alone."""
 
-import cProfile
-import pstats
-import tracemalloc
-
 import numpy as np
 import pytest
 
@@ -17,6 +13,8 @@ from numdnn._runtime import choosing, registry
 from numdnn._runtime.options import changed
 from numdnn.backend import CHANNELS_LAST
 from numdnn.backend.planner import scratch
+
+from ..growth import planning_cost
 
 pytestmark = pytest.mark.usefixtures("reference")
 
@@ -164,6 +162,18 @@ def test_the_gradient_of_a_bias_before_a_training_norm_reads_no_image(training, 
     assert planned(step, x, dy)[-1].op == last_op
 
 
+@pytest.mark.parametrize(("groups", "last_op"), [(8, "map"), (4, "reduce")])
+def test_nor_does_that_of_a_bias_before_an_instance_norm(groups, last_op, planned, normal):
+    def step(x, dy):
+        _, saved = numdnn.group_norm(x, groups, *np.ones((2, 8), "float32"), save=True)
+        gradients = numdnn.group_norm_backward(dy, saved)
+        return *gradients, numdnn.sum(gradients.x, (0, 2))
+
+    x, dy = normal(2, 4, 8, 3)
+    x[1, 2, 0] = np.inf
+    assert planned(step, x, dy)[-1].op == last_op
+
+
 def test_an_input_gradient_is_added_to_the_shortcuts(planned, normal):
     weight = normal(8, 8, 1)
 
@@ -297,15 +307,10 @@ def unrolled(count, x, weight):
 
 @pytest.mark.parametrize(("model", "length"), [(layers, 3), (unrolled, 8)])
 def test_planning_grows_with_the_length(model, length, normal):
-    """Calls stand for time, since their count does not depend on what else the machine does."""
-
     def cost(count):
-        tracemalloc.start()
-        with cProfile.Profile() as profile:
+        with planning_cost() as found:
             numdnn.capture(model(count, x, weight), x)(x)
-        memory = tracemalloc.get_traced_memory()[1]
-        tracemalloc.stop()
-        return np.array([pstats.Stats(profile).total_calls, memory])
+        return np.array(found)
 
     x, weight = normal(2, 4, 2), np.zeros((4, 4, 1), "float32")
     _, short, long = map(cost, (1, length, 10 * length))

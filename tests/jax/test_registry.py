@@ -124,6 +124,8 @@ def test_the_8_bit_ops_are_jaxs_arithmetic_and_have_no_gradient(jax, ops, normal
     options, filters = {"x_scale": 0.25, "x_zero_point": 3, "weight_scale": scales}, weight * scales[:, None, None]
     assert_close(ops.quantized_conv(q, weight, **options), jax.lax.conv(real, filters, (1,), "VALID", "highest"))
     assert_close(ops.quantized_linear(q[0, :, 0], weight[..., 0], **options), (filters[..., 0] * real[0, :, 0]).sum(1))
+    eighths = jax.jit(lambda x: ops.quantize(x, 0.25, dtype="float8_e4m3fn"))(x)
+    assert_close(ops.dequantize(eighths, 1.0), (x * 4).astype(eighths.dtype).astype("float32"))
     with pytest.raises(numdnn.UnsupportedError, match="no gradient for scale"):
         jax.grad(lambda scale: ops.dequantize(q, scale).sum())(np.float32(2))
 

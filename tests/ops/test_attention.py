@@ -66,7 +66,14 @@ def a_nan_passes_a_mask_but_not_a_band(device):
     assert np.isnan(both_ways(device, *arrays, [[0, -np.inf], [0, 0]])[0]).all()
 
 
+def an_infinite_value_stays_one(device):
+    """float32 is split for tensor cores, and the rest of an infinity is NaN."""
+    y, *_ = both_ways(device, [[1, 1]], [[0]], [[0], [0]], [[np.inf, 1], [1, 3]], [[0, 0]])
+    np.testing.assert_array_equal(y, [[np.inf, 2]])
+
+
 ANSWERS = [
+    an_infinite_value_stays_one,
     grouped_queries_share_neighbouring_heads,
     the_scale_does_not_reach_the_mask,
     whole_leading_tiles_may_be_masked,

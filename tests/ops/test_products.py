@@ -5,10 +5,27 @@ import pytest
 
 import numdnn
 
+from .test_attention import DEVICES
 
-def test_an_empty_inner_axis_gives_zeros():
-    out = np.full((2, 1, 2), np.nan, "float32")
-    assert not numdnn.matmul(np.ones((2, 1, 0), "float32"), np.ones((2, 0, 2), "float32"), out=out).any()
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_an_empty_inner_axis_gives_zeros(device):
+    a, b, out = (
+        numdnn.asarray(np.full(shape, np.nan, "float32"), device) for shape in ((2, 1, 0), (2, 0, 2), (2, 1, 2))
+    )
+    numdnn.matmul(a, b, out=out)
+    assert not out.to_numpy("cpu").any()
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_an_infinity_stays_one_in_float32(device):
+    """Split for tensor cores, it leaves a rest of inf - inf, and meets the rests of exact numbers, which are 0."""
+    a, b = np.random.default_rng(0).choice(np.float32([-2, 1, 3]), (2, 512, 512))
+    a[5, 7], b[9, 11], b[7, 11], a[5, 9] = np.inf, -np.inf, -2, 1
+    y = numdnn.matmul(*(numdnn.asarray(x, device) for x in (a, b))).to_numpy("cpu")
+    with np.errstate(invalid="ignore"):
+        np.testing.assert_array_equal(y, a @ b)
+    assert np.isinf(y).sum() == 1023
 
 
 def test_a_batch_folds_into_the_rows_in_any_order(normal):

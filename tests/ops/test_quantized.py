@@ -4,9 +4,15 @@ import numpy as np
 import pytest
 
 import numdnn
+from numdnn._numbers import decode, encode
+from numdnn._ops import registry
+from numdnn.backend import Families
+
+from ..plain import by_name, plain_arguments
 
 UNIT = {"x_scale": 1.0, "weight_scale": 1.0}
 X, WEIGHT = np.zeros((1, 2, 4, 4), np.int8), np.zeros((3, 2, 3, 3), np.int8)
+FLOAT8 = "float8_e4m3fn"
 REALS, THREE = np.zeros((3, 4), np.float32), np.ones(3, np.float32)
 
 
@@ -54,6 +60,43 @@ def test_the_reference_is_a_convolution_of_what_the_bytes_stand_for(torch):
     np.testing.assert_array_equal(y, np.clip(np.rint(expected / 0.004) + 7, 0, 255).astype(np.uint8), strict=True)
 
 
+def test_float8_is_pytorchs_in_every_value_and_tie(torch):
+    """The reference and the kernels alike. PyTorch's own conversion does not saturate."""
+    every = torch.arange(256, dtype=torch.uint8).view(torch.float8_e4m3fn)
+    np.testing.assert_array_equal(decode(np.arange(256), FLOAT8), every.double())
+    np.testing.assert_array_equal(numdnn.dequantize(every, 1.0), every.float())
+    ties = (every.float() + every.float().roll(1)) / 2
+    near = [ties.nextafter(ties * factor) for factor in (0, 2)]
+    x = torch.cat([every.float(), ties, *near, torch.tensor([464, 465, -1e30, torch.inf, 1e-40])])
+    expected = x.clamp(-448, 448).to(every.dtype).double()
+    np.testing.assert_array_equal(decode(encode(x.double().numpy(), FLOAT8), FLOAT8), expected)
+    np.testing.assert_array_equal(numdnn.quantize(x, 1.0, dtype=every.dtype).double(), expected)
+    np.testing.assert_array_equal(torch.from_dlpack(numdnn.asarray(every)).double(), every.double())
+
+
+@pytest.mark.usefixtures("reference")
+def test_only_transform_and_the_8_bit_ops_take_float8(normal):
+    for op in registry.entries().keys() - {"transform", "dequantize"}:
+        arrays, options = plain_arguments(op, normal)
+        for name in (name for name, array in arrays.items() if isinstance(array, np.ndarray)):
+            with pytest.raises(numdnn.ArgumentTypeError):
+                by_name(getattr(numdnn, op))(**arrays | {name: numdnn.zeros(arrays[name].shape, FLOAT8)}, **options)
+
+
+def test_a_backend_of_the_first_revision_never_sees_float8(monkeypatch):
+    monkeypatch.setattr(type(numdnn.backends()["cpu"]), "understands", Families("numdnn_cpu.ops", revision=1))
+    with pytest.raises(numdnn.UnsupportedError, match="cpu: does not understand float8"):
+        numdnn.quantize(np.zeros(41, np.float32), 1.0, dtype=FLOAT8)
+
+
+def test_a_graph_keeps_the_fractions_of_float8():
+    def copies(x):
+        q = numdnn.transform(numdnn.quantize(x, 1.0, dtype=FLOAT8))
+        return numdnn.transform(numdnn.transform(q), scale=2.0)
+
+    assert numdnn.capture(copies, THREE)(THREE * 0.3).tolist() == [0.625] * 3
+
+
 def conv(x=X, weight=WEIGHT, bias=None, **options):
     return numdnn.quantized_conv(x, weight, bias, **UNIT | options)
 
@@ -72,6 +115,10 @@ def conv(x=X, weight=WEIGHT, bias=None, **options):
         (lambda: numdnn.quantize(REALS, 1.0, np.zeros(3, np.int8), axis=0), "must be an array, as zero_point is"),
         (lambda: numdnn.dequantize(REALS, 1.0), "x is float32, and must be int8 or uint8"),
         (lambda: conv(weight=WEIGHT.view(np.uint8)), "weight is uint8, and must be int8"),
+        (lambda: numdnn.quantize(REALS, 1.0, 1, dtype=FLOAT8), "zero_point=1 must be 0"),
+        (lambda: numdnn.quantize(REALS, THREE, np.zeros(3, np.int32), axis=0, dtype=FLOAT8), "has none"),
+        (lambda: numdnn.elementwise(abs, numdnn.zeros((1,), FLOAT8)), "`dequantize` it first"),
+        (lambda: conv(numdnn.zeros(X.shape, FLOAT8)), "weight is int8, and must be float8_e4m3fn"),
         (lambda: conv(weight=None), "weight is None"),
         (lambda: conv(bias=np.zeros(3, np.int32)), "bias is int32, and must be float32"),
         (lambda: conv(weight_scale=THREE[:2]), r"weight_scale has shape \(2,\)"),

@@ -70,6 +70,8 @@ def test_the_8_bit_ops_are_paddles_arithmetic_and_have_no_gradient(paddle, ops, 
     assert_close(real.numpy(), (paddle.round(x * 4) / 4).numpy())
     y = ops.quantized_conv(q, weight, x_scale=0.25, weight_scale=1.0)
     assert_close(y.numpy(), paddle.nn.functional.conv1d(real, weight.astype("float32")).numpy())
+    eighths = ops.quantize(x, 0.25, dtype="float8_e4m3fn")
+    assert_close(ops.dequantize(eighths, 1.0).numpy(), (x * 4).astype(eighths.dtype).astype("float32").numpy())
     x.stop_gradient = False
     with pytest.raises(numdnn.UnsupportedError, match="no gradient for x"):
         ops.quantize(x, 0.25)

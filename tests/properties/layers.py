@@ -198,14 +198,21 @@ def take(draw):
 def _scales(draw, dtype):
     options = {"bias": draw.flag()} | draw.activation(dtype)
     options |= {"scales": draw.pick("powers", "one", "any"), "values": draw.pick("usual", "usual", "small", "extreme")}
+    if dtype not in RANGES:
+        options["values"] = draw.pick("usual", "small", "positive", "nan")
+        return options | ({"y_scale": draw.pick(2**-7, 0.03)} if draw.flag() else {})
     options["x_zero_point"] = draw.pick(0, 3, *RANGES[dtype])
     if draw.flag():
         options |= {"y_scale": draw.pick(2**-5, 2.0, 0.03), "y_zero_point": draw.pick(0, 7, *RANGES[dtype])}
     return options
 
 
+def _bytes(draw):
+    return *RANGES, *["float8_e4m3fn"] * draw.thorough
+
+
 def quantized_layer(draw):
-    dtype = draw.pick("int8", "uint8")
+    dtype = draw.pick(*_bytes(draw))
     scales = _scales(draw, dtype)
     if draw.flag(4):
         shape = draw.shape(draw.between(1, 3))
@@ -218,12 +225,13 @@ def quantized_layer(draw):
 
 
 def quantize(draw):
-    shape, byte = draw.shape(draw.between(0, 4), empty=()), draw.pick("int8", "uint8")
+    shape, byte = draw.shape(draw.between(0, 4), empty=()), draw.pick(*_bytes(draw))
     real = draw.dtype("float16", "bfloat16")
-    options = {"zero_point": draw.pick(0, 3, *RANGES[byte])}
+    options = {"zero_point": draw.pick(0, 3, *RANGES[byte]) if byte in RANGES else 0}
     if shape and draw.flag():
         options["axis"] = draw.between(-len(shape), len(shape) - 1)
-        options["zero_point"] = draw.pick(options["zero_point"], "int32", *["int64", byte][: 2 * draw.thorough])
+        if byte in RANGES:
+            options["zero_point"] = draw.pick(options["zero_point"], "int32", *["int64", byte][: 2 * draw.thorough])
     else:
         options["scale"] = draw.pick(1.0, 0.03, 0.25, 7.0)
     if draw.flag():

@@ -49,15 +49,16 @@ def table() -> Iterator[Case]:
     yield _case((2, 2, 5, 4), 7, mask=(5, 7))
     yield _case((2, 3, 49, 32), 49, layout=_IN_PLACE, mask=(3, 49, 49), fenced=True)
     yield _case((1, 2, 197, 64), 197, layout=_IN_PLACE)
-    yield _case((1, 4, 70, 24), 130, shared=(1, 2), value_size=40, causal="lower_right", fenced=True)
+    yield _case((1, 4, 70, 20), 130, shared=(1, 2), value_size=28, causal="lower_right", fenced=True)
     yield _case((2, 1, 130, 8), 70, causal="lower_right")  # The first queries have no key.
     yield _case((1, 1, 70, 8), 130, causal=True, scale=-0.7)  # The last keys have no query.
     yield _case((1, 2, 300, 16), 300, window=(37, 5), mask=(300, 300), kind="bool")
     yield _case((1, 8, 1, 64), 333, shared=(1, 2), causal="lower_right", window=(200, None))  # A step of decoding.
+    yield _case((2, 6, 1, 20), 700, shared=(2, 2), mask=(6, 1, 700), fills={"mask": _padding(-math.inf, 300)})
     yield _case((2, 3, 1, 20), 150, layout=_IN_PLACE, mask=(150,), fenced=True)
     yield _case((2, 2, 33, 20), 101, dropout=0.3, seed=2**63 + 5, mask=(2, 1, 1, 101))
     yield _case((2, 2, 33, 20), 40, dropout=0.5, seeds="int32", causal=True, precision="tf32")
-    yield _case((1, 1, 9, 8), 9, dropout=1.0, seeds="int64")
+    yield _case((1, 1, 9, 8), 9, dropout=1.0, seeds="int64", mask=(9,))
     yield _case((1, 1, 20, 300), 21, value_size=260)
     yield _case((1, 2, 80, 64), 150, precision="tf32", mask=(2, 80, 150))
     # Each way for a mask to repeat, and for its gradient to be summed.
@@ -80,6 +81,7 @@ def table() -> Iterator[Case]:
 
 def _halves() -> Iterator[Case]:
     yield _case((2, 3, 49, 32), 49, "bfloat16", _IN_PLACE, mask=(3, 49, 49))
+    yield _case((3, 2, 2, 20, 24), 33, "bfloat16", mask=(2, 1, 20, 1))
     yield _case((1, 1, 197, 64), 197, "bfloat16", _IN_PLACE)
     yield _case((1, 2, 100, 40), 170, "bfloat16", shared=(1, 1), causal="lower_right")
     yield _case((1, 1, 260, 64), 260, "bfloat16", window=(70, 9))
@@ -94,7 +96,7 @@ def _awkward() -> Iterator[Case]:
     """Whole tiles are masked, and values that are not finite stand inside and outside the band."""
     for dtype in ("float32", "bfloat16"):
         for word, value in (("infinite", -math.inf), ("lowest", -FORMATS[dtype].largest)):
-            yield _case((1, 1, 3, 32), 200, dtype, mask=(200,), fills={"mask": _padding(value, 192)}, values=word)
+            yield _case((1, 1, 3, 32), 200, dtype, mask=(3, 200), fills={"mask": _padding(value, 192)}, values=word)
         spoilt = sprinkled(normal(), [math.nan, math.inf])
         banded = partial(
             _case, (1, 2, 75, 64), 75, dtype, shared=(1, 1), window=(40, 0), mask=(75, 75), dropout=0.2, seed=3

@@ -6,9 +6,10 @@ Query head `h` reads key head `h // group`. The mask's axes of size 1 are broadc
 A masked pair still takes part, with a weight of 0. A pair outside the band of `left` and `right` takes none, so that
 a NaN there spoils nothing.
 
-Dropout draws a word for each row: the top half of SplitMix64, of the seed and the row's place among the first four
-axes. For key `j` it adds `j * KEY_STEP`, and mixes by `x = (x ^ x >> shift) * factor` for each of `KEY_MIXING`,
-in 32 bits. The weight is kept if the top `DRAW_BITS` are at least `threshold`.
+Dropout multiplies three words of 32 bits, each with its lowest bit set, and keeps a weight if the product's top
+`DRAW_BITS` are at least `threshold`. A row's word is the top half of SplitMix64, of the seed and the row's place among
+the first four axes. Key `j` has one for `j % KEY_RUN` and one for `j // KEY_RUN + KEY_RUN`: that number times
+`KEY_STEP`, mixed by `x = (x ^ x >> shift) * factor` for each of `KEY_MIXING`. So a pair costs one multiplication.
 """
 
 from dataclasses import dataclass
@@ -19,6 +20,7 @@ from ...backend.tensor import FLOATS, Tensor, accumulator_dtype
 
 ROW_STEP, ROW_MIXING = 0x9E3779B97F4A7C15, ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB))
 KEY_STEP, KEY_MIXING = 0x9E3779B9, ((16, 0x21F0AAAD), (15, 0x735A2D97))
+KEY_RUN = 16
 DRAW_BITS = 24
 
 

@@ -5,7 +5,7 @@ import math
 import numpy as np
 
 from ..._numbers import Values
-from .problems import DRAW_BITS, KEY_MIXING, KEY_STEP, ROW_MIXING, ROW_STEP, Attention, AttentionBackward
+from .problems import DRAW_BITS, KEY_MIXING, KEY_RUN, KEY_STEP, ROW_MIXING, ROW_STEP, Attention, AttentionBackward
 
 Either = Attention | AttentionBackward
 
@@ -50,9 +50,11 @@ def dropped(problem: Either, values: Values) -> np.ndarray:
     wide = np.arange(1, math.prod(rows) + 1, dtype=np.uint64) * ROW_STEP + seed
     for shift, factor in ROW_MIXING:
         wide = (wide ^ wide >> shift) * factor
-    words = (wide >> 32).astype(np.uint32).reshape(*rows, 1) + np.arange(keys, dtype=np.uint32) * KEY_STEP
+    run, place = np.divmod(np.arange(keys, dtype=np.uint32), KEY_RUN)
+    pair = np.stack([run + KEY_RUN, place]) * KEY_STEP
     for shift, factor in KEY_MIXING:
-        words = (words ^ words >> shift) * factor
+        pair = (pair ^ pair >> shift) * factor
+    words = (wide >> 32 | 1).astype(np.uint32).reshape(*rows, 1) * (pair[0] | 1) * (pair[1] | 1)
     return (words >> 32 - DRAW_BITS >= problem.threshold) * problem.boost
 
 

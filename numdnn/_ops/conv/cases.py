@@ -68,6 +68,7 @@ def _sizes() -> Iterator[Case]:
         yield dense((1, 72, 6, 6), 80, 1, dtype, order, exact=False, **_ONE_NAN)
         yield dense((1, 12, 7, 7), 16, 3, dtype, order, padding=1, exact=False, precision="strict", **_ONE_NAN)
     yield dense((3, 128, 13, 15), 256, 3, "bfloat16", padding=1, bias=True, residual=True, activation="relu")
+    yield dense((2, 3, 4, 9, 8), 16, (3, 5, 5), "float16", stride=(1, 2, 2), padding=(1, 2, 2))  # A video's stem.
     yield dense((2, 24, 9, 7), 3, 1, "float16", needs=("weight",))  # A head's few filters fill no vector either.
     # More tiles than a large GPU has multiprocessors, so that a persistent kernel comes round again.
     yield dense((8, 64, 56, 56), 128, 1, "float16", bias=True, residual=True, exact=False)

@@ -39,7 +39,7 @@ class Conv(Problem):
     window: Window
     activation: Activation = IDENTITY
     accumulate: bool = False
-    precision: str = "default"  # Or "tf32", or "strict", which forbids Winograd.
+    precision: str = "default"  # Or "tf32", or "strict", which forbids Winograd and split products.
     scales: Tensor | None = field(default=None, metadata={"since": 2})  # Dense, and of the accumulator's dtype.
     moments: Tensor | None = field(default=None, metadata={"since": 2})
 

@@ -11,7 +11,7 @@ from ..._runtime.description import Description, Op
 from ...backend import FLOATS, Expr, Tensor
 from ...backend.derivatives import gradients
 from ...backend.expr import operand
-from ..arguments import check_matches
+from ..arguments import check_matches, refuse_float8
 from ..gradients import Form, gradient, wanted
 from .mapping import compute, operands
 from .tracing import trace
@@ -46,6 +46,7 @@ def _describe(call: Description, *arguments: Any) -> None:
     *arrays, steps = arguments
     if None in arrays:
         raise ArgumentTypeError(f"arrays[{arrays.index(None)}] must be an array, not None")
+    refuse_float8(*arrays)
     dtypes = [array.dtype for array in arrays]
     expr = expression(steps, dtypes, "function")
     form = Form.spanning(arrays, result_dtype(steps, expr, dtypes))

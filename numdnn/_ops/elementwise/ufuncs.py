@@ -13,8 +13,9 @@ from functools import partial
 from typing import Any
 
 from ..._errors import ArgumentTypeError
-from ...backend import FLOATS, ITEMSIZES, Activation, Expr
+from ...backend import FLOATS, Activation, Expr
 from ...backend.expr import PRIMITIVES, TYPES, activated, apply, cast, number, operand, type_for, where
+from ...backend.tensor import COMPUTED
 from .tracing import Trace
 
 _LARGE = 2.0**30  # Beyond it, x * x + 1 is x * x.
@@ -148,8 +149,8 @@ def _step(name: str, arguments: list[Any], real: str, serials: Iterator[int]) ->
         return apply("named", number(value, kind), detail=f"n{next(serials)}")
 
     if name.startswith("astype "):
-        if (dtype := name.removeprefix("astype ")) not in ITEMSIZES:
-            raise ArgumentTypeError(f"converts to {dtype}; the supported dtypes are {', '.join(ITEMSIZES)}")
+        if (dtype := name.removeprefix("astype ")) not in COMPUTED:
+            raise ArgumentTypeError(f"converts to {dtype}; the supported dtypes are {', '.join(COMPUTED)}")
         return cast(arguments[0], dtype)
     conditions = [typed(arguments.pop(0), "bool")] if name == "where" else []
     plain = {bool: "bool", int: "int64", float: real}

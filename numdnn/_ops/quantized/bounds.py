@@ -8,7 +8,9 @@ from typing import Any
 import numpy as np
 
 from ..._numbers import Values
+from ...backend import FLOAT8
 from ...testing._terms import Terms, activated
+from ..conv.reference import sums_of
 from ..elementwise import activations
 from . import reference as integers
 from .problems import Dequantize, Quantize, QuantizedConv
@@ -35,13 +37,16 @@ def dequantize(problem: Dequantize, terms: Terms) -> Values:
 
 
 def quantized_conv(problem: QuantizedConv, terms: Terms) -> Values:
-    """The sums have no error. Nor has what follows, if the scales are powers of two and float32 holds each step."""
+    """Integer sums have no error. Nor has what follows, if the scales are powers of two and float32 holds each step."""
     gains, biases = integers.gains(problem, terms.values), integers.biases(terms.values)
     scaled = integers.sums(problem, terms.values) * gains
     total = scaled + biases
     exact = (scaled.astype(np.float32) == scaled) & (total.astype(np.float32) == total)
     exact &= _is_power_of_two(gains) & _is_power_of_two(problem.y_scale)
-    error = activated(problem.activation, total, terms.unit * (abs(scaled) + abs(biases)) * ~exact, terms)
+    error = terms.unit * (abs(scaled) + abs(biases)) * ~exact
+    if problem.x.dtype == FLOAT8:
+        error += terms.unit * gains * sums_of(problem, abs(terms.values["x"]), abs(terms.values["weight"]))
+    error = activated(problem.activation, total, error, terms)
     if problem.y.dtype == "float32":
         return {"y": error}
     return {"y": _rounded(lambda y: integers.stored(problem, y), activations.value(problem.activation, total), error)}

@@ -10,9 +10,10 @@ from typing import Any
 
 import numpy as np
 
+from ...backend import FLOAT8
 from ...testing import _rows as rows
 from ...testing._case import Case, Fill, Input, named, normal, repeating, sprinkled, uniform, whole
-from .problems import RANGES
+from .problems import LARGEST_FLOAT8, RANGES, weight_dtype
 
 _DEVIATION = 74  # Of a random byte.
 _TIES = (0.5, 1.5, 2.5, -0.5, -1.5, -2.5, 126.5, 127.5, -128.5, 254.5, 1e30, -1e30, math.inf, -math.inf, math.nan)
@@ -22,10 +23,14 @@ def _powers_of_two(random: np.random.Generator, shape: tuple[int, ...]) -> np.nd
     return 2.0 ** random.integers(-1, 2, shape)
 
 
+def _any_bytes(dtype: str) -> Fill:
+    return normal(0, _DEVIATION) if dtype == FLOAT8 else whole(*RANGES[dtype])
+
+
 def rescale(op: str, shape: tuple[int, ...], source: str, to: str, layout: str = "", **options: Any) -> Case:
     """With an `axis` the scale is an array, and so is a `zero_point` that names its dtype."""
     name = named("quantized", op, shape, source, f"to-{to}", layout, **options)
-    fill = options.pop("fill", whole(*RANGES[source]) if source in RANGES else normal(0, 3))
+    fill = options.pop("fill", _any_bytes(source) if source in (*RANGES, FLOAT8) else normal(0, 3))
     inputs = {"x": Input(shape, source, layout, fill)}
     if "axis" in options:
         inputs["scale"] = Input((shape[options["axis"]],), "float32", fill=uniform(0.02, 0.1))
@@ -39,11 +44,15 @@ def _quantized(case: Case, settings: dict[str, Any]) -> Case:
     x, weight, rounded = case.inputs["x"], case.inputs["weight"], settings.get("scales") == "any"
     channels, terms = weight.shape[0], math.prod(weight.shape[1:])
     small = settings.get("values") == "small"  # Many results are then ties.
-    x_fill: Fill = whole(0, 3) if small else whole(*RANGES[x.dtype])
-    weight_fill: Fill = whole(-1, 1) if small else whole(*RANGES["int8"])
+    x_fill: Fill = whole(0, 3) if small else _any_bytes(x.dtype)
+    weight_fill: Fill = whole(-1, 1) if small else _any_bytes(weight_dtype(x.dtype))
     if settings.get("values") == "extreme":
         x_fill, weight_fill = repeating(RANGES[x.dtype][1]), repeating(127)
-    inputs = {"x": x._replace(fill=x_fill), "weight": weight._replace(dtype="int8", fill=weight_fill)}
+    if settings.get("values") == "positive":  # Their roundings do not cancel.
+        x_fill = weight_fill = uniform(0, 2 * _DEVIATION)
+    if settings.get("values") == "nan":
+        x_fill = sprinkled(x_fill, [math.nan])
+    inputs = {"x": x._replace(fill=x_fill), "weight": weight._replace(dtype=weight_dtype(x.dtype), fill=weight_fill)}
     x_scale = 1.0 if small else 2.0 ** -round(math.log2(_DEVIATION**2 * math.sqrt(terms) / 2))
     attributes = {**case.attributes, "x_scale": x_scale * (1.1 if rounded else 1)}
     if bias := case.inputs.get("bias"):
@@ -81,6 +90,7 @@ def table() -> Iterator[Case]:
     yield from _conversions()
     yield from _dense()
     yield from _depthwise()
+    yield from _float8()
 
 
 def _conversions() -> Iterator[Case]:
@@ -139,3 +149,16 @@ def _depthwise() -> Iterator[Case]:
     yield case((1, 13, 7, 8), 3, layout="first", padding=1, x_zero_point=7, **relu6)
     yield case((1, 5, 9, 8), 3, times=2, dilation=2, padding=2, **relu6)
     yield case((1, 4, 25, 25), 25, "uint8", values="extreme")  # Too long a sum for float32.
+
+
+def _float8() -> Iterator[Case]:
+    ends = (2**-10, 3 * 2**-10, 17, -19, LARGEST_FLOAT8, 464, 465, -1e30, math.inf, -math.inf, math.nan)
+    yield rescale("quantize", (4, 68), "float32", FLOAT8, scale=1.0, fill=sprinkled(normal(0, 60), ends))
+    yield rescale("quantize", (7, 5, 3, 3), "bfloat16", FLOAT8, axis=0)
+    yield rescale("dequantize", (3, 347), FLOAT8, "float32", scale=0.03, fill=sprinkled(normal(0, 60), ends))
+    layer = partial(conv, dtype=FLOAT8, bias=True)
+    relu: dict[str, Any] = {"activation": "relu", "y_scale": 2**-7}
+    yield layer((2, 128, 9, 7), 80, 3, padding=1, values="nan", constant=True, **relu)  # Some results saturate.
+    yield layer((1, 80, 7, 6), 32, 3, stride=2, scales="any", activation="silu", accumulate=True)
+    yield layer((1, 3, 9, 8), 6, 3, layout="first", groups=3, padding=1, scales="one", **relu)
+    yield linear((5, 8192), 16, FLOAT8, values="positive")

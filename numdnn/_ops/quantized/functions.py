@@ -1,4 +1,4 @@
-"""Inference on 8-bit integers."""
+"""Inference on 8-bit integers and floats."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from ..._arrays.library import dtype_name
 from ..._errors import ArgumentError, ArgumentTypeError
 from ..._runtime.calling import execute
 from ..._runtime.description import Description, Op
-from ...backend import IDENTITY, Tensor, Window, coalesce
+from ...backend import FLOAT8, IDENTITY, Tensor, Window, coalesce
 from ...backend._rules import REALS, SCALES
 from ...backend.planner import scratch
 from ..arguments import activation_named, axis_index, check_matches, integer, real, traced_activation
@@ -26,7 +26,7 @@ from ..linear.functions import check_shapes
 from ..matmul.problems import as_pixels
 from ..registry import register
 from ..spatial import Axes
-from .problems import MAX_TERMS, RANGES, Dequantize, Quantize, QuantizedConv, Rescale
+from .problems import MAX_TERMS, ZERO_POINTS, Dequantize, Quantize, QuantizedConv, Rescale, weight_dtype
 
 _Layer = tuple[Callable[..., list[Tensor]], Window, int, Form]  # What gives x and y five axes, and last y's form.
 
@@ -49,7 +49,7 @@ def quantize(
     x: float32, float16 or bfloat16.
     scale: a positive number, or a float32 array with an entry for each index of `axis`.
     zero_point: an integer, or beside an array of scales, such an array of int32, int64 or the bytes' dtype.
-    dtype: "int8" or "uint8".
+    dtype: "int8" or "uint8". Or "float8_e4m3fn", which has no zero point, saturates at ±448 and keeps NaN.
     axis: the axis of `x` that arrays of scales and zero points run along.
     """
     arrays, scalars = zip(_split(scale), _split(zero_point), strict=True)
@@ -68,7 +68,7 @@ def dequantize(
 ) -> Any:
     """`(x - zero_point) * scale`.
 
-    x: int8 or uint8.
+    x: int8, uint8 or float8_e4m3fn.
     scale, zero_point, axis: as in `quantize`.
     dtype: "float32", "float16" or "bfloat16".
     """
@@ -95,10 +95,10 @@ def quantized_conv(
     out: Any = None,
     accumulate: bool = False,
 ) -> Any:
-    """`conv` of the real numbers that bytes stand for, with exact integer sums.
+    """`conv` of the real numbers that bytes stand for. Sums of integers are exact.
 
-    x: int8 or uint8, shaped as in `conv`.
-    weight: int8, with no zero point, and at most 65,536 elements in a filter.
+    x: int8, uint8 or float8_e4m3fn, shaped as in `conv`.
+    weight: int8, with no zero point, and at most 65,536 elements in a filter. Beside float8, float8 too.
     bias: None, or float32 `(out,)`.
     x_scale, x_zero_point: numbers, as in `quantize`.
     weight_scale: a number, or a float32 array with one for each output channel.
@@ -126,10 +126,10 @@ def quantized_linear(
     out: Any = None,
     accumulate: bool = False,
 ) -> Any:
-    """`linear` of the real numbers that bytes stand for, with exact integer sums.
+    """`linear` of the real numbers that bytes stand for. Sums of integers are exact.
 
-    x: int8 or uint8 `(..., in)`.
-    weight: int8 `(out, in)`, where `in` is at most 65,536.
+    x: int8, uint8 or float8_e4m3fn `(..., in)`.
+    weight: int8 `(out, in)`, where `in` is at most 65,536. Beside float8, float8 too.
     bias, x_scale, weight_scale, x_zero_point, y_scale, y_zero_point, activation: as in `quantized_conv`.
     """
     scales, scale = _split(weight_scale)
@@ -149,6 +149,12 @@ def _scale(name: str, value: Any) -> float:
     return float(value)
 
 
+def _zero_point(name: str, value: Any, dtype: str) -> int:
+    if dtype == FLOAT8 and value != 0:
+        raise ArgumentError(f"{name}={value!r} must be 0: {FLOAT8} has none")
+    return integer(name, value, *ZERO_POINTS[dtype])
+
+
 def _check_dtype(name: str, dtype: str, allowed: Any) -> None:
     if dtype not in allowed:
         raise ArgumentTypeError(f"{name} is {dtype}, and must be {' or '.join(allowed)}")
@@ -159,16 +165,18 @@ def _rescaling(kind: type[Rescale], sources: Any, targets: Any) -> Callable[...,
         scale, zero_point, dtype, axis = attributes
         _check_dtype("x", x.dtype, sources)
         _check_dtype("dtype", dtype := dtype_name(dtype), targets)
-        stored = x.dtype if x.dtype in RANGES else dtype
+        stored = x.dtype if x.dtype in ZERO_POINTS else dtype
         if zero_points is not None:
+            if stored == FLOAT8:
+                raise ArgumentTypeError(f"zero_point is an array, and must be 0: {FLOAT8} has none")
             _check_dtype("zero_point", zero_points.dtype, (stored, "int32", "int64"))
             if scales is None:
                 raise ArgumentTypeError(f"scale={scale!r} must be an array, as zero_point is")
         scale = 1.0 if scales else _scale("scale", scale)
-        zero_point = 0 if zero_points else integer("zero_point", zero_point, *RANGES[stored])
+        zero_point = 0 if zero_points else _zero_point("zero_point", zero_point, stored)
         axis = None if axis is None else axis_index(axis, x.ndim)
         call.limit(scales, *SCALES, _POSITIVE)
-        call.limit(zero_points, *RANGES[stored])
+        call.limit(zero_points, *ZERO_POINTS[stored])
         scales = scales and _along(axis, x, scales, "float32")
         zero_points = zero_points and _along(axis, x, zero_points, zero_points.dtype)
         y = call.result(x.shape, dtype, x.order)
@@ -190,8 +198,8 @@ def _along(axis: int | None, x: Tensor, vector: Tensor, dtype: str) -> Tensor:
 
 
 def _check_operands(x: Tensor, weight: Tensor | None) -> None:
-    _check_dtype("x", x.dtype, RANGES)
-    _check_dtype("weight", weight.dtype if weight else "None", ("int8",))
+    _check_dtype("x", x.dtype, ZERO_POINTS)
+    _check_dtype("weight", weight.dtype if weight else "None", [weight_dtype(x.dtype)])
 
 
 def _describe_conv(call: Description, x: Tensor, weight: Tensor, bias: Any, scales: Any, *attributes: Any) -> None:
@@ -222,7 +230,7 @@ def _as_images(call: Description, x: Tensor, y: Tensor) -> list[Tensor]:
 def _run(call: Description, layer: _Layer, x: Tensor, weight: Tensor, bias: Any, scales: Any, *attributes: Any) -> None:
     as_images, window, groups, form = layer
     activation, weight_scale, x_scale, x_zero_point, y_scale, y_zero_point = attributes
-    if (terms := math.prod(weight.shape[1:])) > MAX_TERMS:
+    if (terms := math.prod(weight.shape[1:])) > MAX_TERMS and x.dtype != FLOAT8:
         raise ArgumentError(f"weight has shape {weight.shape}: a 32-bit sum holds {MAX_TERMS} products, not {terms}")
     if y_scale is None and y_zero_point != 0:
         raise ArgumentError(f"y_zero_point={y_zero_point!r} needs a y_scale")
@@ -243,9 +251,9 @@ def _run(call: Description, layer: _Layer, x: Tensor, weight: Tensor, bias: Any,
         activation=activation_named(activation, "float32"),
         scales=scales,
         scale=scale,
-        x_zero_point=integer("x_zero_point", x_zero_point, *RANGES[x.dtype]),
+        x_zero_point=_zero_point("x_zero_point", x_zero_point, x.dtype),
         y_scale=1.0 if y_scale is None else _scale("y_scale", y_scale),
-        y_zero_point=integer("y_zero_point", y_zero_point, *RANGES[x.dtype]),
+        y_zero_point=_zero_point("y_zero_point", y_zero_point, x.dtype),
     )
     if not conv.activation.function:
         call.run(conv)
@@ -257,8 +265,8 @@ def _run(call: Description, layer: _Layer, x: Tensor, weight: Tensor, bias: Any,
         call.run(Quantize(x=reals, y=y, scale=conv.y_scale, zero_point=conv.y_zero_point))
 
 
-_QUANTIZE = Op("quantize", _rescaling(Quantize, REALS, RANGES), ("x", "scale", "zero_point"))
-_DEQUANTIZE = Op("dequantize", _rescaling(Dequantize, RANGES, REALS), ("x", "scale", "zero_point"))
+_QUANTIZE = Op("quantize", _rescaling(Quantize, REALS, ZERO_POINTS), ("x", "scale", "zero_point"))
+_DEQUANTIZE = Op("dequantize", _rescaling(Dequantize, ZERO_POINTS, REALS), ("x", "scale", "zero_point"))
 _CONV = Op("quantized_conv", _describe_conv, ("x", "weight", "bias", "weight_scale"))
 _LINEAR = Op("quantized_linear", _describe_linear, ("x", "weight", "bias", "weight_scale"))
 

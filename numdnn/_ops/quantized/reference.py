@@ -6,7 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from ..._numbers import Values, per_channel
+from ..._numbers import Values, per_channel, rounded
+from ...backend import FLOAT8
 from ..conv.reference import sums_of
 from ..elementwise import activations
 from .problems import Dequantize, Quantize, QuantizedConv, Rescale
@@ -32,6 +33,8 @@ def parameters(problem: Rescale, values: Values) -> tuple[Any, Any]:
 
 
 def nearest(steps: np.ndarray, zero_point: Any, dtype: str) -> np.ndarray:
+    if dtype == FLOAT8:
+        return rounded(steps, dtype)
     limits = np.iinfo(dtype)
     return np.clip(np.rint(np.nan_to_num(steps)) + zero_point, limits.min, limits.max)
 

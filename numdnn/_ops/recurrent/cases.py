@@ -87,7 +87,7 @@ def table() -> Iterator[Case]:
     yield recurrent("lstm", 1, 70, 4, 8, "float32", dy="broadcast", needs=("weights",))
     yield recurrent("lstm", 3, 5, 1, 1, "float32", bidirectional=True, lengths="int64")
     yield recurrent("lstm", 3, 0, 4, 8, "float32")
-    yield recurrent("lstm", 4, 5, 8, 32, "bfloat16", lengths="int32")
+    yield recurrent("lstm", 27, 5, 8, 8, "bfloat16", lengths="int32")  # A GPU's ring of 24 states comes round.
     yield recurrent("gru", 4, 5, 3, 7, "float64", bidirectional=True, lengths="int64")
     yield recurrent("tanh", 5, 5, 6, 19, "float32", layers=2, lengths="int32", bidirectional=True)
     yield recurrent("relu", 5, 40, 8, 48, "float16", lengths="int64", absent=("b_hh",))

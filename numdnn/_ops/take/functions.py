@@ -10,7 +10,7 @@ from ..._runtime.calling import execute
 from ..._runtime.description import Description, Op
 from ...backend import Tensor
 from ...backend.tensor import Shape
-from ..arguments import axis_index, check_float, check_matches
+from ..arguments import axis_index, check_float, check_matches, refuse_float8
 from ..elementwise.problems import Zero
 from ..gradients import Form, accumulating_gradient, wanted, with_gradient
 from ..registry import register
@@ -46,6 +46,7 @@ def _describe(call: Description, x: Tensor, indices: Tensor | None, axis: Any, f
         raise ArgumentTypeError("indices must be an array, not None")
     if indices.dtype not in INDEX_DTYPES:
         raise ArgumentTypeError(f"indices is {indices.dtype}, and must be {' or '.join(INDEX_DTYPES)}")
+    refuse_float8(x)
     if not x.ndim:
         raise ArgumentError("x has shape (), and must have an axis")
     axis = axis_index(axis, x.ndim)

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from ...backend._rules import require
 from ...backend.problem import Problem
-from ...backend.tensor import FLOATS, ITEMSIZES, Tensor
+from ...backend.tensor import COMPUTED, FLOATS, Tensor
 
 INDEX_DTYPES = ("int64", "int32")
 
@@ -33,7 +33,7 @@ class Take(Problem):
         return _range(self.x, self.from_end)
 
     def _check(self) -> None:
-        self._expect("x", (None, None, None), ITEMSIZES)
+        self._expect("x", (None, None, None), COMPUTED)
         self._expect("indices", (None,), INDEX_DTYPES)
         self._expect("y", (self.x.shape[0], self.indices.size, self.x.shape[2]), [self.x.dtype])
 

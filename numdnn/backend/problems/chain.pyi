@@ -1,0 +1,4 @@
+# Written by docs/generate.py.
+# ruff: noqa
+# fmt: off
+from numdnn._ops.chain.problems import *
