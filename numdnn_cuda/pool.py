@@ -27,12 +27,14 @@ class _PoolProperties(ctypes.Structure):
 
 
 class Allocation:
+    _quietly = contextlib.suppress(Exception)  # Kept here, since at exit the module's names may be gone.
+
     def __init__(self, address: int, release: Callable[[int], None]) -> None:
         self.address, self._release = address, release
 
     def __del__(self) -> None:
         # After a fork, a failed kernel or at exit there is nothing left to release it from.
-        with contextlib.suppress(Exception):
+        with self._quietly:
             self._release(self.address)
 
 

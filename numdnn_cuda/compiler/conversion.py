@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import math
 from typing import Any
 
 from llvmlite import ir
 from numba.core import types
 
-from numdnn.backend.problems.quantized import RANGES, ROUNDER
+from numdnn.backend import FLOAT8
+from numdnn.backend.problems.quantized import LARGEST_FLOAT8, RANGES, ROUNDER
 
 from .emitter import Emitter
 from .types import ELEMENTS, F32, HALVES, I8, I16, I32, Mistake, Value, VectorType, bits_of, described, is_a, is_scalar
@@ -63,6 +65,10 @@ def cast(b: Emitter, value: ir.Value, source: str, target: str) -> ir.Value:
     """A scalar or vector in another dtype, rounded once, to nearest even. Half types are vectors of bits."""
     if source == target:
         return value
+    if source == FLOAT8:
+        return cast(b, _widen_float8(b, value), "float32", target)
+    if target == FLOAT8:
+        return (_pack_float8 if b.level >= 90 else narrow_to_float8)(b, cast(b, value, source, "float32"))
     if source in HALVES:
         return cast(b, _widen(b, value, source), "float32", target)
     if target in HALVES:
@@ -127,6 +133,38 @@ def narrow_portably(b: Emitter, value: ir.Value, dtype: str) -> ir.Value:
     one, shift, almost_half = (constant(bits.type, number) for number in (1, 16, 0x7FFF))
     rounded = b.lshr(b.add(b.add(bits, almost_half), b.and_(b.lshr(bits, shift), one)), shift)
     return b.trunc(b.select(b.fcmp_unordered("uno", value, value), almost_half, rounded), kind)  # 0x7FFF is NaN.
+
+
+def _widen_float8(b: Emitter, byte: ir.Value) -> ir.Value:
+    """Its fields go to their places in a float32, where a subnormal stays one, and a product mends the bias."""
+    bits = b.sext(byte, words := _like(byte, I32))
+    small = b.bitcast(b.and_(b.shl(bits, constant(words, 20)), constant(words, ~0x78000000)), _like(byte, F32))
+    is_nan = b.icmp_signed("==", b.or_(bits, constant(words, -0x80)), constant(words, -1))
+    return b.fmul(small, b.select(is_nan, constant(small.type, math.nan), constant(small.type, 2.0**120)))
+
+
+def _pack_float8(b: Emitter, value: ir.Value) -> ir.Value:
+    items = b.lanes_of(value)
+    pairs = zip([*items[1::2], F32(0)], items[::2], strict=False)
+    halves = [b.ptx("cvt.rn.satfinite.e4m3x2.f32 $0, $1, $2;", [I16], *pair)[0] for pair in pairs]
+    return b.bitcast(b.vector_of(halves) if len(items) > 1 else b.trunc(halves[0], I8), _like(value, I8))
+
+
+def narrow_to_float8(b: Emitter, value: ir.Value) -> ir.Value:
+    """It saturates. A normal result is rounded in its bits, and a subnormal one by a sum with the same last place."""
+    bits, reals = b.bitcast(value, words := _like(value, I32)), value.type
+    size = b.bitcast(b.and_(bits, constant(words, 2**31 - 1)), reals)
+    odd = b.and_(b.lshr(bits, constant(words, 20)), constant(words, 1))
+    code = b.lshr(
+        b.add(b.add(b.bitcast(size, words), odd), constant(words, 0x7FFFF - (120 << 23))), constant(words, 20)
+    )
+    for relation, bound, other in (
+        ("<", 2.0**-6, b.bitcast(b.fadd(size, constant(reals, 2.0**14)), words)),
+        (">", LARGEST_FLOAT8, constant(words, 0x7E)),
+    ):
+        code = b.select(b.fcmp_ordered(relation, size, constant(reals, bound)), other, code)
+    code = b.select(b.fcmp_unordered("uno", value, value), constant(words, 0x7F), code)
+    return b.trunc(b.or_(code, b.and_(b.lshr(bits, constant(words, 24)), constant(words, 0x80))), _like(value, I8))
 
 
 def _round_to_odd(b: Emitter, value: ir.Value) -> ir.Value:

@@ -16,7 +16,7 @@ from numdnn.backend import first_like
 from .emitter import Emitter, Primitive
 from .mistakes import located, reported
 from .rewrite import Dialect, rewrite
-from .types import Mistake, Static, StaticType, Value
+from .types import Mistake, RegistersType, Static, StaticType, Value
 
 
 class _Typed(NamedTuple):
@@ -113,6 +113,12 @@ class _Lower(lowering.Lower):
             Emitter(self.builder, 0).intrinsic("llvm.sideeffect", ir.VoidType())
 
 
+def _register_arrays(kinds: Sequence[Any]) -> set[RegistersType]:
+    tuples: list[Any] = [kind for kind in kinds if isinstance(kind, types.BaseTuple)]
+    nested = (_register_arrays(kind.types) for kind in tuples)
+    return {kind for kind in kinds if isinstance(kind, RegistersType)}.union(*nested)
+
+
 class Frontend:
     """Compiles Python functions, and the primitives that they call, into LLVM modules.
 
@@ -194,6 +200,8 @@ class Frontend:
         if self._dialect.is_stock:  # Each assignment to a name has a type of its own.
             code = ssa.reconstruct_ssa(code)
         typemap, result, calltypes, _ = type_inference_stage(self._typing, self.target, code, kinds, None)
+        if _register_arrays([result]) - _register_arrays(kinds):
+            raise Mistake(f"{function.__name__} returns a register array that ends with it; pass one in")
         if self._dialect.is_stock:
             PreLowerStripPhis().run_pass(compiler.StateDict(func_ir=code, typemap=typemap))
         descriptor = funcdesc.PythonFunctionDescriptor.from_specialized_function(

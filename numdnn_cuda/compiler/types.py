@@ -13,15 +13,16 @@ from numba.extending import models, register_model
 I1, I8, I16, I32, I64 = (ir.IntType(bits) for bits in (1, 8, 16, 32, 64))
 F32, F64 = ir.FloatType(), ir.DoubleType()
 
-# How each dtype is held. The two half types exist only in memory, as bits.
+# How each dtype is held. The two half types and float8 exist only in memory, as bits.
 ELEMENTS = {
-    "float64": F64, "float32": F32, "float16": I16, "bfloat16": I16,
+    "float64": F64, "float32": F32, "float16": I16, "bfloat16": I16, "float8_e4m3fn": I8,
     "int64": I64, "int32": I32, "int8": I8, "uint8": I8, "bool": I1,
 }  # fmt: skip
 GENERIC, GLOBAL, SHARED = 0, 1, 3  # NVPTX's address spaces.
-DTYPES = (*ELEMENTS, "int16", "uint16", "uint32", "uint64")  # Those of an ordinary kernel.
+# Those of an ordinary kernel.
+DTYPES = (*(dtype for dtype in ELEMENTS if dtype != "float8_e4m3fn"), "int16", "uint16", "uint32", "uint64")
 HALVES = ("float16", "bfloat16")
-INT32, INT64 = types.int32, types.int64
+BOOLEAN, INT32, INT64 = types.boolean, types.int32, types.int64
 
 Mistake = errors.TypingError  # What a primitive raises for a wrong use. The frontend adds the kernel's line.
 

@@ -9,14 +9,25 @@ from llvmlite import ir
 from ..compiler.conversion import cast, constant, promote
 from ..compiler.elementary import approximate, exp, fma
 from ..compiler.emitter import Emitter, primitive
-from ..compiler.types import I32, Value, VectorType
-from .tensor_cores import FRAGMENT
+from ..compiler.types import I16, I32, Value, VectorType
+from .tensor_cores import ACCUMULATOR, FRAGMENT
 
 
 @primitive
 def as_fragment(b: Emitter, dtype: str, values: Value) -> Value:
-    """16 bytes of float32 lanes rounded to `dtype`. In halves, an accumulator becomes the left factor of a product."""
+    """16 bytes of float32 lanes rounded to `dtype`. In halves, an accumulator becomes the left factor of a product.
+
+    A fragment stays as it is.
+    """
+    if values.type == FRAGMENT:
+        return values
     return Value(FRAGMENT, b.bitcast(cast(b, values.ir, "float32", dtype), FRAGMENT.llvm))
+
+
+@primitive
+def as_accumulator(b: Emitter, dtype: str, fragment: Value) -> Value:
+    """The inverse, for halves."""
+    return Value(ACCUMULATOR, cast(b, b.bitcast(fragment.ir, ir.VectorType(I16, 8)), dtype, "float32"))
 
 
 @primitive

@@ -8,15 +8,15 @@ from typing import Any
 from numdnn import backend
 from numdnn.backend import FLOATS, Expr, expr
 
-from ..compiler.conversion import cast
-from ..compiler.elementary import approximate, exp_by_series
+from ..compiler.conversion import cast, constant
+from ..compiler.elementary import LOG2_E, approximate, exp_by_series
 from ..compiler.emitter import Emitter, primitive
 from ..compiler.instructions import alike, instructions, like
 from ..compiler.types import Value, VectorType
 from .elementary import logistic
 from .vectors import maximum, minimum
 
-# Activations whose quotients need not be rounded exactly. With exact ones, arithmetic would bound their speed.
+# Activations whose quotients and powers need not be rounded exactly. Otherwise arithmetic would bound their speed.
 _SMOOTH = ("sigmoid", "gelu", "gelu_tanh", "softplus")
 
 
@@ -46,6 +46,9 @@ def _instructions(b: Emitter) -> dict[str, Callable[..., Any]]:
         x, y = alike(b, *values)
         return Value(x.type, b.fmul(x.ir, approximate(b, "rcp", y.ir)))
 
+    def rough_exp(term: Expr, x: Value) -> Value:
+        return Value(x.type, approximate(b, "ex2", b.fmul(x.ir, constant(x.ir.type, LOG2_E[0]))))
+
     def activation(term: Expr, *values: Value) -> Value:
         operands = [expr.operand(place, term.type) for place in range(len(values))]
         quicker = Expr(term.op, term.type, tuple(operands), term.detail)
@@ -56,7 +59,7 @@ def _instructions(b: Emitter) -> dict[str, Callable[..., Any]]:
             gate = Expr("logistic", x.type, (x,))
             quicker = x * gate if term.op == "activate" else operands[0] * gate * (1.0 + x * (1.0 - gate))
         elif term.type == "float32" and term.detail in _SMOOTH:
-            return backend.evaluate(quicker, basic | {"divide": roughly_divided}, values)[0]
+            return backend.evaluate(quicker, basic | {"divide": roughly_divided, "exp": rough_exp}, values)[0]
         return backend.evaluate(quicker, basic, values)[0]
 
     basic: dict[str, Callable[..., Any]] = {

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
-from ..compiler.emitter import Emitter, primitive
-from ..compiler.types import Value
+from ..compiler.conversion import constant
+from ..compiler.emitter import Emitter, operand_list, primitive
+from ..compiler.types import I32, Value
+from .tensor_cores import FRAGMENT
 
 
 def _fence(b: Emitter) -> str:
@@ -21,3 +23,17 @@ def await_count(b: Emitter, counter: Value, count: Value) -> None:
     """Wait until `count` have announced, and see what they wrote. Only blocks of a cooperative launch may."""
     loop = "again: ld.volatile.global.u32 seen, [$0]; sub.s32 seen, seen, $1; setp.lt.s32 p, seen, 0; @p bra again;"
     b.ptx(f"{{.reg .pred p; .reg .u32 seen; {loop} {_fence(b)};}}", [], counter.ir, count.ir)
+
+
+@primitive
+def poll(b: Emitter, pointer: Value, inside: Value, word: Value) -> Value:
+    """Four words as other blocks have left them so far, or unless `inside`, copies of `word`."""
+    text = f"{{.reg .pred p; setp.ne.u32 p, $5, 0; @p ld.volatile.global.v4.b32 {operand_list(0, 4)}, [$4];}}"
+    return Value(FRAGMENT, b.vector_of(b.ptx(text, [I32] * 4, pointer.ir, b.zext(inside.ir, I32), tied=[word.ir] * 4)))
+
+
+@primitive
+def zero_halves(b: Emitter, words: Value) -> Value:
+    """Not zero in each word of which a half is."""
+    ones, signs = (constant(words.ir.type, bits) for bits in (0x10001, -0x7FFF8000))
+    return Value(words.type, b.and_(b.and_(b.sub(words.ir, ones), b.not_(words.ir)), signs))

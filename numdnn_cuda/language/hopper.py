@@ -10,17 +10,19 @@ from typing import Any, NamedTuple
 
 from llvmlite import ir
 
+from numdnn.backend import FLOAT8
+
 from ..compiler.conversion import SIGNS
 from ..compiler.emitter import AWAIT_TURN, Emitter, Primitive, operand_list, primitive, with_constants
-from ..compiler.types import I16, I32, I64, INT32, Value
+from ..compiler.types import BOOLEAN, I16, I32, I64, INT32, Value
 from ..tensor_map import PANEL
 
 WARPGROUP = 128
 
 _ARRIVES = "mbarrier::complete_tx::bytes"
-_SWIZZLES = {128: 1 << 62, 64: 2 << 62}  # A descriptor's field, by the bytes in a row.
+_SWIZZLES = {128: 1 << 30, 64: -2 << 30}  # A descriptor's field, by the bytes in a row.
 _STEP_BYTES = 32  # Of the depth, in one instruction.
-_PANEL_ADDRESS = 0x3FC00  # The bits that a descriptor keeps of one.
+_PANEL_ADDRESS, _ROW_ADDRESS = 0x3FC00, 0x3FFC0  # The bits that a descriptor keeps of one.
 
 
 def _statement(text: str, doc: str) -> Primitive:
@@ -69,27 +71,39 @@ store_box = _statement(
 store_rows = _statement(
     "cp.async.bulk.tensor.2d.global.shared::cta.bulk_group [$1, {$2, $3}], [$0];", "(panel, map, column, row)"
 )
-store_windows = _statement(
-    "cp.async.bulk.tensor.4d.global.shared::cta.im2col_no_offs.bulk_group [$1, {$2, $3, $4, $5}], [$0];",
-    "(panel, map, channel, w, h, image)",
-)
 commit_stores = _statement("cp.async.bulk.commit_group;", "Close a group of this thread's stores.")
 await_stores = _statement("cp.async.bulk.wait_group.read 0;", "Wait until this thread's stores have left the panels.")
 
 
 @primitive
 def load_windows(b: Emitter, panel: Value, layout: Value, barrier: Value, corner: Any, tap: Any) -> None:
-    """One tap, (h, w) from the corner, of consecutive windows from `corner`, which is (channel, w, h, image)."""
-    text = f"cp.async.bulk.tensor.4d.shared::cluster.global.im2col.{_ARRIVES}"
+    """One tap, ([d,] h, w) from the corner, of consecutive windows from `corner`: (channel, w, h, [d,] image)."""
+    rank = len(corner)
+    text = f"cp.async.bulk.tensor.{rank}d.shared::cluster.global.im2col.{_ARRIVES}"
     offsets = [b.trunc(offset.ir, I16) for offset in reversed(tap)]
     operands = [value.ir for value in (panel, layout, barrier, *corner)]
-    b.ptx(f"{text} [$0], [$1, {operand_list(3, 4)}], [$2], {operand_list(7, 2)};", [], *operands, *offsets)
+    text += f" [$0], [$1, {operand_list(3, rank)}], [$2], {operand_list(3 + rank, rank - 2)};"
+    b.ptx(text, [], *operands, *offsets)
+
+
+@primitive
+def store_windows(b: Emitter, panel: Value, layout: Value, corner: Any) -> None:
+    """Consecutive pixels from such a corner."""
+    text = f"cp.async.bulk.tensor.{len(corner)}d.global.shared::cta.im2col_no_offs.bulk_group"
+    b.ptx(f"{text} [$1, {operand_list(2, len(corner))}], [$0];", [], *(value.ir for value in (panel, layout, *corner)))
 
 
 @primitive
 def thread_afresh(b: Emitter) -> Value:
     """`cuda.threadIdx.x`. What is worked out from it stays in its loop, and holds no registers during a product."""
     return Value(INT32, b.ptx("mov.u32 $0, %tid.x;", [I32])[0])
+
+
+@primitive
+def elected(b: Emitter) -> Value:
+    """True in one thread of a whole warp. Under any other test, the assembler puts each copy in a loop over threads."""
+    (chosen,) = b.ptx("{.reg .pred p; elect.sync _|p, 0xffffffff; selp.u32 $0, 1, 0, p;}", [I32])
+    return Value(BOOLEAN, b.icmp_unsigned("!=", chosen, I32(0)))
 
 
 @with_constants("count")
@@ -123,9 +137,36 @@ class Panels(NamedTuple):
         else:
             panel, byte = divmod(step * _STEP_BYTES, self.row_bytes)
             leading, offset = 16, panel * size + slab * PANEL * self.row_bytes + byte
-        fields = _SWIZZLES[self.row_bytes] | (8 * self.row_bytes >> 4) << 32 | (leading >> 4) << 16
-        address = b.lshr(b.and_(b.ptrtoint(first.ir, I64), I64(_PANEL_ADDRESS)), I64(4))
-        return b.add(address, I64(fields + (offset >> 4)))
+        return _descriptor(b, first, _PANEL_ADDRESS, offset, self.row_bytes, leading, 8 * self.row_bytes)
+
+
+class Patch(NamedTuple):
+    """An operand that is 8 × 8 pixels of a wider square, which has a swizzled row for each pixel.
+
+    The swizzle goes by the address, so the operand may start at any pixel. Its depth is the channels under each of
+    `size` × `size` taps in turn. If `transposed` the depth is the pixels, and its rows are the channels under one
+    row of taps.
+    """
+
+    transposed: bool
+    size: int
+    row_bytes: int
+
+    def describe(self, b: Emitter, first: Value, step: int, slab: int = 0) -> ir.Value:
+        line = (7 + self.size) * self.row_bytes
+        if self.transposed:
+            leading, offset = self.row_bytes, 2 * step * line
+        else:
+            tap, byte = divmod(step * _STEP_BYTES, self.row_bytes)
+            leading, offset = 16, tap // self.size * line + tap % self.size * self.row_bytes + byte
+        return _descriptor(b, first, _ROW_ADDRESS, offset, self.row_bytes, leading, line)
+
+
+def _descriptor(b: Emitter, first: Value, mask: int, offset: int, row_bytes: int, leading: int, eight: int) -> ir.Value:
+    """The last two are the bytes from a panel to the next, and from eight rows to the next eight."""
+    address = b.lshr(b.and_(b.ptrtoint(first.ir, I32), I32(mask)), I32(4))
+    low, high = b.add(address, I32((leading >> 4 << 16) + (offset >> 4))), _SWIZZLES[row_bytes] | eight >> 4
+    return b.bitcast(b.vector_of([low, I32(high)]), I64)  # In two words, so that nothing carries.
 
 
 def _item(b: Emitter, array: Value, index: int) -> ir.Value:
@@ -142,11 +183,13 @@ def _update(b: Emitter, total: Value, items: range, text: str, *operands: ir.Val
         b.store(b.vector_of([next(after) for _ in range(total.type.item.lanes)]), place)
 
 
-def multiplier(left: Panels | None, right: Panels, depth_bytes: int, slabs: int = 1, adds: bool = True) -> Primitive:
+def multiplier(
+    left: Panels | Patch | None, right: Panels | Patch, depth_bytes: int, slabs: int = 1, adds: bool = True
+) -> Primitive:
     """Makes `multiply(total, left, right)`, which starts `total += left @ right.T` on a warpgroup, as one product.
 
     `total` is a register array of `tensor_cores.ACCUMULATOR`: for each slab of 64 rows, one for each 16 columns.
-    Each warp holds 16 rows of a slab. Unless it `adds`, the product replaces `total`. For bytes the total is int32,
+    Each warp holds 16 rows of a slab. Unless it `adds`, the product replaces `total`. For integers the total is int32,
     and `right` is signed. With None for its Panels, `left` is a register array with a FRAGMENT for each 32 bytes of
     depth. Nothing may change an operand, or touch `total`, until the product is complete.
     """
@@ -156,6 +199,8 @@ def multiplier(left: Panels | None, right: Panels, depth_bytes: int, slabs: int 
         count = blocks * total.type.item.lanes
         if dtype in SIGNS:
             form, flags = f"k32.s32.{SIGNS[dtype]}8.s8", ""
+        elif dtype == FLOAT8:
+            form, flags = "k32.f32.e4m3.e4m3", ", 1, 1"
         elif dtype == "float32":
             form, flags = "k8.f32.tf32.tf32", ", 1, 1"
         else:

@@ -137,7 +137,20 @@ def advanced(b: Emitter, offset: Value, count: Value, stride: Value) -> Value:
 @primitive
 def copy_async(b: Emitter, target: Value, source: Value, inside: Value) -> None:
     """Start 16 bytes on their way from global to shared memory. Unless `inside`, zeros, and no access."""
-    text = "{.reg .pred outside; setp.eq.u32 outside, $2, 0; cp.async.cg.shared.global [$0], [$1], 16, outside;}"
+    _copy(b, "cg.shared.global [$0], [$1], 16", target, source, inside)
+
+
+def piece_copier(nbytes: int) -> primitive:
+    """Makes a primitive that does the same for 4 or 8 bytes, which pass through the first-level cache."""
+
+    def copy(b: Emitter, target: Value, source: Value, inside: Value) -> None:
+        _copy(b, f"ca.shared.global [$0], [$1], {nbytes}", target, source, inside)
+
+    return primitive(copy)
+
+
+def _copy(b: Emitter, form: str, target: Value, source: Value, inside: Value) -> None:
+    text = f"{{.reg .pred outside; setp.eq.u32 outside, $2, 0; cp.async.{form}, outside;}}"
     b.ptx(text, [], target.ir, source.ir, b.zext(inside.ir, I32))
 
 

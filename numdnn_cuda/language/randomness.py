@@ -20,3 +20,10 @@ def generator(step: int, mixing: Sequence[tuple[int, int]], bits: int) -> primit
         return Value(type_of(dtype, lanes), b.lshr(x, constant(x.type, int(dtype.removeprefix("int")) - bits)))
 
     return primitive(draw)
+
+
+@primitive
+def times(b: Emitter, left: Value, right: Value) -> Value:
+    """A product that wraps. LLVM may take `*` never to overflow."""
+    dtype, lanes, operands = promote(b, left, right)
+    return Value(type_of(dtype, lanes), b.mul(*operands))

@@ -24,14 +24,13 @@ def each(b: Emitter, functions: Any, columns: tuple[Any, ...], *shared: Any) -> 
 
 
 @primitive
-def applied(b: Emitter, function: Any, arguments: tuple[Any, ...]) -> Value:
-    """`function(*arguments)`."""
-    return b.frontend.call(b.builder, function, [b.frontend.pack(b.builder, item) for item in arguments])
+def picked(b: Emitter, items: tuple[Any, ...], places: tuple[int, ...]) -> tuple[Any, ...]:
+    return tuple(items[place] for place in places)
 
 
 @primitive
-def picked(b: Emitter, items: tuple[Any, ...], places: tuple[int, ...]) -> tuple[Any, ...]:
-    return tuple(items[place] for place in places)
+def prefixed(b: Emitter, item: Any, items: tuple[Any, ...]) -> tuple[Any, ...]:
+    return (item, *items)
 
 
 @primitive

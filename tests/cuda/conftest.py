@@ -57,3 +57,9 @@ def machine(monkeypatch, tmp_path):
     monkeypatch.setattr("numdnn_cuda.device.assemble", lambda driver, ptx, target: b"%d" % driver.version)
     yield install
     forget()
+
+
+@pytest.fixture
+def thorough(request):
+    if not request.config.getoption("--cases"):
+        pytest.skip("needs --cases")

@@ -21,7 +21,7 @@ class EncodedMap:
         *shape, steps, _, swizzle, _, _ = rest
         self.rank, self.has_windows, self.is_tf32 = rank, name.endswith("Im2col"), dtype == _TF32
         self.item, self.row_bytes = np.dtype(f"u{_ITEMSIZES[dtype]}"), _ROW_BYTES[swizzle]
-        self.sizes, self.steps = sizes[:rank], steps[1:3]
+        self.sizes, self.steps = sizes[:rank], steps[1 : rank - 1]
         if self.has_windows:
             self.low, self.high, *self.box = shape
         else:
@@ -41,13 +41,13 @@ class EncodedMap:
         if not self.has_windows:
             ranges = [start + np.arange(size) for start, size in zip(corner, self.box, strict=True)]
             return np.ix_(*ranges[::-1])[::-1]
-        axes = list(zip(self.sizes[1:3], self.low, self.high, self.steps, corner[1:3], tap, strict=False))
+        axes = list(zip(self.sizes[1:-1], self.low, self.high, self.steps, corner[1:-1], tap, strict=False))
         coordinates, carry = [corner[0] + np.arange(self.box[0])], np.arange(self.box[1])[:, None]
         for size, low, high, step, start, offset in axes:
             assert low <= start < size + high and (start - low) % step == 0
             carry, position = np.divmod(carry + (start - low) // step, (size + high - low - 1) // step + 1)
             coordinates.append(low + position * step + offset)
-        return [*coordinates, corner[3] + carry]
+        return [*coordinates, corner[-1] + carry]
 
     def elements(self, corner, tap):
         """Which of a box's lie in the array, and where those do."""
@@ -66,5 +66,5 @@ class EncodedMap:
 
     def write(self, corner, box):
         assert min(corner) >= 0
-        inside, offsets = self.elements(corner, (0, 0))
+        inside, offsets = self.elements(corner, (0, 0, 0))
         self.memory[offsets] = box.view(self.item)[inside]

@@ -281,7 +281,7 @@ class Library(Streams, Graphs):
         self.launches.append(Launched(self._ordinal, blocks, stream, attributes, values))
 
     def _check_map(self, target, dtype, rank, address, sizes, strides, steps, run, swizzle):
-        row = run * {0: 1, 6: 2, 9: 2, 11: 4}[dtype]
+        row = run * {0: 1, 6: 2, 7: 4, 9: 2, 11: 4}[dtype]
         require(self.capabilities[self._ordinal] >= 90 and target % 64 == 0 and address % 16 == 0)
         require(all(0 < size <= 2**32 for size in read(sizes, c_uint64, rank)))
         require(all(0 < stride < 2**40 and stride % 16 == 0 for stride in read(strides, c_uint64, rank - 1)))
@@ -296,7 +296,7 @@ class Library(Streams, Graphs):
 
     @takes(c_void_p, c_int, c_uint, *[c_void_p] * 5, c_uint, c_uint, c_void_p, *[c_int] * 4)
     def cuTensorMapEncodeIm2col(self, target, dtype, rank, address, sizes, strides, low, high, run, rows, steps, *rest):
-        low, high = read(low, c_int, 2), read(high, c_int, 2)
-        require(rank == 4 and rows <= 1024 and all(-128 <= corner <= 127 for corner in low + high))
-        require(all(size + b - a > 0 for size, a, b in zip(read(sizes, c_uint64, 3)[1:], low, high, strict=True)))
+        low, high, limit = read(low, c_int, rank - 2), read(high, c_int, rank - 2), {4: 128, 5: 16}[rank]
+        require(rows <= 1024 and all(-limit <= corner < limit for corner in low + high))
+        require(all(size + b - a > 0 for size, a, b in zip(read(sizes, c_uint64, rank)[1:-1], low, high, strict=True)))
         self._check_map(target, dtype, rank, address, sizes, strides, steps, run, rest[1])

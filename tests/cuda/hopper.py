@@ -22,6 +22,7 @@ from dataclasses import dataclass, field
 import numpy as np
 from llvmlite import ir
 
+from numdnn._numbers import decode
 from numdnn_cuda.compiler.types import I32, I64
 
 from .twins import MAX_THREADS, HostEmitter
@@ -62,6 +63,8 @@ class HopperEmitter(HostEmitter):
     def ptx(self, text, results, *operands, tied=()):
         if "%tid.x" in text:
             return [self.special_register("tid.x")]
+        if "elect.sync" in text:
+            return [self.zext(self.icmp_unsigned("==", self.special_register("laneid"), I32(0)), I32)]
         if not re.search(f"{_OF_A_WARP}|{_OF_A_THREAD}", text):
             return super().ptx(text, results, *operands, tied=tied)
         values = [self.ptrtoint(v, I64) if isinstance(v.type, ir.PointerType) else self.sext(v, I64) for v in operands]
@@ -206,7 +209,7 @@ class Block:
         layout, is_load = self.maps[number], "mbarrier" in text
         require(f".{layout.rank}d." in text and ("im2col" in text) == layout.has_windows, f"the wrong map for {text}")
         require(panel % 128 == 0, "a box must be aligned to 128 bytes")
-        corner, tap = operands[is_load:][: layout.rank], operands[1 + layout.rank :][:2] if is_load else (0, 0)
+        corner, tap = operands[is_load:][: layout.rank], operands[1 + layout.rank :][:3] if is_load else ()
         places = swizzled(panel % SHARED_WINDOW + np.arange(layout.nbytes), layout.row_bytes)
         if not is_load:
             read = self.reader(places)
@@ -331,6 +334,8 @@ def numbers(raw, kind):
     raw = raw.reshape(-1, 32)
     if kind == "tf32":
         return (raw.view(np.uint32) & 0xFFFFE000).view(np.float32).astype(np.float64)
+    if kind == "e4m3":
+        return decode(raw, "float8_e4m3fn")
     if kind == "bf16":
         return (raw.view(np.uint16).astype(np.uint32) << 16).view(np.float32).astype(np.float64)
     return raw.view({"f16": np.float16, "s8": np.int8, "u8": np.uint8}[kind]).astype(np.float64)

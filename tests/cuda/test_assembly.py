@@ -10,6 +10,7 @@ from numdnn._runtime.choosing import make_plan
 from numdnn_cuda.assembler import assemble_offline, is_left_to_the_loader, with_ptxas
 from numdnn_cuda.compiler.codegen import to_ptx
 from numdnn_cuda.offline import OfflineGpu
+from numdnn_cuda.target import Target
 
 from .checks import assert_no_local_memory
 
@@ -74,14 +75,14 @@ LAYERS = {
 }
 
 
-def kernels_of(layer, architecture):
+def kernels_of(layer, architecture, precision="tf32"):
     op, x, arguments, options = LAYERS[layer]
 
     def both_passes(x):
         y, saved = getattr(numdnn, op)(x, *arguments, **options, save=True)
         return getattr(numdnn, f"{op}_backward")(y, saved)
 
-    with numdnn.options(precision="tf32"):
+    with numdnn.options(precision=precision):
         tasks = numdnn.capture(both_passes, x)._tasks
     buffers = {t.buffer for task in tasks for t in task.problem.tensors.values() if isinstance(t.buffer, str)}
     make_plan(tasks, device := Inspector(architecture), list(buffers))
@@ -102,12 +103,27 @@ def test_a_layer_assembles_without_local_memory(layer, architecture):
         assert ("mma.sync" in text, "wgmma.mma_async" in text) == tiers[architecture]
 
 
+def test_split_products_assemble_without_local_memory():
+    kernels = kernels_of("pointwise, channels first", "sm_90a", "default")
+    assert_no_local_memory(kernels)
+    assert {"conv.tf32.convolve_split", "conv.tf32.correlate"} <= {kernel.factory for kernel in kernels}
+    assert not any("serialized" in report for _, report in kernels.values())
+
+
+def test_the_mma_tier_assembles_for_blackwell():
+    """Both of its families take the same PTX."""
+    kernels = kernels_of("dense", "sm_120")
+    assert_no_local_memory(kernels)
+    assert any("mma.sync" in ptx for ptx, _ in kernels.values())
+    assert_no_local_memory({k: (ptx, assemble_offline(ptx, Target.of(100))[1]) for k, (ptx, _) in kernels.items()})
+
+
 def test_each_barrier_of_a_ring_is_declared():
-    rings = {k: ptx for k, (ptx, _) in kernels_of("dense", "sm_90a").items() if k.factory.startswith("conv.wgmma")}
+    rings = {k: ptx for k, (ptx, _) in kernels_of("dense", "sm_90a").items() if "mbarrier.init" in ptx}
     assert rings
     for kernel, ptx in rings.items():
-        (tile,) = (option for option in kernel.options if hasattr(option, "stages"))
-        assert ptx.count("mbarrier.init") >= 2 * tile.stages
+        shape = kernel.options[1]
+        assert ptx.count("mbarrier.init") >= 2 * getattr(shape, "tile", shape).stages
 
 
 def test_a_ceiling_lowers_the_tier(monkeypatch):

@@ -2,8 +2,10 @@
 
 from dataclasses import replace
 
+import numpy as np
 import pytest
 
+import numdnn
 from numdnn import testing
 from numdnn._runtime.choosing import Task, make_plan
 from numdnn._runtime.options import Options
@@ -42,14 +44,15 @@ def planned(device, dtype, length, size, masked=False, forward_only=False, algor
     return device.kernels
 
 
-@pytest.fixture
-def thorough(request):
-    if not request.config.getoption("--cases"):
-        pytest.skip("needs --cases")
+def emulated(tier):
+    """With multiprocessors enough that a step of decoding is split."""
+    device = EmulatedGpu(80 if tier.startswith("mma") else 75)
+    device.multiprocessors = 8
+    return device
 
 
 def emulate(as_cuda, pattern, tier, **changes):
-    as_cuda(EmulatedGpu(80 if tier == "mma" else 75))
+    as_cuda(emulated(tier))
     cases = testing.cases(f"attention/{pattern}")
     assert cases
     for case in cases:
@@ -60,8 +63,12 @@ def test_the_mma_tier_in_a_band_with_every_option(as_cuda):
     emulate(as_cuda, "*bfloat16*values=spoilt-[qkvd]*", "mma")
 
 
-def test_the_portable_tier(as_cuda):
-    emulate(as_cuda, "2x2x5x4,*", "portable", gradients=False)
+def test_the_portable_tier_in_a_step_of_decoding(as_cuda):
+    emulate(as_cuda, "2x6x1x20,*", "portable", gradients=False)
+
+
+def test_a_whole_head_with_its_masks_gradient(as_cuda):
+    emulate(as_cuda, "3x2x2x20x24,*", "mma/whole")
 
 
 def test_rows(as_cuda):
@@ -71,7 +78,7 @@ def test_rows(as_cuda):
 @pytest.mark.parametrize("tier", ["mma", "portable", "rows"])
 @pytest.mark.parametrize("case", testing.cases("attention/*"), ids=lambda case: case.name)
 def test_the_whole_table(case, tier, as_cuda, thorough):
-    as_cuda(EmulatedGpu(80 if tier == "mma" else 75))
+    as_cuda(emulated(tier))
     outcomes = testing.run(case, "cuda", backend="cuda", candidates=f"attention/{tier}")
     assert [str(outcome) for outcome in outcomes if outcome.status != "passed"] == []
 
@@ -105,3 +112,25 @@ def test_every_head_fits_the_least_shared_memory(dtype, size):
 def test_memory_grows_linearly():
     short, long = (memory_of(length, Counter("sm_80"), "float16") for length in (4096, 40960))
     assert short > 4096 * 2 * 64 * 2 and long < 11 * short
+
+
+@pytest.mark.gpu
+def test_a_gpu_gives_memory_in_proportion_to_the_length(gpu, monkeypatch):
+    sizes, allocate = [], gpu.allocate
+    monkeypatch.setattr(gpu, "allocate", lambda nbytes, stream: sizes.append(nbytes) or allocate(nbytes, stream))
+
+    def step(length):
+        """With equal scores, a causal result is a running mean."""
+        sizes.clear()
+        values = np.broadcast_to((np.arange(length) % 2)[:, None], (2, length, 64))
+        q, v = (numdnn.asarray(np.ascontiguousarray(x, "float16"), "cuda") for x in (0 * values, values))
+        y, saved = numdnn.attention(q, q, v, causal=True, save=True)
+        dv = numdnn.attention_backward(v, saved).v
+        counts = np.arange(1, length + 1)[:, None]
+        np.testing.assert_allclose(y.to_numpy("cpu"), values.cumsum(1) / counts, rtol=2e-3)
+        np.testing.assert_allclose(dv.to_numpy("cpu"), (values / counts)[:, ::-1].cumsum(1)[:, ::-1], rtol=1e-2)
+        print(f"{length} tokens take {sum(sizes)} bytes")
+        return sum(sizes)
+
+    short, long = step(4096), step(40960)
+    assert short >= 6 * 2 * 4096 * 64 * 2 and long < 11 * short

@@ -41,5 +41,8 @@ def test_bundles_are_the_first_guess_at_stride_2_but_for_the_input_gradient(widt
     ("width", "first", "last"), [(24, "gemm/mma", "bundle/wgmma"), (64, "gemm/wgmma", "gemm/portable")]
 )
 def test_wider_groups_go_unbundled(width, first, last):
-    for names in offers_for(width).values():
+    offers = offers_for(width)
+    if width == 24:  # Only its weight gradient gains by bundles of 192.
+        assert offers.pop("conv_backward_weight")[0].startswith("bundle/wgmma")
+    for names in offers.values():
         assert names[0].startswith(first) and names[-1].startswith(last)

@@ -4,6 +4,8 @@ Compiling for the host is slow, so these are the rows that reach every kernel wi
 A GPU runs the whole table.
 """
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 
@@ -22,7 +24,7 @@ PORTABLE = [
     "transform/5x41,float32,to-bfloat16",
     "batch_norm/3x13x7x7,float32,*",
     "pool/*,2x24x13x12,float32,first,*",
-    "pool/adaptive_*,2x8x10x13,float32,last,*",
+    "pool/adaptive_*,2x8x10x13,float32,first,*",
     "pool/adaptive_*,1x8x2x1,float32,last,*",
     "interpolate/*,first,*mode=cubic*",
     "interpolate/*,3x8x2x1,float16,*",
@@ -40,7 +42,7 @@ PORTABLE = [
 TENSOR_CORES = [
     "conv/2x24x9x7,to40,k3,bfloat16,last,*",
     "conv/1x64x10x13,to72,k1,float32,last,precision=tf32*",
-    "conv/1x3x21x24,to64,k7,float16,last,*",
+    "conv/2x3x4x9x8,*",
 ]
 
 
@@ -59,7 +61,15 @@ def test_portable_tier(pattern, as_cuda):
 @pytest.mark.parametrize("pattern", TENSOR_CORES)
 def test_mma_tier(pattern, as_cuda):
     as_cuda(EmulatedGpu(80))
-    assert any("/mma/" in name for outcome in check(pattern, first=True) for _, name in outcome.choices)
+    outcomes = check(pattern, first=True, candidates=lambda name: not name.startswith("gather"))
+    assert any("/mma/" in name for outcome in outcomes for _, name in outcome.choices)
+
+
+def test_a_recurrent_layer_that_polls(as_cuda):
+    as_cuda(EmulatedGpu(80))
+    (case,) = testing.cases("recurrent/lstm,27x*")
+    (outcome,) = testing.verify(replace(case, gradients=False), "cuda", backend="cuda", first=True)
+    assert "recur/mma/resident" in [name for _, name in outcome.choices]
 
 
 def test_the_lowest_float_masks_a_softmax(as_cuda):

@@ -30,7 +30,7 @@ def test_a_strided_convolution_with_a_residual():
 
 
 def test_a_convolution_with_moments():
-    check_moments(hopper(), conv((3, 16, 13, 15), 72, 1, "bfloat16", has="moments bias"), "gemm/wgmma/128x64x3")
+    check_moments(hopper(1), conv((3, 16, 13, 15), 72, 1, "bfloat16", has="moments bias"), "gemm/wgmma/128x64x3")
 
 
 STAGES, TOTALS = Stages(0, 1, 8192), registers(ACCUMULATOR, 1)

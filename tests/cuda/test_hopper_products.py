@@ -1,4 +1,4 @@
-"""Hopper's batched product: on the emulator, and with every tile on a GPU."""
+"""Hopper's product: on the emulator, and with every tile on a GPU."""
 
 import numpy as np
 import pytest
@@ -48,8 +48,14 @@ def test_emulated(name):
     check_product(hopper(4), PROBLEMS[name], "duet/wgmma/128x128")
 
 
+def test_a_choir_emulated():
+    """Its tiles leave in rounds, its last ones are split, and its rows are fewer than a tile's."""
+    check_product(hopper(4), product((), 150, 1600, 900, has="bias"), "choir/wgmma/192x192x4")
+
+
 ON_A_GPU = PROBLEMS | {
     "waves, and a split": product((2, 2, 5), 380, 4096, 384, has="bias residual"),
+    "few rows": product((), 7, 4000, 1000, "b", "bias"),
     "accumulating into a turned result": product((2, 3), 136, 72, 200, "y", accumulate=True),
 }
 
@@ -57,7 +63,7 @@ ON_A_GPU = PROBLEMS | {
 @pytest.mark.gpu
 @pytest.mark.parametrize("name", ON_A_GPU)
 def test_on_a_gpu(name, gpu):
-    for algorithm in candidates(gpu, ON_A_GPU[name], "duet/wgmma"):
+    for algorithm in candidates(gpu, ON_A_GPU[name], "[dc]*/wgmma/*"):
         check_product(gpu, ON_A_GPU[name], algorithm)
 
 

@@ -13,9 +13,9 @@ SOURCE = """\
 import math
 import numpy as np
 from numba import cuda
-from numdnn.language.cuda import ACCUMULATOR, address, load, load_fragment
+from numdnn.language.cuda import ACCUMULATOR, address, load, load_fragment, registers, zeros
 
-TABLE = np.ones(3)
+TABLE, PAIR = np.ones(3), registers(ACCUMULATOR, 2)
 
 @cuda.jit(device=True)
 def helper(x, i):
@@ -74,6 +74,11 @@ def test_a_mistake_in_a_helper(line, tmp_path):
     reason, source = message_of(SOURCE.format(line), path := tmp_path / "mine.py").split("\n")
     assert reason.startswith(f"{path}:10: ") and MISTAKES[line] in reason and len(reason) < len(str(path)) + 160
     assert source == f"    {line}"
+
+
+def test_a_helper_cannot_return_its_own_register_array(tmp_path):
+    source = SOURCE.format("i = i, zeros(PAIR)").replace("cuda.grid(1))", "cuda.grid(1))[0]")
+    assert "returns a register array" in message_of(source, tmp_path / "mine.py")
 
 
 @pytest.mark.parametrize(

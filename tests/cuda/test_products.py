@@ -41,7 +41,7 @@ def algorithms(a, b, architecture="sm_90a"):
 @pytest.mark.parametrize("b", [half(768, 3072), half(3072, 768).T], ids=["rows", "columns"])
 def test_a_batch_that_folds_reaches_wgmma_with_no_copies(b):
     found = algorithms(half(8, 512, 768), b)
-    assert len(found) == 3 and all(len(names) == 1 and names[0].startswith("gemm/wgmma/") for names in found)
+    assert len(found) == 3 and all(len(names) == 1 and names[0].startswith(("duet/", "choir/")) for names in found)
 
 
 @pytest.mark.parametrize(("architecture", "tier"), [("sm_80", "/mma/"), ("sm_90a", "/wgmma/")])
@@ -51,7 +51,7 @@ def test_sizes_that_are_no_multiple_of_eight_stay_on_tensor_cores(architecture, 
 
 def test_few_rows_fill_the_gpu():
     assert algorithms(half(1, 768), half(50257, 768).T)[0] == ["dots/1"]
-    assert "/split/" in algorithms(half(8, 3072), half(3072, 768))[0][0]
+    assert "/split/" in algorithms(half(8, 3072), half(3072, 768), "sm_80")[0][0]
 
 
 @pytest.mark.parametrize(

@@ -20,9 +20,12 @@ from .test_emulated import check
         (75, "quantized/1x24x9x10,*", "depthwise/"),
         (75, "quantized/1x15x6x5,*", "strip/"),
         (75, "quantized/2x9x20,*", "gemm/portable/"),
-        (75, "quantized/quantize,4x68,*", "map/"),
+        (75, "quantized/quantize,4x68,*int8*", "map/"),
         (80, "quantized/1x3x17x15,*", "gemm/mma/"),
         (80, "quantized/1x64x4x4,*", "gemm/mma/"),
+        (75, "quantized/quantize,4x68,*float8*", "map/"),
+        (75, "quantized/dequantize,*float8*", "map/"),
+        (90, "quantized/1x80x7x6,*float8*", "gemm/wgmma/"),
     ],
 )
 def test_emulated(capability, pattern, algorithm, as_cuda):

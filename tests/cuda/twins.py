@@ -9,7 +9,7 @@ import re
 
 from llvmlite import ir
 
-from numdnn_cuda.compiler.conversion import cast, narrow_portably
+from numdnn_cuda.compiler.conversion import cast, narrow_portably, narrow_to_float8
 from numdnn_cuda.compiler.emitter import Emitter
 from numdnn_cuda.compiler.types import F32, I8, I16, I32, I64, SHARED
 from numdnn_cuda.language.integers import dot_portably
@@ -87,6 +87,8 @@ class HostEmitter(Emitter):
             return []
         if text.startswith("ld.param"):
             return [self.load(self.at(operands[0], I64))]
+        if "ld.volatile.global.v4" in text:
+            text, operands = "ld.global", (self.bitcast(operands[0], ir.VectorType(I32, 4).as_pointer(1)), operands[1])
         after_predicate = re.split("@p |outside, .2, 0;| (?=vote)", text)[-1]
         opcode = re.search(r"(ld\.global|[a-z0-9]+\.[\w.]+)", after_predicate)[1]
         if opcode.startswith("ld.global") and tied:
@@ -126,10 +128,10 @@ class HostEmitter(Emitter):
     def twin_cp(self, text, results, *operands):
         if operands:
             target, source, inside = operands
-            source = self.bitcast(source, ir.VectorType(I32, 4).as_pointer(source.type.addrspace))
-            words = self.twin_ld(text, [I32], source, inside)
-            self.require_aligned(self.ptrtoint(target, I64), 16)
-            self.store(self.vector_of(words), self.at(self.ptrtoint(target, I64), ir.VectorType(I32, 4)), align=1)
+            kind = ir.VectorType(I32, int(re.search(r"(\d+), outside;", text)[1]) // 4)
+            words = self.twin_ld(text, [I32], self.bitcast(source, kind.as_pointer(source.type.addrspace)), inside)
+            self.require_aligned(self.ptrtoint(target, I64), 4 * kind.count)
+            self.store(self.vector_of(words), self.at(self.ptrtoint(target, I64), kind), align=1)
 
     def twin_cvt(self, text, results, *values):
         if ".pack" in text:
@@ -141,6 +143,8 @@ class HostEmitter(Emitter):
             return [word]
         if ".rni.s32" in text:
             return [self.intrinsic("llvm.fptosi.sat.i32.f32", I32, self.intrinsic("llvm.rint.f32", F32, values[0]))]
+        if "e4m3" in text:
+            return [self.bitcast(narrow_to_float8(self, self.vector_of(values[::-1])), I16)]
         if "tf32" in text:
             return [self.and_(self.add(self.bitcast(values[0], I32), I32(0x1000)), I32(-0x2000))]
         bits = narrow_portably(self, self.vector_of(values[::-1]), "bfloat16" if "bf16" in text else "float16")

@@ -39,4 +39,4 @@ def _rows(p: Either, plan: Planner) -> None:
     if p.dk or p.dv:
         run("keys", keys * ceil_div(max(g.size, g.value_size), WARP), dy, dk, dv)
     if p.dmask:
-        run("mask", p.dmask.size, Repeats.of(p.dmask, p.scores, 0, p.dmask), dy, dmask)
+        run("mask", p.dmask.size, Repeats.of(p.dmask.shape, p.scores, 0, p.dmask), dy, dmask)

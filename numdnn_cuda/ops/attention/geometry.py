@@ -7,7 +7,7 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 from numdnn.backend import ITEMSIZES, Tensor, accumulator_dtype
-from numdnn.backend.problems.attention import Attention, AttentionBackward
+from numdnn.backend.problems.attention import DRAW_BITS, Attention, AttentionBackward
 
 from ...arguments import Divisor, Long, check_counts, optional, real
 from ...target import WARP
@@ -16,6 +16,7 @@ BLOCK = 16  # The side of an accumulator.
 SUMMARY = 4  # For the gradient, a query has its largest score, its sum's logarithm, `sum(dy * y)` and dropout's word.
 RUN = 16  # Bytes in one access.
 LINE = 128  # Bytes, across all the banks of shared memory.
+LEVEL = 128  # The copies that are made of each term of a mask that is the same for all keys. No tile is wider.
 
 Either = Attention | AttentionBackward
 
@@ -67,10 +68,12 @@ class Attending(NamedTuple):
     value_size: int
     band: Band  # Of the queries.
     scale: float
-    threshold: int
+    threshold: Long  # That a whole word must reach, without its sign.
+    share: float  # Of the weights, that dropout keeps.
     boost: float
     seed_offset: int
     unguarded: bool
+    span: int = 0  # If there is one, the outer axis counts parts of the keys, which have so many each.
 
     @classmethod
     def of(cls, p: Either) -> Attending:
@@ -88,7 +91,8 @@ class Attending(NamedTuple):
             value_size=p.v.shape[4],
             band=Band(queries, keys, *p.band),
             scale=real(p.scale, dtype),
-            threshold=p.threshold,
+            threshold=Long(min(p.threshold << 32 - DRAW_BITS, 2**32 - 1)),
+            share=real(1 - p.dropout, dtype),
             boost=real(p.boost, dtype),
             seed_offset=Long(p.seed_offset),
             unguarded=p.unguarded,
@@ -107,8 +111,8 @@ class Repeats(NamedTuple):
     part: int  # The stride from one part's result to the next.
 
     @classmethod
-    def of(cls, dmask: Tensor, tiles: tuple[int, ...], run: int, sums: Tensor) -> Repeats:
-        kept = [count if size > 1 else 1 for size, count in zip(dmask.shape, tiles, strict=True)]
+    def of(cls, shape: tuple[int, ...], tiles: tuple[int, ...], run: int, sums: Tensor) -> Repeats:
+        kept = [count if size > 1 else 1 for size, count in zip(shape, tiles, strict=True)]
         summed = [count // own for count, own in zip(tiles, kept, strict=True)]
         outside, inside = (tuple(map(Divisor.of, counts[::-1])) for counts in (kept, summed[1:]))
         return cls(outside, inside, math.prod(summed), run, sums.shape[-2], sums.shape[-1], Long(sums.strides[0]))
@@ -146,11 +150,12 @@ class Tiling(NamedTuple):
     mask_has_rows: bool
     drops: bool
     scales_late: bool  # A positive scale with no mask can wait until the largest product is subtracted.
-    is_banded: bool
+    is_banded: bool  # And its products, being the tensor cores', cannot leave out the pairs that do not meet.
     warps: int = 4
     tall: int = 1  # A warp's accumulators down its own rows,
     broad: int = 1  # and across a tile of the others.
     slices: int = 1  # So many blocks share the result's columns, and each finds all the scores.
+    is_whole: bool = False  # A head is one tile. Then "dq" and "dmask" come with dk and dv.
     is_careful: bool = False  # Its products leave out the pairs that do not meet.
 
     @property
@@ -178,7 +183,11 @@ class Tiling(NamedTuple):
     @property
     def registers(self) -> int:
         """Those that a thread's accumulators take."""
-        sums = {"y": self.across, "dq": self.across, "dk": 2 * self.across, "dmask": self.broad}[self.result]
+        sums = {
+            "y": self.across,
+            "dq": self.across,
+            "dk": 2 * self.across,
+        }.get(self.result, self.broad)
         blocks = self.tall * (sums + self.broad * self.own_shelves)
         return blocks * BLOCK**2 // WARP * ITEMSIZES[accumulator_dtype(self.dtype)] // 4
 
@@ -201,10 +210,19 @@ class Tiling(NamedTuple):
         return Shelf(self.mask or self.dtype, (queries if self.mask_has_rows else 1) * bool(self.mask), keys)
 
     @property
+    def factors(self) -> Shelf:
+        """For a whole head's gradients, two of these follow the one stage."""
+        return Shelf(self.dtype, self.rows, self.others, True)
+
+    @property
+    def summary_start(self) -> int:
+        return 2 * self.passing.nbytes + self.masks.nbytes
+
+    @property
     def stage_bytes(self) -> int:
         """A stage has two tiles of the others, then the mask's, and then any summaries of queries."""
         summaries = self.others * SUMMARY * ITEMSIZES[accumulator_dtype(self.dtype)] * (self.result == "dk")
-        return -(-(2 * self.passing.nbytes + self.masks.nbytes + summaries) // LINE) * LINE
+        return -(-(self.summary_start + summaries) // LINE) * LINE
 
     @property
     def first_stage(self) -> int:
@@ -213,5 +231,7 @@ class Tiling(NamedTuple):
 
     @property
     def shared_bytes(self) -> int:
-        own = self.first_stage + self.stage_bytes * (1 if self.result == "dmask" else 2)
+        second = self.stage_bytes * (self.result != "dmask")
+        second = 2 * self.factors.nbytes * (self.result != "y") if self.is_whole else second
+        own = self.first_stage + self.stage_bytes + second
         return max(own, self.careful.shared_bytes) if self.is_banded and not self.is_careful else own

@@ -16,22 +16,19 @@ from numdnn.backend import accumulator_dtype
 
 from ...arguments import Divisor
 from ...language import Pointer, Registers, fill, join, registers, scalar, unroll, vector, where, zeros
+from .dropout_kernels import kept_across, words_of
 from .geometry import BLOCK, Attending, Rows, Tiling
 from .product_kernels import products
 from .score_kernels import (
     HIDDEN,
     LOG2_E,
     Head,
-    by_column,
     by_row,
     in_band,
-    is_kept,
     key_head,
-    my_columns,
     my_rows,
     quad_sum,
     running_softmax,
-    words_of,
 )
 from .sweep_kernels import Job, Turn, accumulator, frame, guarded, sweeper
 
@@ -55,7 +52,7 @@ def key_fetcher(t: Tiling) -> Callable[..., None]:
     return fetch
 
 
-def _attender(t: Tiling) -> Callable[..., None]:
+def attender(t: Tiling) -> Callable[..., None]:
     f, wide, tall, across = frame(t), accumulator_dtype(t.dtype), t.tall, t.across
     One, Pair, Block, drops, scales_late = vector(wide), vector(wide, 2), vector(wide, 8), t.drops, t.scales_late
     Sums, Pairs, Words = registers(Block, tall, across), registers(Pair, tall), registers(vector("int32", 2), tall)
@@ -88,8 +85,7 @@ def _attender(t: Tiling) -> Callable[..., None]:
                     sums[i, e] *= by_row(shrink)
                 if drops:
                     for j in unroll(blocks):
-                        kept = is_kept(g, by_row(words[i]), by_column(my_columns(turn.other + j * BLOCK)))
-                        scores[i, j] = where(kept, scores[i, j], 0.0)
+                        scores[i, j] = where(kept_across(g, words[i], turn.other + j * BLOCK), scores[i, j], 0.0)
             accumulate(job, turn, sums, scores, 1)
 
         return step
@@ -111,17 +107,17 @@ def _attender(t: Tiling) -> Callable[..., None]:
         for i in unroll(tall):
             rows, total = my_rows(job.row + i * BLOCK), quad_sum(totals[i])
             peak = peaks[i] * g.scale if scales_late else peaks[i]
-            upper = finish(g, head, scalar(rows[0]), peak[0], total[0], writes)
-            lower = finish(g, head, scalar(rows[1]), peak[1], total[1], writes)
+            upper = finish(g, head, scalar(rows[0]), peak[0], 0.0, total[0], writes)
+            lower = finish(g, head, scalar(rows[1]), peak[1], 0.0, total[1], writes)
             for e in unroll(across):
                 sums[i, e] *= by_row(join(upper, lower))
-        f.write(job, sums, 0, y, head, g.value_size)
+        f.write(job, sums, f.own(job, 0), y, head, g.value_size)
 
     return work
 
 
 def attend(t: Tiling) -> Callable[..., None]:
-    work = guarded(t, _attender)
+    work = guarded(t, attender)
 
     @cuda.jit
     def kernel(g: Attending, tiles: Divisor) -> None:

@@ -161,12 +161,14 @@ def _multiplier(t: Tiling, blocks: int) -> Callable[..., None]:
 
 
 def _accumulator(t: Tiling, blocks: int) -> Callable[..., None]:
-    is_careful = t.is_careful
     tall, across, at, Pair = t.tall, t.across, locator(t.own), vector(accumulator_dtype(t.dtype), 2)
 
     @cuda.jit(device=True)
     def accumulate(sums: Registers, weights: Registers, tile: Pointer, band: Band, row: int, other: int) -> None:
-        """The thread that has the weights of one of the tile's rows hands them to its quad."""
+        """The thread that has the weights of one of the tile's rows hands them to its quad.
+
+        Pairs that do not meet are left out.
+        """
         lane = thread() % WARP
         for j in unroll(blocks):
             for n in range(BLOCK):
@@ -174,13 +176,11 @@ def _accumulator(t: Tiling, blocks: int) -> Callable[..., None]:
                     four = where(n < 8, _halves(weights[i, j], 0), _halves(weights[i, j], 1))
                     two = where(n % 2 == 0, join(four[0], four[2]), join(four[1], four[3]))
                     weight = by_row(cuda.shfl_sync(FULL_MASK, two, lane // 4 * 4 + n % 8 // 2))
-                    if is_careful:
-                        meeting = by_row(meets(band, my_rows(row + i * BLOCK), fill(Index, other + j * BLOCK + n)))
+                    meeting = by_row(meets(band, my_rows(row + i * BLOCK), fill(Index, other + j * BLOCK + n)))
                     for e in unroll(across):
                         near = load(Pair, at(tile, n, lane % 4 * 2, j * BLOCK, e * BLOCK))
                         far = load(Pair, at(tile, n, lane % 4 * 2, j * BLOCK, e * BLOCK + 8))
-                        elements = by_column(join(near, far))
-                        sums[i, e] += weight * (where(meeting, elements, 0.0) if is_careful else elements)
+                        sums[i, e] = where(meeting, sums[i, e] + weight * by_column(join(near, far)), sums[i, e])
 
     return accumulate
 

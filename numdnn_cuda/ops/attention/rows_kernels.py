@@ -13,10 +13,11 @@ from numba import cuda
 
 from numdnn.backend import accumulator_dtype
 
-from ...language import FULL_MASK, WARP, Vector, fill, load, maximum, store, vector, where, zeros
+from ...language import FULL_MASK, WARP, Vector, fill, load, maximum, store, unroll, vector, where, zeros
 from ...language.chaining import exp2, fused
 from ...language.tuples import digits_of
 from ...skeletons.sweep.team_kernels import team_reducer
+from .dropout_kernels import is_kept, word_of, words_of_keys
 from .geometry import Attending, Repeats, Rows
 from .score_kernels import (
     HIDDEN,
@@ -24,14 +25,12 @@ from .score_kernels import (
     Head,
     Index,
     head_at,
-    is_kept,
     key_head,
     met_by,
     row_number,
     row_of,
     running_softmax,
     turned,
-    word_of,
 )
 
 
@@ -70,7 +69,7 @@ def _pairs(dtype: str, mask: str | None) -> _Pairs:
         """A pair's weight after dropout, and its score's gradient."""
         stats = g.stats + 2 * row_number(g, head, query)
         weight = exp2((score(g, head, query, key) - load(One, stats) - load(One, stats + 1)) * LOG2_E)
-        factor = where(is_kept(g, word_of(g, head, query), fill(Index, key)), g.boost, zeros(One))
+        factor = where(is_kept(g, word_of(g, head, query), words_of_keys(fill(Index, key))), g.boost, zeros(One))
         slope = dot(dy, head, query, g.v, key_head(g, head), key, g.value_size) * factor
         return weight * factor, weight * (slope - dot(dy, head, query, g.y, head, query, g.value_size))
 
@@ -103,10 +102,36 @@ def attend(dtype: str, mask: str | None) -> Callable[..., None]:
             key = min(first + cuda.threadIdx.x, stop - 1)
             weight = exp2((score(g, head, query, key) - peak) * LOG2_E)
             total += where(first + cuda.threadIdx.x < stop, weight, 0.0)
-            weight = where(is_kept(g, word_of(g, head, query), fill(Index, key)), weight, 0.0)
+            weight = where(is_kept(g, word_of(g, head, query), words_of_keys(fill(Index, key))), weight, 0.0)
             result += combine(weight, g.v, key_head(g, head), first, stop, column, g.value_size)
-        result *= finish(g, head, query, peak, warp_sum(total), column == 0)
+        result *= finish(g, head, query, peak, 0.0, warp_sum(total), column == 0)
         store(row_of(g.y, head, query) + column * g.y.column, result, column < g.value_size)
+
+    return kernel
+
+
+def merge(dtype: str) -> Callable[..., None]:
+    """The result from those for up to 32 parts of the keys, and their statistics. A thread weighs one part."""
+    wide = accumulator_dtype(dtype)
+    One, (lowest, _, finish) = vector(wide), running_softmax(wide, 1)
+    warp_sum, warp_max = team_reducer(wide, WARP), team_reducer(wide, WARP, maximum)
+
+    @cuda.jit
+    def kernel(g: Attending, parts: int, results: Rows, stats: Rows) -> None:
+        number, query, column = _my_place(g.band.rows, g.value_size)
+        head, result, is_mine = head_at(g, number), zeros(One), cuda.threadIdx.x < parts
+        mine = row_of(stats, head, query) + cuda.threadIdx.x * stats.outer
+        logarithm = where(is_mine, load(One, mine + 1, is_mine), HIDDEN)
+        own = where(logarithm == HIDDEN, lowest, load(One, mine, is_mine))
+        peak = warp_max(own)
+        weight = exp2((own - peak + logarithm) * LOG2_E)
+        for part in unroll(WARP):
+            place = row_of(results, head, query) + (part * results.outer + column)
+            result += cuda.shfl_sync(FULL_MASK, weight, part) * load(
+                One, place, (part < parts) & (column < g.value_size)
+            )
+        result *= finish(g, head, query, peak, 0.0, warp_sum(weight), column == 0)
+        store(row_of(g.y, head, query) + column, result, column < g.value_size)
 
     return kernel
 

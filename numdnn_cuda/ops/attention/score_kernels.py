@@ -1,4 +1,4 @@
-"""What every tier of attention does with its scores: the band, the running softmax and dropout.
+"""What every tier of attention does with its scores: the band and the running softmax.
 
 A *block* is 16 × 16 values, laid out as an accumulator of the tensor cores. A thread has two of its rows and four of
 its columns, and the four threads of a *quad* have the same rows.
@@ -12,9 +12,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
-from numba import cuda, int32, int64
-
-from numdnn.backend.problems.attention import DRAW_BITS, KEY_MIXING, KEY_STEP, ROW_MIXING, ROW_STEP
+from numba import cuda, int64
 
 from ...language import (
     FULL_MASK,
@@ -26,9 +24,7 @@ from ...language import (
     join,
     lane_max,
     lane_sum,
-    load,
     maximum,
-    scalar,
     store,
     unroll,
     vector,
@@ -37,14 +33,13 @@ from ...language import (
 )
 from ...language.chaining import afresh, exp2
 from ...language.elementary import reciprocal, rough_log
-from ...language.randomness import generator
 from .geometry import Attending, Band, Rows
 
 HIDDEN = -math.inf
 LOG2_E = 1 / math.log(2)
+HUGE = 256.0  # Beside a smaller score, halves do not notice one more rounding in float32.
 
-Index, Seed = vector("int32"), vector("int64")
-_draw_for_row, _draw_for_key = generator(ROW_STEP, ROW_MIXING, 32), generator(KEY_STEP, KEY_MIXING, DRAW_BITS)
+Index = vector("int32")
 
 
 class Head(NamedTuple):
@@ -80,9 +75,14 @@ def row_of(array: Rows, head: Head, row: int) -> Pointer:
 
 
 @cuda.jit(device=True)
+def head_number(g: Attending, head: Head) -> int:
+    return (head.outer * g.inner.value + head.inner) * g.heads.value + head.number
+
+
+@cuda.jit(device=True)
 def row_number(g: Attending, head: Head, query: int) -> int:
     """A query's place among those of all heads."""
-    return int64((head.outer * g.inner.value + head.inner) * g.heads.value + head.number) * g.band.rows + query
+    return int64(head_number(g, head)) * g.band.rows + query
 
 
 @cuda.jit(device=True)
@@ -108,7 +108,7 @@ def all_meet(band: Band, first: int, count: int, start: int, stop: int) -> bool:
 
 @cuda.jit(device=True)
 def meets(band: Band, rows: Vector, others: Vector) -> Vector:
-    start, stop = rows - band.before, rows + band.after + 1
+    start, stop = rows - band.before, where(rows < band.rows, rows + band.after + 1, rows - band.before)
     return within(others - start, max(where(stop < band.others, stop, band.others) - start, 0))
 
 
@@ -160,25 +160,6 @@ def quad_max(values: Vector) -> Vector:
     return maximum(values, cuda.shfl_xor_sync(FULL_MASK, values, 2))
 
 
-@cuda.jit(device=True)
-def word_of(g: Attending, head: Head, query: int) -> Vector:
-    """What dropout draws for a query."""
-    seed = scalar(load(Seed, g.seed, bool(g.seed)))
-    return fill(Index, int32(_draw_for_row(seed + g.seed_offset, row_number(g, head, query) + 1)))
-
-
-@cuda.jit(device=True)
-def words_of(g: Attending, head: Head, first: int) -> Vector:
-    """The same for a thread's two rows of a block."""
-    rows = my_rows(first)
-    return join(word_of(g, head, scalar(rows[0])), word_of(g, head, scalar(rows[1])))
-
-
-@cuda.jit(device=True)
-def is_kept(g: Attending, words: Vector, keys: Vector) -> Vector:
-    return _draw_for_key(words, keys) >= g.threshold
-
-
 class Softmax(NamedTuple):
     lowest: float  # What a row's largest score starts as. With -inf, a masked tile would make NaN.
     advance: Callable[..., Vector]
@@ -206,11 +187,14 @@ def running_softmax(dtype: str, blocks: int) -> Softmax:
         return shrink
 
     @cuda.jit(device=True)
-    def finish(g: Attending, head: Head, query: int, peak: Vector, total: Vector, writes: bool) -> Vector:
-        """What to multiply one query's sums by. If it `writes`, it saves the statistics."""
+    def finish(g: Attending, head: Head, query: int, peak: Vector, lead: Any, total: Vector, writes: bool) -> Vector:
+        """What to multiply one query's sums by. If it `writes`, it saves the statistics.
+
+        The peak has a `lead` over the score from which the weights were measured.
+        """
         is_empty, nothing = total == 0.0, fill(One, 0.0)
         factor = reciprocal(total) if is_single else 1.0 / total
-        logarithm = where(is_empty, where(g.unguarded, HIDDEN, nothing), rough_log(total))
+        logarithm = where(is_empty, where(g.unguarded | (g.span > 0), HIDDEN, nothing), rough_log(total) - lead)
         place, inside = g.stats + 2 * row_number(g, head, query), writes & bool(g.stats) & (query < g.band.rows)
         store(place, where(is_empty, nothing, peak), inside)
         store(place + 1, logarithm, inside)

@@ -63,10 +63,26 @@ def fetcher(shelf: Shelf, threads: int, is_async: bool) -> Callable[..., None]:
     return fetch
 
 
+def putter(shelf: Shelf, tall: int, across: int) -> Callable[[Registers, Pointer], None]:
+    """Makes the function with which a warp leaves its blocks in its rows of a tile."""
+    at = locator(shelf)
+
+    @cuda.jit(device=True)
+    def put(blocks: Registers, tile: Pointer) -> None:
+        lane = thread() % WARP
+        for i in unroll(tall):
+            for e in unroll(across):
+                for pair in unroll(4):
+                    place = at(tile, lane // 4, lane % 4 * 2, i * BLOCK + pair % 2 * 8, e * BLOCK + pair // 2 * 8)
+                    store(place, join(blocks[i, e][2 * pair], blocks[i, e][2 * pair + 1]))
+
+    return put
+
+
 @functools.cache
 def writer(shelf: Shelf, tall: int, across: int) -> Callable[..., None]:
     """Makes the function with which a warp stores its sums. They become runs in its own rows of a tile."""
-    at, run = locator(shelf), shelf.run
+    at, run, put = locator(shelf), shelf.run, putter(shelf, tall, across)
     sharing = math.gcd(across * BLOCK // run, _RUNS)
     apart, passes = WARP // sharing, across * BLOCK // (run * sharing)
     rounds = tall * BLOCK // apart
@@ -74,11 +90,7 @@ def writer(shelf: Shelf, tall: int, across: int) -> Callable[..., None]:
     @cuda.jit(device=True)
     def write(sums: Registers, tile: Pointer, corner: Pointer, stride: int, rows: int, columns: int) -> None:
         lane = thread() % WARP
-        for i in unroll(tall):
-            for e in unroll(across):
-                for pair in unroll(4):
-                    place = at(tile, lane // 4, lane % 4 * 2, i * BLOCK + pair % 2 * 8, e * BLOCK + pair // 2 * 8)
-                    store(place, join(sums[i, e][2 * pair], sums[i, e][2 * pair + 1]))
+        put(sums, tile)
         cuda.syncwarp()
         for down in unroll(rounds):
             row, column = lane // sharing + down * apart, lane % sharing * run

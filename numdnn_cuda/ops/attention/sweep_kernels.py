@@ -3,8 +3,8 @@
 Tiles outside the band are skipped. A warp takes a tile whole if it meets more than half of it, and otherwise only the
 blocks that it meets. So a short length, or a diagonal, costs little.
 
-On the band's edge a product has weights of 0 for pairs that do not meet, which would spread a NaN. A block whose sums
-are not finite works again, *carefully*, and leaves those pairs out.
+On the band's edge the tensor cores have weights of 0 for pairs that do not meet, which would spread a NaN. A block
+whose sums are not finite works again, *carefully*, and leaves those pairs out, as the portable tier always does.
 """
 
 from __future__ import annotations
@@ -97,9 +97,8 @@ def frame(t: Tiling) -> Frame:
         return cuda.shfl_sync(FULL_MASK, thread() // WARP, 0) * (tall * BLOCK)
 
     @cuda.jit(device=True)
-    def job_of(g: Attending, tiles: Divisor) -> tuple[Head, Job]:
+    def job_of(g: Attending, tiles: Divisor, block: int) -> tuple[Head, Job]:
         """With its head, or the first of its group. Under a causal band, the longest jobs come first."""
-        block = afresh(cuda.blockIdx.x)
         (number, tile), column = divmod(block // slices, tiles), block % slices * across * BLOCK
         if owns_keys:
             return head_at(g, number * g.group.value), Job(turned(g.band), tile * rows, tile * rows + my_row(), column)
@@ -135,7 +134,13 @@ def frame(t: Tiling) -> Frame:
     def fetch_mask(g: Attending, stage: Pointer, head: Head, query: int, key: int) -> None:
         if has_mask:
             tile = recast(mask_dtype, stage + 2 * passing_bytes)
-            copy_mask(tile, row_of(g.mask, head, query) + key, g.mask.row, g.band.rows - query, g.band.others - key)
+            copy_mask(
+                tile,
+                row_of(g.mask, head, query) + key * g.mask.column,
+                g.mask.row,
+                g.band.rows - query,
+                g.band.others - key,
+            )
 
     @cuda.jit(device=True)
     def settle() -> None:
@@ -177,10 +182,10 @@ def frame(t: Tiling) -> Frame:
                 store(cuda.shared.array(0, "int32"), fill(Index, 1))
 
     @cuda.jit(device=True)
-    def write(job: Job, sums: Registers, which: int, array: Rows, head: Head, size: int) -> None:
-        """It spoils the warp's own rows."""
+    def write(job: Job, sums: Registers, way: Pointer, array: Rows, head: Head, size: int) -> None:
+        """By `way` of some rows in shared memory, as many as the warp's own."""
         corner = row_of(array, head, job.row) + job.column
-        store_sums(sums, own(job, which), corner, array.row, job.band.rows - job.row, size - job.column)
+        store_sums(sums, way, corner, array.row, job.band.rows - job.row, size - job.column)
 
     return Frame(
         job_of, my_row, stage_at, own, passing, fetch_own, fetch_passing, fetch_mask, settle, score, check, write
@@ -206,14 +211,14 @@ def guarded(t: Tiling, worker: Callable[[Tiling], Any]) -> Callable[..., None]:
 
     @cuda.jit(device=True)
     def guard(g: Attending, tiles: Divisor, arrays: Any) -> None:
-        (head, job), alarm = job_of(g, tiles), cuda.shared.array(0, "int32")
+        (head, job), alarm = job_of(g, tiles, afresh(cuda.blockIdx.x)), cuda.shared.array(0, "int32")
         if is_banded and thread() == 0:
             store(alarm, zeros(Index))
         work(g, job, head, arrays)
         if is_banded:
             cuda.syncthreads()
             if scalar(load(Index, alarm)) != 0:
-                head, job = job_of(g, tiles)
+                head, job = job_of(g, tiles, afresh(cuda.blockIdx.x))
                 for column in range(job.column, job.column + columns, BLOCK):
                     work_carefully(g, Job(job.band, job.first, job.row, column), head, arrays)
                     cuda.syncthreads()
@@ -230,8 +235,17 @@ def sweeper(t: Tiling, fetch: Any, stepper: Callable[[int], Any]) -> Callable[..
     rows, others, mine = t.rows, t.others, t.tall * BLOCK
 
     @cuda.jit(device=True)
+    def once(g: Attending, job: Job, head: Head, state: Any) -> None:
+        """The one tile is already on its way."""
+        f.settle()
+        whole(g, job, state, Turn(f.stage_at(0), 0, 0, True))
+        cuda.syncwarp()
+
+    @cuda.jit(device=True)
     def sweep(g: Attending, job: Job, head: Head, state: Any) -> None:
         (start, stop), (low, high) = met_by(job.band, job.first, rows), met_by(job.band, job.row, mine)
+        if g.span:
+            start, stop = head.outer * g.span, min((head.outer + 1) * g.span, stop)
         start, low, full = start // BLOCK * BLOCK, low // BLOCK * BLOCK, 0
         if start < stop:
             fetch(g, job, head, state, f.stage_at(full), start)
@@ -249,4 +263,4 @@ def sweeper(t: Tiling, fetch: Any, stepper: Callable[[int], Any]) -> Callable[..
             full = 1 - full
         f.settle()
 
-    return sweep
+    return once if t.is_whole else sweep

@@ -1,4 +1,4 @@
-"""What Hopper's kernels of attention share: the jobs, the two rings, and the way out for sums."""
+"""What the warps that multiply share in Hopper's attention: their part of a job, the mask, the band and the way out."""
 
 from __future__ import annotations
 
@@ -16,176 +16,179 @@ from ...language import (
     Vector,
     fill,
     lane_sum,
+    load_fragment,
+    load_fragment_transposed,
     scalar,
     store,
     unroll,
     where,
     zeros,
 )
-from ...language.hopper import (
-    WARPGROUP,
-    await_stores,
-    await_turn,
-    claim_registers,
-    commit_stores,
-    publish,
-    shed_registers,
-    thread_afresh,
-    warpgroup_barrier,
-)
+from ...language.chaining import as_accumulator, fused
+from ...language.hopper import meet_other, publish, signal_other, thread_afresh
 from ...language.tensor_cores import store_accumulator
-from ...language.tuples import each
-from ...skeletons.contraction.panel_kernels import line_of, load_panel, store_panel
-from ...skeletons.contraction.pipeline_kernels import SQUARE
-from ...skeletons.contraction.ring_kernels import Ring, Turn, open_rings, ring_of
-from ...skeletons.contraction.stack_geometry import Stack
+from ...skeletons.contraction.panel_kernels import line_of
+from ...skeletons.contraction.ring_kernels import Ring, Turn
 from ...tensor_map import PANEL
 from .geometry import BLOCK, Attending, Band
-from .score_kernels import (
-    Head,
-    Index,
-    all_meet,
-    by_row,
-    head_at,
-    key_head,
-    met_by,
-    my_rows,
-    turned,
-)
-from .wgmma_geometry import ROWS, WARPS, Duet, Flow
+from .score_kernels import Head, Index, all_meet, by_column, by_row, meets, met_by, my_columns, my_rows
+from .wgmma_feed_kernels import feed_of, has_job
+from .wgmma_geometry import WARPS, Crew, Flow
 
-_PRODUCER_REGISTERS, _CONSUMER_REGISTERS = 24, 240  # Each starts with 168.
+_SPAN = 2  # Blocks that share a test of whether they reach the band's edge.
+_TURNS = 1  # The first of the barriers for them.
 
 
-class Job(NamedTuple):
+class Part(NamedTuple):
+    """A warp's, of a job."""
+
     band: Band
-    head: Head  # Of the queries. For keys, the first of their group.
-    first: int  # The block's first row.
-    row: int  # The warp's.
-    start: int  # Of the others that they meet.
-    steps: int  # At least one, so that rows that meet none need no case of their own.
+    head: Head
+    warp: int
+    row: int
+    mine: Pointer  # Its warpgroup's own panels.
+    start: int  # Of the tiles that pass,
+    stop: int
+    begin: int  # and of those that the warpgroup meets.
+    end: int
+
+
+class Tile(NamedTuple):
+    """One that has arrived."""
+
+    other: int  # Its first row.
+    turn: Turn
+    stage: Pointer
 
 
 class Frame(NamedTuple):
-    own: Ring
     passing: Ring
-    job_at: Callable[[Attending, Flow, int, int], Job]
-    fetch_own: Callable[..., Turn]
-    fetch_passing: Callable[..., None]
-    release: Callable[[int], None]  # A passing stage.
-    is_edge: Callable[[Job, int], bool]  # Some pairs of the warp's rows and that tile do not meet.
+    following: Ring
+    take: Callable[[int, Turn], Tile]
+    release: Callable[..., None]  # Of a ring's `release`, and a Turn.
+    skip: Callable[..., Turn]
+    add_mask: Callable[..., None]
+    is_edge: Callable[[Part, Tile], bool]  # Some pairs of the warp's rows and that tile do not meet.
+    hide: Callable[..., None]
     deposit: Callable[..., None]
-    send: Callable[..., None]
-    run: Callable[..., None]
-
-
-@cuda.jit(device=True)
-def first_job(flow: Flow) -> int:
-    return cuda.blockIdx.x * flow.run
-
-
-@cuda.jit(device=True)
-def next_job(flow: Flow, index: int) -> int:
-    return index + 1 + where((index + 1) & (flow.run - 1) == 0, (cuda.gridDim.x - 1) * flow.run, 0)
+    take_turn: Callable[..., None]
+    pass_turn: Callable[..., None]
+    kernel: Callable[..., Callable[..., None]]  # Of `work(g, flow, part, turn)`, which gives the next turn.
 
 
 @cuda.jit(device=True)
 def _note_doubt(flow: Flow, value: int, wanted: bool) -> None:
-    thread = thread_afresh()
-    store(flow.doubts + (cuda.blockIdx.x * WARPS + thread // WARP), fill(Index, value), wanted & (thread % WARP == 0))
+    thread, warps = thread_afresh(), cuda.blockDim.x // WARP - WARPS
+    store(flow.doubts + (cuda.blockIdx.x * warps + thread // WARP), fill(Index, value), wanted & (thread % WARP == 0))
 
 
-def frame(t: Duet) -> Frame:
-    own, passing, owns_keys = ring_of(t.dtype, t.own, 2), ring_of(t.dtype, t.passing, 2), t.result == "dk"
-    panels, across, others, arrays = t.width // PANEL, t.width // BLOCK, t.others, t.own_arrays
-    own_places, result_places = tuple(range(arrays)), tuple(range(1 + owns_keys))
-
-    @cuda.jit(device=True)
-    def job_at(g: Attending, flow: Flow, index: int, warp: int) -> Job:
-        """A head's tiles are taken from its two ends in turn."""
-        band, (number, place) = turned(g.band) if owns_keys else g.band, divmod(index, flow.tiles)
-        first = where(place % 2 == 1, place // 2, flow.tiles.value - 1 - place // 2) * ROWS
-        start, stop = met_by(band, first, ROWS)
-        start = min(start, stop) // BLOCK * BLOCK
-        head = head_at(g, number * g.group.value if owns_keys else number)
-        return Job(band, head, first, first + warp * BLOCK, start, max((stop - start + others - 1) // others, 1))
+def frame(t: Crew) -> Frame:
+    own, passing, following, job_at, run = feed_of(t)
+    blocks, across, owns_keys, is_followed = t.others // BLOCK, t.width // BLOCK, t.result == "dk", t.result == "y"
+    spans, row_step = -(-blocks // _SPAN), int(t.mask_has_rows)
 
     @cuda.jit(device=True)
-    def fetch_array(stack: Stack, place: int, mine: Pointer, full: Pointer, head: Head, row: int) -> None:
-        for panel in unroll(panels):
-            load_panel(mine + (place * panels + panel) * SQUARE, full, stack, head, row, panel * PANEL)
+    def take(other: int, turn: Turn) -> Tile:
+        return Tile(other, turn, passing.take(turn))
 
     @cuda.jit(device=True)
-    def send_array(stack: Stack, place: int, mine: Pointer, head: Head, row: int) -> None:
-        for panel in unroll(panels):
-            store_panel(mine + (place * panels + panel) * SQUARE, stack, head, row, panel * PANEL)
+    def release(give_back: Callable[[int], None], turn: Turn) -> None:
+        cuda.syncwarp()
+        if cuda.threadIdx.x % t.reader == 0:
+            give_back(turn.stage)
 
     @cuda.jit(device=True)
-    def fetch_own(g: Attending, flow: Flow, job: Job, turn: Turn) -> Turn:
-        (stage, full), head = own.claim(turn), key_head(g, job.head) if owns_keys else job.head
-        for group in unroll(2):
-            mine = stage + group * arrays * panels * SQUARE
-            each(fetch_array, (flow.own, own_places), mine, full, head, job.first + group * PANEL)
-        return own.advance(turn)
+    def skip(turn: Turn, start: int, stop: int) -> Turn:
+        """Let some tiles pass."""
+        for _ in range(start, stop, t.others):
+            passing.take(turn)
+            release(passing.release, turn)
+            if is_followed:
+                following.take(turn)
+                release(following.release, turn)
+            turn = passing.advance(turn)
+        return turn
 
     @cuda.jit(device=True)
-    def fetch_passing(tile: Pointer, full: Pointer, stack: Stack, head: Head, other: int) -> None:
-        for panel in unroll(panels):
-            load_panel(tile + panel * others * PANEL, full, stack, head, other, panel * PANEL)
+    def add_mask(g: Attending, part: Part, tile: Tile, scores: Registers) -> None:
+        """Products become scores. Each lane points at a run of keys in one query's row."""
+        lane, mask = thread_afresh() % WARP, tile.stage + t.mask_start
+        for j in unroll(blocks):
+            if owns_keys:
+                query, panel = (lane // 16 * 8 + lane % 8) * row_step, part.warp // WARPS
+                run = (part.warp % WARPS * 2 + lane // 8 % 2) ^ query % 8
+                place = mask + ((panel * t.mask_rows + query) * PANEL + run * 8)
+                terms = load_fragment_transposed(place + j * BLOCK * row_step * PANEL)
+            else:
+                query = (part.warp * BLOCK + lane % 16) * row_step
+                run = (j % 4 * 2 + lane // 16) ^ query % 8
+                terms = load_fragment(mask + (query * PANEL + run * 8) + j // 4 * t.mask_rows * PANEL)
+            scores[j] = fused(scores[j], g.scale, as_accumulator(t.dtype, terms))
 
     @cuda.jit(device=True)
-    def release(stage: int) -> None:
-        if cuda.threadIdx.x % WARPGROUP == 0:
-            passing.release(stage)
+    def is_edge(part: Part, tile: Tile) -> bool:
+        return not all_meet(part.band, part.row, BLOCK, tile.other, tile.other + t.others)
 
     @cuda.jit(device=True)
-    def is_edge(job: Job, other: int) -> bool:
-        return not all_meet(job.band, job.row, BLOCK, other, other + others)
+    def hide(part: Part, tile: Tile, scores: Registers, value: float) -> None:
+        """Give it to the pairs that do not meet."""
+        rows, columns = by_row(my_rows(part.row)), by_column(my_columns(tile.other))
+        for span in unroll(spans):
+            first = tile.other + span * _SPAN * BLOCK
+            if not all_meet(part.band, part.row, BLOCK, first, first + _SPAN * BLOCK):
+                for j in unroll(blocks):
+                    if j // _SPAN == span:
+                        scores[j] = where(meets(part.band, rows, columns + j * BLOCK), scores[j], value)
 
     @cuda.jit(device=True)
-    def deposit(flow: Flow, job: Job, place: Pointer, sums: Registers, factors: Vector) -> None:
-        """Put the sums, times their factors, in a warpgroup's own panels."""
+    def deposit(flow: Flow, part: Part, place: int, sums: Registers, factors: Vector) -> None:
+        """Put the sums, times their factors, in the place of one of the own arrays."""
         if flow.doubts:
             probe = zeros(ACCUMULATOR)
             for block in unroll(across):
                 probe += sums[block] * 0.0
-            probe = where(by_row(my_rows(job.row) < job.band.rows), probe, 0.0)
+            probe = where(by_row(my_rows(part.row) < part.band.rows), probe, 0.0)
             _note_doubt(flow, 1, cuda.any_sync(FULL_MASK, scalar(lane_sum(probe) != 0.0)))
         thread = thread_afresh()
         for block in unroll(across):
-            store_accumulator(line_of(place, thread, block), sums[block] * factors)
+            store_accumulator(line_of(part.mine + place * t.own_size, thread, block), sums[block] * factors)
 
     @cuda.jit(device=True)
-    def send(g: Attending, flow: Flow, job: Job, mine: Pointer, turn: Turn, group: int) -> None:
-        """What is deposited. That ends the job."""
-        publish()
-        warpgroup_barrier(group + 1)
-        if cuda.threadIdx.x % WARPGROUP == 0:
-            head = key_head(g, job.head) if owns_keys else job.head
-            each(send_array, (flow.results, result_places), mine, head, job.first + group * PANEL)
-            commit_stores()
-            await_stores()
-            own.release(turn.stage)
+    def take_turn(warp: int) -> None:
+        if t.takes_turns:
+            meet_other(_TURNS + warp // WARPS)
 
     @cuda.jit(device=True)
-    def run(
-        g: Attending, flow: Flow, produce: Callable[..., None], consume: Callable[..., None], extra: object
-    ) -> None:
-        """A whole kernel."""
-        warp = cuda.shfl_sync(FULL_MASK, cuda.threadIdx.x // WARP, 0)  # So that the assembler keeps it once for a warp.
-        if cuda.threadIdx.x == 0:
-            own.prepare()
-            passing.prepare()
-        open_rings()
-        await_turn()
-        if warp >= WARPS:
-            shed_registers(_PRODUCER_REGISTERS)
-            if cuda.threadIdx.x % WARPGROUP == 0:
-                produce(g, flow, extra)
-        else:
-            claim_registers(_CONSUMER_REGISTERS)
+    def pass_turn(warp: int) -> None:
+        if t.takes_turns:
+            signal_other(_TURNS + (warp // WARPS + 1) % t.groups)
+
+    @cuda.jit(device=True)
+    def part_of(g: Attending, flow: Flow, number: int, warp: int, turn: Turn) -> Part:
+        (band, head, first, start, stop), group = job_at(g, flow.order, number), warp // WARPS
+        low, high = (start, stop) if t.takes_turns else met_by(band, first + group * PANEL, PANEL)
+        begin = start + where(low < high, (low - start) // t.others * t.others, 0)
+        end = begin + max(high - begin + t.others - 1, 0) // t.others * t.others
+        mine = own.take(turn) + group * t.own_arrays * t.own_size
+        return Part(band, head, warp, first + warp * BLOCK, mine, start, stop, begin, end)
+
+    def kernel(work: Callable[..., Turn]) -> Callable[..., None]:
+        @cuda.jit(device=True)
+        def consume(g: Attending, flow: Flow, warp: int) -> None:
+            number, own_turn, turn = 0, Turn(0, 0), Turn(0, 0)
             _note_doubt(flow, 0, bool(flow.doubts))
-            consume(g, flow, extra, warp, warp // 4)
-            cuda.syncwarp()  # If both branches end alike, the producer loses the warp's uniform registers, and spills.
+            if warp // WARPS == t.groups - 1:
+                pass_turn(warp)
+            while has_job(flow.order, number):
+                turn = work(g, flow, part_of(g, flow, number, warp, own_turn), turn)
+                publish()
+                release(own.release, own_turn)
+                number, own_turn = number + 1, own.advance(own_turn)
+            if warp // WARPS == 0:
+                take_turn(warp)
 
-    return Frame(own, passing, job_at, fetch_own, fetch_passing, release, is_edge, deposit, send, run)
+        return cuda.jit(lambda g, flow: run(g, flow, consume))
+
+    return Frame(
+        passing, following, take, release, skip, add_mask, is_edge, hide, deposit, take_turn, pass_turn, kernel
+    )

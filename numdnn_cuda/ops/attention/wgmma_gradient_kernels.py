@@ -1,252 +1,202 @@
 """Attention's gradients on Hopper. Each has one owner, which finds the weights again, so no sum is atomic.
 
 For each tile of the others, a warpgroup multiplies its own rows by them twice, for the scores and for the weights'
-gradients. From those it makes the left factors of its sums, while the other warpgroup has the tensor cores, which
-bound both kernels.
+gradients. From those it makes the left factors of its sums, while another warpgroup has the tensor cores, which bound
+both kernels.
 """
 
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
-from numba import cuda, int64
+from numba import cuda
 
 from ...language import (
     ACCUMULATOR,
     FRAGMENT,
+    FULL_MASK,
+    WARP,
     Pointer,
     Registers,
     Vector,
     fill,
     join,
     lane_sum,
-    load,
+    maximum,
     recast,
     registers,
     scalar,
-    store,
     unroll,
     vector,
     where,
     zeros,
 )
-from ...language.chaining import as_fragment, exp2
-from ...language.hopper import Panels, await_total, load_bytes, multiplier, thread_afresh
+from ...language.chaining import as_fragment, exp2, fused
+from ...language.hopper import Panels, await_total, multiplier, thread_afresh
 from ...language.tensor_cores import load_accumulator
 from ...skeletons.contraction.panel_kernels import line_of
 from ...skeletons.contraction.ring_kernels import Turn
-from ...tensor_map import PANEL
+from .dropout_kernels import is_kept, kept_across, words_of_keys
 from .geometry import BLOCK, SUMMARY, Attending
-from .score_kernels import (
-    LOG2_E,
-    Head,
-    Index,
-    by_column,
-    by_row,
-    in_band,
-    in_row,
-    is_kept,
-    key_head,
-    my_columns,
-    my_rows,
-    quad_sum,
-    row_number,
-    words_of,
-)
-from .wgmma_frame_kernels import Frame, Job, first_job, frame, next_job
-from .wgmma_geometry import Duet, Flow
-from .wgmma_mask_kernels import scorer
+from .score_kernels import LOG2_E, by_column, by_row, in_row, my_rows
+from .summary_kernels import Summary, spread, summariser
+from .wgmma_frame_kernels import Frame, Part, Tile, frame
+from .wgmma_geometry import Crew, Flow
 
-_ONE, _SUMMARY, _WORDS = vector("float32"), vector("float32", SUMMARY), vector("int32", 2)
+_ONE = vector("float32")
 
 
-class _Terms(NamedTuple):
-    """For each score of a block: its query's summary, and its key's number."""
+def _differentiator(t: Crew, f: Frame) -> tuple[Callable[..., Any], ...]:
+    """Makes `has_peaks`, and the functions that turn a tile's products into weights, and into the scores' gradients.
 
-    peak: Vector
-    logarithm: Vector
-    delta: Vector
-    word: Vector
-    key: Vector
-
-
-def _producer(t: Duet, f: Frame) -> Callable[..., None]:
-    owns_keys, size, summary_bytes = t.result == "dk", t.others * t.width, t.summary_bytes
+    `own` is the Summary of a thread's queries, or else dropout's words for its keys. A weight that is dropped only
+    changes its sign at first, since that work hides behind the exponentials. The boost is left to the end of the sums.
+    """
+    blocks, owns_keys, of_columns = t.others // BLOCK, t.result == "dk", summariser("float32", t.drops, True).of_columns
 
     @cuda.jit(device=True)
-    def produce(g: Attending, flow: Flow, summaries: Pointer) -> None:
-        index, own_turn, turn = first_job(flow), Turn(0, 0), Turn(0, 0)
-        while index < flow.jobs:
-            job = f.job_at(g, flow, index, 0)
-            own_turn = f.fetch_own(g, flow, job, own_turn)
-            for member in range(g.group.value if owns_keys else 1):
-                head = _member(job.head, member) if owns_keys else key_head(g, job.head)
-                first = summaries + row_number(g, head, 0) * SUMMARY
-                for other in range(job.start, job.start + job.steps * t.others, t.others):
-                    stage, full = f.passing.claim(turn)
-                    f.fetch_passing(stage, full, flow.passing[0], head, other)
-                    f.fetch_passing(stage + size, full, flow.passing[1], head, other)
-                    if owns_keys:
-                        load_bytes(stage + 2 * size, first + int64(other) * SUMMARY, summary_bytes, full)
-                    turn = f.passing.advance(turn)
-            index = next_job(flow, index)
-
-    return produce
-
-
-@cuda.jit(device=True)
-def _member(first: Head, member: int) -> Head:
-    return Head(first.outer, first.inner, first.number + member)
-
-
-def _differentiator(t: Duet, f: Frame, terms_of: Callable[..., _Terms]) -> Callable[..., None]:
-    """Makes the function that finds a tile's weights, after dropout, and its scores' gradients, as left factors."""
-    blocks, dtype, drops, own_size, size = t.others // BLOCK, t.dtype, t.drops, PANEL * t.width, t.others * t.width
-    Scores, start = registers(ACCUMULATOR, blocks), multiplier(Panels(), Panels(rows=t.others), 2 * t.width, adds=False)
-    Mask, fetch_mask, score = scorer(t)
+    def passing_summary(tile: Tile, j: int) -> Summary:
+        return of_columns(recast("float32", tile.stage + t.summary_start) + j * BLOCK * SUMMARY)
 
     @cuda.jit(device=True)
-    def differentiate(
-        g: Attending,
-        head: Head,
-        job: Job,
-        other: int,
-        mine: Pointer,
-        stage: Pointer,
-        source: Any,
-        factors: tuple[Registers, Registers],
-    ) -> None:
-        weights, slopes, mask = zeros(Scores), zeros(Scores), zeros(Mask)
-        fetch_mask(g, head, job.row, other, mask)
-        start(weights, mine, stage)
-        start(slopes, mine + own_size, stage + size)
-        await_total(weights, 1)
-        for j in unroll(blocks):
-            terms, scores = terms_of(source, job, other, j), score(g, weights[j], mask, j)
-            weights[j] = exp2((scores - terms.peak) * LOG2_E - terms.logarithm)
-        await_total(slopes, 0)
-        for j in unroll(blocks):
-            terms = terms_of(source, job, other, j)
-            kept = (
-                where(is_kept(g, terms.word, terms.key), g.boost, zeros(ACCUMULATOR))
-                if drops
-                else fill(ACCUMULATOR, 1.0)
-            )
-            weights[j], slopes[j] = weights[j] * kept, weights[j] * (slopes[j] * kept - terms.delta)
-        if f.is_edge(job, other):
+    def summary(own: Any, tile: Tile, j: int) -> Summary:
+        return spread(passing_summary(tile, j), by_column) if owns_keys else spread(own, by_row)
+
+    @cuda.jit(device=True)
+    def stays(g: Attending, own: Any, tile: Tile, j: int) -> Vector:
+        if owns_keys:
+            return is_kept(g, summary(own, tile, j).word, by_row(own))
+        return kept_across(g, own.word, tile.other + j * BLOCK)
+
+    @cuda.jit(device=True)
+    def has_peaks(part: Part, tile: Tile, own: Any) -> bool:
+        """Few queries have one. Of those that pass, each quad looks at a block."""
+        if owns_keys:
+            j = min(thread_afresh() % WARP // 4, blocks - 1)
+            peaks = where(tile.other + j * BLOCK < part.band.others, passing_summary(tile, j).peak, 0.0)
+        else:
+            peaks = own.peak
+        return cuda.any_sync(FULL_MASK, scalar(lane_sum(abs(peaks)) != 0.0))
+
+    @cuda.jit(device=True)
+    def weigh(g: Attending, part: Part, tile: Tile, own: Any, is_peaked: bool, weights: Registers) -> None:
+        rate = fill(_ONE, 1 if t.has_mask else g.scale) * LOG2_E
+        if t.has_mask:
+            f.add_mask(g, part, tile, weights)
+        if is_peaked:
+            rate = fill(_ONE, LOG2_E)
             for j in unroll(blocks):
-                meeting = in_band(job.band, job.row, other + j * BLOCK)
-                weights[j], slopes[j] = where(meeting, weights[j], 0.0), where(meeting, slopes[j], 0.0)
+                scores = weights[j] if t.has_mask else fused(weights[j], g.scale, 0.0)
+                weights[j] = scores - summary(own, tile, j).peak
         for j in unroll(blocks):
-            factors[0][j], factors[1][j] = as_fragment(dtype, weights[j]), as_fragment(dtype, slopes[j])
+            weights[j] = exp2(fused(weights[j], rate, -summary(own, tile, j).offset))
+            if t.drops:
+                weights[j] = where(stays(g, own, tile, j), weights[j], -weights[j])
+        if f.is_edge(part, tile):
+            f.hide(part, tile, weights, 0.0)
 
-    return differentiate
+    @cuda.jit(device=True)
+    def slope(g: Attending, part: Part, tile: Tile, own: Any, weights: Registers, slopes: Registers) -> None:
+        for j in unroll(blocks):
+            delta = summary(own, tile, j).delta
+            if t.drops:
+                slopes[j] = maximum(weights[j], 0.0) * slopes[j] - abs(weights[j]) * (delta * g.share)
+            else:
+                slopes[j] = weights[j] * (slopes[j] - delta)
+        if owns_keys and f.is_edge(part, tile):  # Past the last query lie another head's summaries.
+            f.hide(part, tile, slopes, 0.0)
+
+    return has_peaks, weigh, slope
 
 
-@cuda.jit(device=True)
-def _own_terms(own: tuple[Vector, ...], job: Job, key: int, j: int) -> _Terms:
-    return _Terms(
-        by_row(own[0]), by_row(own[1]), by_row(own[2]), by_row(own[3]), by_column(my_columns(key + j * BLOCK))
-    )
-
-
-def queries(t: Duet) -> Callable[..., None]:
-    """`dq = scale * dscores @ k`. It comes first, and leaves a summary of each query."""
-    f, across, size, drops = frame(t), t.width // BLOCK, PANEL * t.width, t.drops
-    Sums, Factors = registers(ACCUMULATOR, across), registers(FRAGMENT, t.others // BLOCK)
-    produce, differentiate = _producer(t, f), _differentiator(t, f, _own_terms)
+def _sweeper(t: Crew, f: Frame) -> Callable[..., Turn]:
+    """Makes the function that adds a head's others to the sums of dq, or of dk and dv."""
+    (has_peaks, weigh, slope), owns_keys = _differentiator(t, f), t.result == "dk"
+    blocks, ahead = t.others // BLOCK, int(owns_keys)  # The product for dv starts before the slopes are awaited.
+    Scores, Factors = registers(ACCUMULATOR, blocks), registers(FRAGMENT, blocks)
+    start_scores = multiplier(Panels(), Panels(rows=t.others), 2 * t.width, adds=False)
     start_sums = multiplier(None, Panels(transposed=True, rows=t.others), 2 * t.others)
 
     @cuda.jit(device=True)
-    def summarise(g: Attending, head: Head, query: int, terms: Vector, word: Vector, summaries: Pointer) -> Vector:
-        inside, row = query < g.band.rows, row_number(g, head, query)
-        peak, logarithm = load(_ONE, g.stats + 2 * row, inside), load(_ONE, g.stats + 2 * row + 1, inside) * LOG2_E
-        summary = join(peak, logarithm, quad_sum(lane_sum(terms)), zeros(_ONE))
-        writes = inside & (cuda.threadIdx.x % 4 == 0)
-        store(summaries + row * SUMMARY, summary, writes)
-        if drops:
-            store(recast("int32", summaries + row * SUMMARY + 3), word, writes)
-        return summary
+    def await_sums(sums: Registers, dv: Any) -> None:
+        if owns_keys:
+            await_total(dv, 1)
+        await_total(sums, 0)
 
     @cuda.jit(device=True)
-    def summaries_of(g: Attending, job: Job, dy: Pointer, y: Pointer, summaries: Pointer) -> tuple[Vector, ...]:
-        terms, thread, rows = zeros(ACCUMULATOR), thread_afresh(), my_rows(job.row)
+    def sweep(g: Attending, part: Part, turn: Turn, own: Any, sums: Registers, dv: Any) -> Turn:
+        kept, dscores = zeros(Factors), zeros(Factors)
+        last = turn = f.skip(turn, part.start, part.begin)
+        for other in range(part.begin, part.end, t.others):
+            tile, weights, slopes = f.take(other, turn), zeros(Scores), zeros(Scores)
+            start_scores(weights, part.mine, tile.stage)
+            start_scores(slopes, part.mine + t.own_size, tile.stage + t.tile_size)
+            is_peaked = has_peaks(part, tile, own)
+            await_total(weights, 1)
+            if t.overlaps and other > part.begin:
+                f.release(f.passing.release, last)
+            f.take_turn(part.warp)
+            weigh(g, part, tile, own, is_peaked, weights)
+            f.pass_turn(part.warp)
+            if owns_keys:
+                for j in unroll(blocks):
+                    kept[j] = as_fragment(t.dtype, maximum(weights[j], 0.0) if t.drops else weights[j])
+                start_sums(dv, kept, tile.stage + t.tile_size)
+            await_total(slopes, ahead)
+            slope(g, part, tile, own, weights, slopes)
+            for j in unroll(blocks):
+                dscores[j] = as_fragment(t.dtype, slopes[j])
+            start_sums(sums, dscores, tile.stage)
+            if not t.overlaps:
+                await_sums(sums, dv)
+                f.release(f.passing.release, turn)
+            last, turn = turn, f.passing.advance(turn)
+        if t.overlaps:
+            await_sums(sums, dv)
+            if part.begin < part.end:
+                f.release(f.passing.release, last)
+        return f.skip(turn, part.end, part.stop)
+
+    return sweep
+
+
+def queries(t: Crew) -> Callable[..., None]:
+    """`dq = scale * dscores @ k`. It comes first, and leaves a summary of each query."""
+    f, across, summaries = frame(t), t.width // BLOCK, summariser("float32", t.drops, True)
+    Sums, sweep = registers(ACCUMULATOR, across), _sweeper(t, f)
+
+    @cuda.jit(device=True)
+    def deltas(dy: Pointer, y: Pointer) -> Vector:
+        terms, thread = zeros(ACCUMULATOR), thread_afresh()
         for e in unroll(across):
             terms += load_accumulator(line_of(dy, thread, e)) * load_accumulator(line_of(y, thread, e))
-        words = words_of(g, job.head, job.row) if drops else zeros(_WORDS)
-        upper = summarise(g, job.head, scalar(rows[0]), in_row(terms, 0), words[0], summaries)
-        lower = summarise(g, job.head, scalar(rows[1]), in_row(terms, 1), words[1], summaries)
-        return join(upper[0], lower[0]), join(upper[1], lower[1]), join(upper[2], lower[2]), words
+        return join(lane_sum(in_row(terms, 0)), lane_sum(in_row(terms, 1)))
 
     @cuda.jit(device=True)
-    def consume(g: Attending, flow: Flow, summaries: Pointer, warp: int, group: int) -> None:
-        index, own_turn, turn = first_job(flow), Turn(0, 0), Turn(0, 0)
-        while index < flow.jobs:
-            job, dq, weights, slopes = f.job_at(g, flow, index, warp), zeros(Sums), zeros(Factors), zeros(Factors)
-            mine = f.own.take(own_turn) + group * 3 * size
-            own = summaries_of(g, job, mine + size, mine + 2 * size, summaries)
-            for key in range(job.start, job.start + job.steps * t.others, t.others):
-                stage = f.passing.take(turn)
-                differentiate(g, job.head, job, key, mine, stage, own, (weights, slopes))
-                start_sums(dq, slopes, stage)
-                await_total(dq, 0)
-                f.release(turn.stage)
-                turn = f.passing.advance(turn)
-            f.deposit(flow, job, mine, dq, g.scale)
-            f.send(g, flow, job, mine, own_turn, group)
-            index, own_turn = next_job(flow, index), f.own.advance(own_turn)
+    def work(g: Attending, flow: Flow, part: Part, turn: Turn) -> Turn:
+        dq, dy = zeros(Sums), part.mine + t.own_size
+        own = summaries.find(g, part.head, part.row, deltas(dy, dy + t.own_size))
+        summaries.write(g, flow.summaries, part.head, part.row, own, True)
+        turn = sweep(g, part, turn, own, dq, None)
+        f.deposit(flow, part, 0, dq, g.scale * g.boost)
+        return turn
 
-    return cuda.jit(lambda g, flow, summaries: f.run(g, flow, produce, consume, summaries))
+    return f.kernel(work)
 
 
-@cuda.jit(device=True)
-def _passing_terms(summaries: Pointer, job: Job, query: int, j: int) -> _Terms:
-    first = summaries + (cuda.threadIdx.x % 4 * 2 + j * BLOCK) * SUMMARY
-    near, far = first + SUMMARY, first + 8 * SUMMARY
-    a, b, c, d = load(_SUMMARY, first), load(_SUMMARY, near), load(_SUMMARY, far), load(_SUMMARY, far + SUMMARY)
-    return _Terms(
-        by_column(join(a[0], b[0], c[0], d[0])),
-        by_column(join(a[1], b[1], c[1], d[1])),
-        by_column(join(a[2], b[2], c[2], d[2])),
-        by_column(join(_word(first), _word(near), _word(far), _word(far + SUMMARY))),
-        by_row(my_rows(job.row)),
-    )
-
-
-@cuda.jit(device=True)
-def _word(summary: Pointer) -> Vector:
-    return load(Index, recast("int32", summary + 3))
-
-
-def keys(t: Duet) -> Callable[..., None]:
+def keys(t: Crew) -> Callable[..., None]:
     """`dk = scale * dscores.T @ q` and `dv = weights.T @ dy`, with the queries of each head of a group passing."""
-    f, own_size, size = frame(t), PANEL * t.width, t.others * t.width
-    Sums, Factors = registers(ACCUMULATOR, t.width // BLOCK), registers(FRAGMENT, t.others // BLOCK)
-    produce, differentiate = _producer(t, f), _differentiator(t, f, _passing_terms)
-    start_sums = multiplier(None, Panels(transposed=True, rows=t.others), 2 * t.others)
+    f = frame(t)
+    Sums, sweep = registers(ACCUMULATOR, t.width // BLOCK), _sweeper(t, f)
 
     @cuda.jit(device=True)
-    def consume(g: Attending, flow: Flow, summaries: Pointer, warp: int, group: int) -> None:
-        index, own_turn, turn = first_job(flow), Turn(0, 0), Turn(0, 0)
-        while index < flow.jobs:
-            job, mine = f.job_at(g, flow, index, warp), f.own.take(own_turn) + group * 2 * own_size
-            dk, dv, weights, slopes = zeros(Sums), zeros(Sums), zeros(Factors), zeros(Factors)
-            for member in range(g.group.value):
-                for query in range(job.start, job.start + job.steps * t.others, t.others):
-                    head, stage = _member(job.head, member), f.passing.take(turn)
-                    differentiate(
-                        g, head, job, query, mine, stage, recast("float32", stage + 2 * size), (weights, slopes)
-                    )
-                    start_sums(dv, weights, stage + size)
-                    start_sums(dk, slopes, stage)
-                    await_total(dv, 1)
-                    await_total(dk, 0)
-                    f.release(turn.stage)
-                    turn = f.passing.advance(turn)
-            f.deposit(flow, job, mine, dk, g.scale)
-            f.deposit(flow, job, mine + own_size, dv, 1.0)
-            f.send(g, flow, job, mine, own_turn, group)
-            index, own_turn = next_job(flow, index), f.own.advance(own_turn)
+    def work(g: Attending, flow: Flow, part: Part, turn: Turn) -> Turn:
+        dk, dv, words = zeros(Sums), zeros(Sums), words_of_keys(my_rows(part.row))
+        for _ in range(g.group.value):
+            turn = sweep(g, part, turn, words, dk, dv)
+        f.deposit(flow, part, 0, dk, g.scale * g.boost)
+        f.deposit(flow, part, 1, dv, g.boost)
+        return turn
 
-    return cuda.jit(lambda g, flow, summaries: f.run(g, flow, produce, consume, summaries))
+    return f.kernel(work)

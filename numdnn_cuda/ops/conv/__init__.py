@@ -13,10 +13,11 @@ from ...gpu import Gpu, gpu_of
 from ...skeletons.contraction.geometry import FEW_CHANNELS, STAGE_BYTES
 from ...skeletons.contraction.tiers import refuse_mma
 from ...skeletons.plain import ending_plainly
-from . import bundle, depthwise, fold, gemm, halo, plain, strip, tf32, toeplitz, wgmma
+from . import bundle, depthwise, fold, gemm, halo, plain, planes, scatter, strip, tf32, toeplitz, wgmma
 from .fold import Proposer
-from .roles import FILTERS_LAST, AnyPass, Roles, build_named
+from .roles import OUTPUTS_LAST, AnyPass, Roles, build_named
 
+_WORTH_TRANSPOSING = 320  # Multiply-adds for each element of a pointwise layer's images.
 _WIDEST_GATHERING = 5  # A wider depthwise filter leaves no registers for moments.
 
 
@@ -57,7 +58,12 @@ def _tiled(problem: AnyPass, gpu: Gpu) -> Proposals:
 def _unbundled(problem: AnyPass, gpu: Gpu, members: int = 1) -> Proposals:
     """With several `members`, each block of the weight is a bundle of so many groups."""
     direct = partial(_on_tensor_cores, members=members) if members > 1 else _direct
-    return _by_phase(problem, gpu, direct) if isinstance(problem, ConvBackwardInput) else direct(problem, gpu)
+    offers = _by_phase(problem, gpu, direct) if isinstance(problem, ConvBackwardInput) else direct(problem, gpu)
+    if members > 1:
+        return offers
+    if isinstance(problem, ConvBackwardInput):
+        offers = wgmma.merge_phases(problem, gpu, offers)
+    return scatter.propose(problem, gpu, offers)
 
 
 def _direct(problem: Conv | ConvBackwardWeight, gpu: Gpu) -> Proposals:
@@ -67,23 +73,32 @@ def _direct(problem: Conv | ConvBackwardWeight, gpu: Gpu) -> Proposals:
         yield from toeplitz.propose(problem, gpu, strip.propose(problem))
         yield from gemm.propose_portable(problem, gpu)
         return
-    yield from fold.propose(problem, gpu, _on_tensor_cores)
-    if isinstance(problem, ConvBackwardWeight) and roles.is_pointwise and filters < FEW_CHANNELS <= channels:
-        swapped = replace(problem, x=problem.dy, dy=problem.x, dweight=problem.dweight.permute(0, 2, 1, 3, 4, 5))
-        yield from fold.propose(swapped, gpu, _on_tensor_cores)  # A head's few filters fold as an image's channels do.
-    yield from _on_tensor_cores(problem, gpu)
+    yield from gemm.propose_gathering(problem, gpu, _in_runs(problem, gpu))
     yield from gemm.propose_portable(problem, gpu)
     if roles.weight.size == roles.window.taps:
         yield from strip.propose(problem)
 
 
+def _in_runs(problem: Conv | ConvBackwardWeight, gpu: Gpu) -> Proposals:
+    """The algorithms that read 16 bytes at a time, if need be from copies."""
+    roles = Roles.of(problem)
+    yield from fold.propose(problem, gpu, _on_tensor_cores)
+    if isinstance(problem, ConvBackwardWeight) and roles.is_pointwise and roles.is_head:
+        swapped = replace(problem, x=problem.dy, dy=problem.x, dweight=problem.dweight.permute(0, 2, 1, 3, 4, 5))
+        yield from fold.propose(swapped, gpu, _on_tensor_cores)  # A head's few filters fold as an image's channels do.
+    yield from planes.propose(problem, gpu)
+    yield from _on_tensor_cores(problem, gpu)
+
+
 def _on_tensor_cores(problem: Conv | ConvBackwardWeight, gpu: Gpu, members: int = 1) -> Proposals:
     roles, newest = Roles.of(problem), tf32 if problem.x.dtype == "float32" else wgmma
-    tiers = [newest.propose(problem, gpu, members), gemm.propose_mma(problem, gpu, members)]
+    tiers = [list(newest.propose(problem, gpu, members)), list(gemm.propose_mma(problem, gpu, members))]
     filters, channels = roles.weight.shape[1:3]
     # Only the older tier packs several narrow taps into one stage, or reads channels-first data where it lies.
     is_narrow = roles.window.taps > 1 and channels * problem.x.itemsize < STAGE_BYTES // 2 and filters <= 64
-    for tier in reversed(tiers) if is_narrow or gemm.runs_along_pixels(roles) else tiers:
+    is_narrow &= not any("/patch/" in offer.name for offer in tiers[0][:1])
+    is_shallow = filters * channels < _WORTH_TRANSPOSING * (filters + channels)
+    for tier in reversed(tiers) if is_narrow or (is_shallow and gemm.runs_along_pixels(roles)) else tiers:
         yield from tier
 
 
@@ -108,13 +123,14 @@ def _by_phase(problem: ConvBackwardInput, gpu: Gpu, direct: Proposer) -> Proposa
 
 def _shared_copies(problem: ConvBackwardInput, gpu: Gpu) -> dict[str, Order]:
     """The copies that tensor cores would need for each phase, to be made once for all."""
-    filters, channels = problem.weight.shape[1:3]
-    if max(problem.window.stride) == 1 or refuse_mma(problem.dy.dtype, problem.precision, filters, gpu):
+    groups, filters, channels = problem.weight.shape[:3]
+    is_tf32 = tf32.takes(problem.dy.dtype, problem.precision, gpu) and groups == 1 and filters % 4 == 0
+    if not is_tf32 and refuse_mma(problem.dy.dtype, problem.precision, filters, gpu):
         return {}
-    orders = {
-        name: CHANNELS_LAST for name in ("dy", "dx") if not problem.tensors[name].channels_last and channels % 8 == 0
-    }
-    return orders if 1 in problem.weight.strides[1:3] else {**orders, "weight": FILTERS_LAST}
+    is_worth = max(problem.window.stride) > 1 and channels % 8 == 0
+    orders = {name: CHANNELS_LAST for name in ("dy", "dx") if is_worth and not problem.tensors[name].channels_last}
+    usable = problem.weight.strides[1 : 2 if is_tf32 else 3]  # `wgmma` transposes only halves.
+    return orders if 1 in usable else {**orders, "weight": OUTPUTS_LAST}
 
 
 def _run_phases(

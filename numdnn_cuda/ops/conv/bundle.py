@@ -30,12 +30,13 @@ _MOST_CHANNELS = 512  # In a bundle.
 class _Tier(NamedTuple):
     name: str
     fills: Callable[[int, int], bool]  # Whether a group's filters and channels fill its tiles.
-    widest: int  # A bundle with more channels wastes too many products to be the first guess.
+    # A bundle with more channels wastes too many products to be the first guess. The second is for the weight gradient.
+    widest: tuple[int, int]
 
 
 _TIERS = (
-    _Tier("gemm/wgmma", lambda filters, channels: filters % PANEL == channels % PANEL == 0, 2 * PANEL),
-    _Tier("gemm/mma", lambda filters, channels: max(filters, channels) > 16, 48),
+    _Tier("gemm/wgmma", lambda filters, channels: filters % PANEL == channels % PANEL == 0, (2 * PANEL, 3 * PANEL)),
+    _Tier("gemm/mma", lambda filters, channels: max(filters, channels) > 16, (48, 48)),
 )
 
 
@@ -45,7 +46,7 @@ def propose(problem: AnyPass, gpu: Gpu, unbundled: Proposer) -> Proposals:
     for tier in _TIERS:
         if (wide := _bundled(Roles.of(problem).weight, tier)) is not None:
             offers = islice(_offers(problem, wide, tier, gpu, unbundled), _OFFERED)
-            if max(wide.shape[1:3]) <= tier.widest:
+            if max(wide.shape[1:3]) <= tier.widest[isinstance(problem, ConvBackwardWeight)]:
                 yield from offers
             else:
                 behind += offers

@@ -51,6 +51,7 @@ _WAVES = 4  # Of blocks in a forward pass. Each block pays for loading its filte
 _GATHERING_WAVES = 2  # Each block then pays for its part of the moments too.
 _TOLERATED_WASTE = 1.15
 _UNPAIRED = 1.5  # How much slower a patch of two columns is where rows of an odd length keep it from moving pairs.
+_FEW_PIXELS = 256  # In a channel. With fewer, a block of the weight gradient is better spread over several.
 _BUSY_THREADS = 512  # For each multiprocessor. With fewer patches than that, smaller ones finish sooner.
 
 
@@ -62,28 +63,41 @@ def propose(problem: Problem, gpu: Gpu) -> Proposals:
     if square not in _CHANNELS_LAST or weight.span[1] - weight.span[0] > INT32_MAX:
         yield Refusal("depthwise", "needs a 3×3, 5×5 or 7×7 filter, stride 1 or 2, and no dilation")
         return
+    unit_pixels = has_unit_pixels(x, y) and not (x.channels_last and y.channels_last)
+    choices = _patches(problem, square, unit_pixels, gpu)
+    is_odd = not choices and x.channels_last and y.channels_last and not getattr(problem, "moments", None)
+    is_short = unit_pixels and isinstance(problem, ConvBackwardWeight) and y.size < _FEW_PIXELS * y.shape[1]
+    if is_odd or is_short:
+        choices[:0] = _patches(problem, square, False, gpu, singly=True)
+    if not choices:
+        yield Refusal("depthwise", "needs adjacent pixels or adjacent channels, on both sides")
+    for patch, resident in choices:
+        name = f"depthwise/{'nchw' if patch.unit_pixels else 'nhwc'}/{patch.rows}x{patch.columns}x{patch.lanes}"
+        build: Any = {Conv: _forward, ConvBackwardInput: _convolve, ConvBackwardWeight: _correlate}[type(problem)]
+        yield Candidate(name, partial(build, problem, patch, resident))
+
+
+def _patches(
+    problem: Problem, square: tuple[int, int], unit_pixels: bool, gpu: Gpu, singly: bool = False
+) -> list[tuple[Patch, int]]:
+    """Those that fit, best first, with their resident blocks. Threads that take channels `singly` suit any strides."""
+    x, _, y, window = Roles.of(problem)
     transposed, residual = isinstance(problem, ConvBackwardInput), getattr(problem, "residual", None)
-    unit_pixels, target = has_unit_pixels(x, y) and not (x.channels_last and y.channels_last), x if transposed else y
-    table = (_CHANNELS_FIRST if unit_pixels else _CHANNELS_LAST)[square]
+    table, target = (_CHANNELS_FIRST if unit_pixels else _CHANNELS_LAST)[square], x if transposed else y
     if getattr(problem, "scales", None):  # Wider patches have no registers for them.
         table = tuple(row for row in table if row[2] <= 2)
+    if transposed and square[1] > 1:
+        table = _STRIDED_GRADIENT[unit_pixels, square[0]]
     choices = []
-    for lanes, rows, columns, resident in (
-        _STRIDED_GRADIENT[unit_pixels, square[0]] if transposed and square[1] > 1 else table
-    ):
-        if unit_pixels or all(tensor is None or tensor.has_vectors(1, lanes) for tensor in (x, y, residual)):
+    for lanes, rows, columns, resident in [(1, *table[-1][1:])] if singly else table:
+        if all(tensor is None or tensor.has_vectors(1, lanes) for tensor in (x, y, residual)):
             patch = Patch(*square, lanes, rows, columns, unit_pixels, transposed=transposed)
             choices.append(
                 (patch if isinstance(problem, ConvBackwardWeight) else fit(patch, window, target, residual), resident)
             )
     if isinstance(problem, ConvBackwardWeight):  # Fewer lanes leave each block less to add up at its end.
         choices.sort(key=lambda choice: choice[0].lanes)
-    if not choices:
-        yield Refusal("depthwise", "needs adjacent pixels, or aligned pairs of channels, on both sides")
-    for patch, resident in sorted(choices, key=lambda choice: _penalty(choice[0], target, gpu)):
-        name = f"depthwise/{'nchw' if unit_pixels else 'nhwc'}/{patch.rows}x{patch.columns}x{patch.lanes}"
-        build: Any = {Conv: _forward, ConvBackwardInput: _convolve, ConvBackwardWeight: _correlate}[type(problem)]
-        yield Candidate(name, partial(build, problem, patch, resident))
+    return sorted(choices, key=lambda choice: _penalty(choice[0], target, gpu))
 
 
 def _penalty(patch: Patch, target: Tensor, gpu: Gpu) -> float:

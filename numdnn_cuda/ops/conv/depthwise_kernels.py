@@ -13,16 +13,31 @@ from numba import cuda, int64
 
 from numdnn.backend import accumulator_dtype
 
-from ...language import WARP, Pointer, Registers, Vector, load, registers, store, unroll, vector, where, zeros
+from ...language import (
+    FULL_MASK,
+    WARP,
+    Pointer,
+    Registers,
+    Vector,
+    load,
+    registers,
+    store,
+    unroll,
+    vector,
+    where,
+    zeros,
+)
 from ...language.vectors import rounded
 from ...skeletons.epilogue.geometry import Epilogue
 from ...skeletons.epilogue.kernels import Factors, hook
 from ...skeletons.moments.geometry import Parts
 from ...skeletons.moments.kernels import Sums, column_merger, with_value
 from ...skeletons.sweep.geometry import Sweep, ceil_div
-from ...skeletons.sweep.kernels import across_warp, add, share_of
+from ...skeletons.sweep.kernels import share_of
 from ...skeletons.window.geometry import Patch, Patches, Plane
 from ...skeletons.window.kernels import Spot, fetcher, locator, mover, putter, walker, writer
+
+LANE_BITS = 5
 
 
 @cuda.jit(device=True)
@@ -139,8 +154,9 @@ def correlate(dtype: str, patch: Patch, threads: int, ragged: bool) -> Callable[
     def write_sums(part: Pointer, sums: Registers, sweep: Sweep) -> None:
         """The warps add theirs in turn in shared memory, which then has the result's own layout."""
         lane, staged = cuda.threadIdx.x % WARP, cuda.shared.array(0, wide)
-        for tap in unroll(taps):
-            sums[tap // size, tap % size] = across_warp(sums[tap // size, tap % size], sweep.shift, add)
+        for bit in range(sweep.shift, LANE_BITS):  # Outermost, so that the taps' shuffles overlap.
+            for tap in unroll(taps):
+                sums[tap // size, tap % size] += cuda.shfl_xor_sync(FULL_MASK, sums[tap // size, tap % size], 1 << bit)
         for warp in range(threads // WARP):
             if cuda.threadIdx.x // WARP == warp and lane >> sweep.shift == 0:
                 for index in unroll(lanes * taps):

@@ -11,9 +11,9 @@ from ...skeletons.contraction.geometry import Fold
 from ...skeletons.sweep.geometry import ceil_div
 
 
-def fold_rows(word: str, lanes: int, rows: int, channels: int, threads: int) -> Callable[..., None]:
-    """A thread gathers one pixel of the copy: `channels` from each of `rows` rows, then zeros to fill its vectors."""
-    One, vectors = vector(word), ceil_div(rows * channels, lanes)
+def fold_rows(word: str, lanes: int, planes: int, rows: int, channels: int, threads: int) -> Callable[..., None]:
+    """A thread gathers one pixel of the copy: the channels of each row under the filter, then zeros."""
+    One, vectors = vector(word), ceil_div(planes * rows * channels, lanes)
     Held, Run = registers(One, vectors * lanes), registers(One, lanes)
 
     @cuda.jit
@@ -22,13 +22,15 @@ def fold_rows(word: str, lanes: int, rows: int, channels: int, threads: int) -> 
         if item >= g.items:
             return
         line, w = divmod(item, g.width)
-        image, h = divmod(line, g.height)
-        by_image, by_channel, by_row, by_pixel = g.steps
-        column = w - g.before[1]
-        for r in unroll(rows):
-            row = h * g.stride - g.before[0] + r * g.dilation
-            inside = within(row, g.extent[0]) & within(column, g.extent[1])
-            pixel = x + (image * by_image + row * by_row + column * by_pixel)
+        line, h = divmod(line, g.height)
+        image, d = divmod(line, g.depth)
+        by_image, by_channel, by_plane, by_row, by_pixel = g.steps
+        column = w - g.before[2]
+        for r in unroll(planes * rows):
+            plane = d * g.stride[0] - g.before[0] + r // rows * g.dilation[0]
+            row = h * g.stride[1] - g.before[1] + r % rows * g.dilation[1]
+            inside = within(plane, g.extent[0]) & within(row, g.extent[1]) & within(column, g.extent[2])
+            pixel = x + (image * by_image + plane * by_plane + row * by_row + column * by_pixel)
             for c in unroll(channels):
                 held[r * channels + c] = load(One, pixel + c * by_channel, inside)
         for index in unroll(vectors):

@@ -12,29 +12,35 @@ from numdnn.backend.problems.conv import Conv, ConvBackwardWeight
 
 from ...gpu import Gpu, gpu_of
 from ...skeletons.contraction.definition_geometry import Definition
-from ...skeletons.contraction.geometry import Tile
+from ...skeletons.contraction.geometry import FEW_CHANNELS, Matrix, Tile
 from ...skeletons.contraction.tiers import (
-    LONGEST_RUN,
     BiasPlace,
     KernelMaker,
     Ranking,
     contract,
+    gathering_tiles,
+    lanes_for,
     mma_kernel,
     mma_tiles,
     portable_kernel,
     portable_tiles,
     ranked,
     refuse_mma,
+    shared_span,
     span_of,
 )
 from ...skeletons.epilogue.geometry import Epilogue
+from ...skeletons.orders import order_of
 from ...skeletons.sweep.geometry import ceil_div
 from ...skeletons.vectors import WIDEST
-from . import matrices
+from . import matrices, terms
 from .endings import with_ending
-from .roles import FILTERS_LAST, Roles, sum_over_parts
+from .roles import FILTERS_LAST, Roles, refuse_gathering, sum_over_parts
 
 Problem = Conv | ConvBackwardWeight
+
+_FEW_FLOPS, _FEW_RESULTS = 3e8, 1 << 21  # Below both, a layer's time is that of its launches.
+_MOST_FLOPS = 4e9  # Beyond that, copies cost less than narrow loads.
 
 
 def _pixel_runs(tensor: Tensor) -> bool:
@@ -57,13 +63,16 @@ def _sides(problem: Problem) -> tuple[int, int]:
 
 
 def _ranking(problem: Problem, gpu: Gpu) -> Ranking:
-    groups = Roles.of(problem).weight.shape[0]
-    return partial(ranked, groups, *_sides(problem), isinstance(problem, ConvBackwardWeight), gpu)
+    _, weight, y, _ = Roles.of(problem)
+    depth = y.size // y.shape[1] if isinstance(problem, ConvBackwardWeight) else 0
+    return partial(ranked, weight.shape[0], *_sides(problem), depth, gpu)
 
 
 def propose_portable(problem: Problem, gpu: Gpu) -> Proposals:
     for tile in portable_tiles(_ranking(problem, gpu), gpu):
-        yield Candidate(f"gemm/portable/{tile}", partial(_build, problem, tile, 1, partial(portable_kernel, tile)))
+        yield Candidate(
+            f"gemm/portable/{tile}", partial(_build, problem, tile, 1, partial(portable_kernel, tile), False)
+        )
 
 
 def propose_mma(problem: Problem, gpu: Gpu, members: int = 1) -> Proposals:
@@ -75,7 +84,7 @@ def propose_mma(problem: Problem, gpu: Gpu, members: int = 1) -> Proposals:
     if reason:
         yield Refusal("gemm/mma", reason)
         return
-    for tile in mma_tiles(_ranking(problem, gpu)):
+    for tile in mma_tiles(_ranking(problem, gpu), gpu):
         yield Candidate(f"gemm/mma/{tile}", partial(_build_mma, problem, tile, members))
 
 
@@ -90,7 +99,7 @@ def _build_mma(problem: Problem, tile: Tile, members: int, plan: Planner) -> Non
             copies["dy"] = plan.copy(problem.dy, CHANNELS_LAST)
     elif not (problem.weight.has_vectors(2, run) or _runs_along_filters(problem.weight, run)):
         copies["weight"] = plan.copy(problem.weight, FILTERS_LAST)
-    _build(replace(problem, **copies), tile, members, partial(mma_kernel, tile, members > 1, gpu_of(plan)), plan)
+    _build(replace(problem, **copies), tile, members, partial(mma_kernel, tile, members > 1, gpu_of(plan)), False, plan)
 
 
 def _runs_along_filters(weight: Tensor, run: int) -> bool:
@@ -98,35 +107,83 @@ def _runs_along_filters(weight: Tensor, run: int) -> bool:
     return weight.itemsize > 1 and math.prod(weight.shape[3:]) == 1 and weight.has_vectors(1, run)
 
 
-def _build(problem: Problem, tile: Tile, members: int, make: KernelMaker, plan: Planner) -> None:
+def propose_gathering(problem: Problem, gpu: Gpu, rivals: Proposals) -> Proposals:
+    """On `mma.sync` too, but with no copy: it reads each operand where it lies, in the widest pieces that it has.
+
+    It comes before the `rivals` where their copies would cost more than the product, and otherwise after them.
+    """
+    offers = list(rivals)
+    if reason := refuse_gathering(problem, gpu):
+        return [*offers, Refusal("gather", reason)]
+    roles, operands = Roles.of(problem), _operands(problem, True)
+    names = [offer.name for offer in offers if isinstance(offer, Candidate)]
+    is_whole = min(operand.grain for operand in operands) == WIDEST
+    is_short = roles.window.taps == 1 or roles.weight.shape[2] <= FEW_CHANNELS
+    if any(name.startswith("gemm/mma") for name in names) and (is_whole or not is_short or problem.flops > _MOST_FLOPS):
+        return offers
+    own = [
+        Candidate(f"gather/{tile}", partial(_build, problem, tile, 1, partial(mma_kernel, tile, False, gpu), True))
+        for tile in gathering_tiles(_ranking(problem, gpu), *operands, gpu)
+    ]
+    is_small = problem.flops < _FEW_FLOPS and roles.y.size < _FEW_RESULTS and not roles.weight.constant
+    leads = is_short and is_small and not getattr(problem, "moments", None)
+    return [*own, *offers] if leads else [*offers, *own]
+
+
+def _takes_taps_first(roles: Roles) -> bool:
+    return roles.window.taps > 1 and not roles.x.channels_last
+
+
+def _operands(problem: Problem, gathers: bool) -> tuple[Matrix, Matrix]:
+    """For a weight gradient the depth is the pixels."""
+    roles = Roles.of(problem)
+    taps_first = gathers and _takes_taps_first(roles)
+    windows = matrices.windows(roles, taps_first)
+    if isinstance(problem, Conv):
+        left, right = windows, matrices.filters(roles.weight, taps_first)
+    else:
+        left, right = matrices.outputs(roles.y, roles.weight.shape[0]).transposed(), windows.transposed()
+    return (left.grained(), right.grained()) if gathers else (left, right)
+
+
+def _tiles(left: Matrix, right: Matrix, tile: Tile, groups: int) -> int:
+    return groups * ceil_div(left.rows.length, tile.rows) * ceil_div(right.rows.length, tile.columns)
+
+
+def _build(problem: Problem, tile: Tile, members: int, make: KernelMaker, gathers: bool, plan: Planner) -> None:
+    """A product of floats on tensor cores whose tiles are few is made in parts."""
     if isinstance(problem, ConvBackwardWeight):
-        _correlate(problem, tile, make, plan)
+        _correlate(problem, tile, make, gathers, plan)
         return
     with with_ending(plan, problem) as (p, formula, epilogue):
-        groups, filters, run = *p.weight.shape[:2], min(WIDEST // p.y.itemsize, LONGEST_RUN)
-        left, right, result = matrices.windows(Roles.of(p)), matrices.filters(p.weight), matrices.outputs(p.y, groups)
-        written = [p.y] if p.residual is None else [p.y, p.residual]
+        (left, right), (groups, filters) = _operands(p, gathers), p.weight.shape[:2]
+        written = [matrices.outputs(tensor, groups) for tensor in (p.y, p.residual or p.y)]
         if by_row := not p.y.channels_last and isinstance(epilogue, Epilogue):
-            left, right, result = right, left, matrices.transposed(result)
-            in_runs = all(map(_pixel_runs, written))
-        else:
-            in_runs = filters % run == 0 and all(tensor.has_vectors(1, run) for tensor in written)
-        kernel = make(left, right, run if in_runs else 1, formula)
-        bias = BiasPlace(filters, by_row)
-        definition = Definition.of(*Roles.of(p), members) if members > 1 else ()
-        contract(plan, kernel, tile, (left, right, result), [groups], left.columns.length, epilogue, bias, definition)
+            left, right, written = right, left, [matrix.transposed() for matrix in written]
+        depth, bias = left.columns.length, BiasPlace(filters, by_row)
+        span = shared_span(left, right, _tiles(left, right, tile, groups), gpu_of(plan))
+        if span == depth or members > 1 or tile.stages == 1 or not isinstance(epilogue, Epilogue):
+            kernel = make(left, right, lanes_for(*written), formula)
+            definition = Definition.of(*Roles.of(p), members) if members > 1 else ()
+            contract(plan, kernel, tile, (left, right, written[0]), [groups], depth, epilogue, bias, definition)
+            return
+        count, model = ceil_div(depth, span), plan.scratch(p.y.shape, "float32", order_of(p.y))
+        first = plan.scratch((count, p.y.size), "float32").view(model.shape, model.strides)
+        parts = matrices.outputs(first, groups).transposed() if by_row else matrices.outputs(first, groups)
+        kernel = make(left, right, lanes_for(parts), "clamp")
+        contract(plan, kernel, tile, (left, right, parts), [groups], span, Epilogue.of(p.x.dtype))
+        terms.collect(plan, first, terms.of_parts(first, count), p)
 
 
-def _correlate(problem: ConvBackwardWeight, tile: Tile, make: KernelMaker, plan: Planner) -> None:
-    """The depth is the pixels. It is split among blocks until the GPU is full."""
-    groups, dtype = problem.dweight.shape[0], problem.x.dtype
-    left = matrices.transposed(matrices.outputs(problem.dy, groups))
-    right, depth = matrices.transposed(matrices.windows(Roles.of(problem))), left.columns.length
-    tiles = groups * ceil_div(left.rows.length, tile.rows) * ceil_div(right.rows.length, tile.columns)
-    span = span_of(left, right, tiles, tile.resident * gpu_of(plan).multiprocessors)
+def _correlate(problem: ConvBackwardWeight, tile: Tile, make: KernelMaker, gathers: bool, plan: Planner) -> None:
+    """The depth is split among blocks until the GPU is full."""
+    (left, right), groups, dtype = _operands(problem, gathers), problem.dweight.shape[0], problem.x.dtype
+    span = span_of(left, right, _tiles(left, right, tile, groups), tile.resident * gpu_of(plan).multiprocessors)
+    taps_first = gathers and _takes_taps_first(Roles.of(problem))
 
     def write(parts: Tensor) -> None:
-        kernel = make(left, right, 4 if parts.shape[2] % 4 == 0 else 1, "clamp")
-        contract(plan, kernel, tile, (left, right, matrices.filters(parts)), [groups], span, Epilogue.of(dtype))
+        result = matrices.filters(parts, taps_first)
+        kernel = make(left, right, 1 if result.lanes() % 4 else 4, "clamp")
+        contract(plan, kernel, tile, (left, right, result), [groups], span, Epilogue.of(dtype))
 
-    sum_over_parts(plan, problem, FILTERS_LAST, ceil_div(depth, span), write)
+    sum_over_parts(plan, problem, None if taps_first else FILTERS_LAST, ceil_div(left.columns.length, span), write)

@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+from typing import Any
+
 from numdnn.backend import Tensor
 
 from ...arguments import Long, check_counts
@@ -10,11 +13,14 @@ from ...skeletons.window import check_positions
 from .roles import Roles
 
 
-def transposed(matrix: Matrix) -> Matrix:
-    return matrix._replace(rows=matrix.columns, columns=matrix.rows, along_rows=not matrix.along_rows)
+def _features(channels: int, size: Sequence[int], steps: Sequence[int], taps_first: bool, *moves: Any) -> Walk:
+    """`steps` are those of the channel, depth, height and width."""
+    if taps_first:
+        return Walk.over((1, *size[::-1], channels), (0, *steps[::-1]), *moves)
+    return Walk.over((channels, *size[::-1], 1), (steps[0], *steps[:0:-1], 0), *moves)
 
 
-def windows(roles: Roles) -> Matrix:
+def windows(roles: Roles, taps_first: bool = False) -> Matrix:
     """The input: a row for each output pixel, and a column for each tap and channel under it."""
     x, weight, y, window = roles
     check_positions(x, window)
@@ -27,20 +33,17 @@ def windows(roles: Roles) -> Matrix:
         tuple(-padding for padding in before),
         Long(-sum(a * b for a, b in zip(steps, before, strict=True))),
     )
-    features = Walk.over(
-        (channels, *window.size[::-1], 1),
-        (x.strides[1], *(a * b for a, b in zip(steps, dilation, strict=True)), 0),
-        dilation,
-    )
+    apart = (a * b for a, b in zip(x.strides[2:], window.dilation, strict=True))
+    features = _features(channels, window.size, (x.strides[1], *apart), taps_first, dilation)
     if max(*window.before, *window.after) <= 0:  # There is no padding to look out for.
         pixels, features = pixels._replace(moves=(0, 0, 0)), features._replace(moves=(0, 0, 0))
     return Matrix(x, pixels, features, group_steps(channels * x.strides[1]), x.shape[:1:-1], not x.channels_last)
 
 
-def filters(weight: Tensor) -> Matrix:
+def filters(weight: Tensor, taps_first: bool = False) -> Matrix:
     """A row for each output channel, and the columns of `windows`."""
     _, outputs, channels, *size = weight.shape
-    features = Walk.over((channels, *size[::-1], 1), (weight.strides[2], *weight.strides[:2:-1], 0))
+    features = _features(channels, size, weight.strides[2:], taps_first)
     rows = Walk.line(outputs, weight.strides[1])
     return Matrix(weight, rows, features, group_steps(weight.strides[0]), along_rows=weight.strides[1] == 1)
 

@@ -6,15 +6,22 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager
 from typing import NamedTuple
 
+from numdnn import UnsupportedError
 from numdnn.backend import Candidate, Order, Planner, Proposals, Tensor, Window, accumulator_dtype
 from numdnn.backend.problems.conv import Conv, ConvBackwardInput, ConvBackwardWeight
 
+from ...arguments import check_counts
+from ...gpu import Gpu
+from ...skeletons.contraction.geometry import FEW_CHANNELS
+from ...skeletons.contraction.tiers import refuse_mma
 from ...skeletons.orders import order_of
 from ...skeletons.reduction import add_parts
+from ...skeletons.window import check_positions
 
 AnyPass = Conv | ConvBackwardInput | ConvBackwardWeight
 
 FILTERS_LAST: Order = (0, 1, 3, 4, 5, 2)  # A weight's memory order with the input channel innermost.
+OUTPUTS_LAST: Order = (0, 2, 3, 4, 5, 1)  # And with the output channel, which is one transposition from PyTorch's.
 
 
 class Roles(NamedTuple):
@@ -32,11 +39,27 @@ class Roles(NamedTuple):
         return cls(x, weight, y, problem.window)
 
     @property
+    def is_head(self) -> bool:
+        """Whether it is the mirror image of a layer with few input channels."""
+        return self.weight.shape[1] <= FEW_CHANNELS < self.weight.shape[2] and max(self.window.stride) == 1
+
+    @property
     def is_pointwise(self) -> bool:
         """Whether each output pixel reads the same input pixel, and no other."""
         steps = (step for step, size in zip(self.window.stride, self.y.shape[2:], strict=True) if size > 1)
         aligned = self.x.shape[2:] == self.y.shape[2:] and not any(self.window.before)
         return self.window.taps == 1 and aligned and max(steps, default=1) == 1
+
+
+def refuse_gathering(problem: AnyPass, gpu: Gpu) -> str:
+    """Why `mma.sync` cannot read its tensors where they lie, or nothing if it can."""
+    x, weight, y, window = Roles.of(problem)
+    try:
+        check_positions(x, window)
+        check_counts(y.shape[1])
+    except UnsupportedError as error:
+        return str(error)
+    return refuse_mma(weight.dtype, problem.precision, 0, gpu)
 
 
 def build_named(offers: Proposals, name: str, plan: Planner) -> None:

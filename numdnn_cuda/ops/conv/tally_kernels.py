@@ -14,7 +14,7 @@ from numba import cuda
 from ...language import WARP, Pointer, Vector, load, unroll, vector, where, zeros
 from ...language.hopper import WARPGROUP, thread_afresh
 from ...skeletons.contraction.geometry import Tally, Tile
-from ...skeletons.contraction.pipeline_kernels import SQUARE
+from ...skeletons.contraction.pipeline_geometry import run_across
 from ...skeletons.moments.kernels import Sums, as_part, store_part
 from ...skeletons.normalisation.kernels import anchor_of
 from ...skeletons.sweep.kernels import across_warp, add
@@ -59,16 +59,16 @@ def _seater(tile: Tile) -> tuple[Callable[..., _Seat], int, int]:
     return seat, run, breadth.bit_length() - 1
 
 
-@cuda.jit(device=True)
-def _cell(outgoing: Pointer, column: int, row: int) -> Pointer:
-    return outgoing + (column // PANEL * SQUARE + row * PANEL + (column % PANEL ^ row % 8 * 8))
-
-
 def tallier(tile: Tile, tallied: bool) -> Tallier:
     if not tallied:
         same = cuda.jit(lambda sums, outgoing, t, down, column: sums, device=True)
         return Tallier(cuda.jit(lambda: 0, device=True), same)
-    seat, run, shift = _seater(tile)
+    (seat, run, shift), width = _seater(tile), run_across(tile.columns)
+
+    @cuda.jit(device=True)
+    def cell(outgoing: Pointer, column: int, row: int) -> Pointer:
+        swizzle = row % 8 * width // PANEL * 8
+        return outgoing + (column // width * PANEL * width + row * width + (column % width ^ swizzle))
 
     @cuda.jit(device=True)
     def start() -> Sums:
@@ -79,7 +79,7 @@ def tallier(tile: Tile, tallied: bool) -> Tallier:
         total, squares = zeros(_PAIR), zeros(_PAIR)
         for k in unroll(run):
             for eight in unroll(_EIGHTS):
-                value = load(_PAIR, _cell(outgoing, at.column, at.row + k) + eight * 8 * PANEL)
+                value = load(_PAIR, cell(outgoing, at.column, at.row + k) + eight * 8 * width)
                 deviation = where((rows == PANEL) | (at.row + k + eight * 8 < rows), value - pivot, 0.0)
                 total, squares = total + deviation, squares + deviation * deviation
         return total, squares
@@ -88,7 +88,7 @@ def tallier(tile: Tile, tallied: bool) -> Tallier:
     def include(mine: Sums, outgoing: Pointer, t: Tally, down: int, column: int) -> Sums:
         at = seat(t, down, column)
         if down < t.period.value:
-            first, last = _cell(outgoing, at.column, 0), _cell(outgoing, at.column, max(at.rows - 1, 0))
+            first, last = cell(outgoing, at.column, 0), cell(outgoing, at.column, max(at.rows - 1, 0))
             mine = Sums(anchor_of(load(_PAIR, first), load(_PAIR, last)), zeros(_ONE), zeros(_PAIR), zeros(_PAIR))
         if at.rows == PANEL:  # Compiled apart, with no test of each row.
             total, squares = sums_of(outgoing, at, mine.pivot, PANEL)

@@ -1,91 +1,83 @@
-"""2-D convolution of halves and its weight gradient, on Hopper's copy engine and `wgmma`."""
+"""Convolution of halves, on Hopper's copy engine and `wgmma`."""
 
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
+from contextlib import AbstractContextManager
 from dataclasses import replace
 from functools import partial
-from typing import NamedTuple
+from typing import Any
 
-from numdnn.backend import CHANNELS_LAST, IDENTITY, Candidate, Order, Planner, Proposals, Refusal, Tensor, Window
-from numdnn.backend.problems.conv import Conv, ConvBackwardWeight
+from numdnn.backend import CHANNELS_LAST, IDENTITY, Candidate, Order, Planner, Proposals, Refusal, Tensor
+from numdnn.backend.problems.conv import Conv, ConvBackwardInput, ConvBackwardWeight
+from numdnn.backend.problems.norm import Moments
 
-from ...arguments import MAX_COUNT, Divisor
+from ...arguments import Divisor, Long
 from ...gpu import Gpu, gpu_of, launch
 from ...kernel import Kernel
 from ...skeletons.contraction.definition_geometry import Definition
-from ...skeletons.contraction.geometry import Correlation, Pixels, Sliding, Tally, Tile
-from ...skeletons.contraction.pipeline_geometry import HalfLayout, Stages
+from ...skeletons.contraction.geometry import Tally
+from ...skeletons.contraction.pipeline_geometry import HalfLayout, run_across
 from ...skeletons.epilogue.geometry import Epilogue
 from ...skeletons.moments import in_parts
 from ...skeletons.sweep.geometry import ceil_div
-from ...target import WARP
 from ...tensor_map import PANEL, TensorMap
-from .roles import FILTERS_LAST, Roles, sum_over_parts
-
-Problem = Conv | ConvBackwardWeight
+from . import wgmma_weight
+from .roles import FILTERS_LAST, OUTPUTS_LAST, Roles, with_plain_epilogue
+from .wgmma_geometry import ADDED_EACH, ADDING_THREADS, MOST_PARTS, Addition, Phase, Shares
+from .wgmma_maps import (
+    filters_of,
+    has_a_map,
+    has_whole_patches,
+    is_mappable,
+    patches_of,
+    patchwise,
+    pixels_of,
+    refuse_window,
+    slides_over_patches,
+    sliding_of,
+)
+from .wgmma_tilings import FITTED, FORWARD, IN_PARTS, Tiling, count_tiles, keeps_filters, shortlist, steps_of, tile_time
 
 _RUN = 8  # The copy engine wants strides in multiples of 16 bytes.
-_MAX_CORNER, _MAX_STRIDE = 127, 8  # What the fields of a 4-D im2col map hold.
 _TOLERATED_ROUNDS = 1.04  # Of those that all multiprocessors would take, for blocks that keep to their columns.
-_LONGEST_SPLIT = 1024  # Steps. A longer sum would drift.
+_TALLY_TIME = 1.7  # Microseconds for a tile to leave moments of its own.
+_TOGETHER = 4  # Phases in a launch. The maps of eight would not fit among a kernel's parameters.
 
 
-class Tiling(NamedTuple):
-    rows: int
-    columns: int
-    stages: int
-    step: float  # Microseconds that a multiprocessor of a busy H200 takes for 64 of the depth.
-    resident: int = 1
-
-    @property
-    def tile(self) -> Tile:
-        return Tile(self.rows, self.columns, 2 * self.rows + WARP, self.stages)
-
-    @property
-    def ring_bytes(self) -> int:
-        return Stages.of(self.tile).end
-
-    def __str__(self) -> str:
-        return f"gemm/wgmma/{self.rows}x{self.columns}x{self.stages}"
+def propose(problem: Conv | ConvBackwardWeight, gpu: Gpu, members: int) -> Proposals:
+    if reason := _refuse(Roles.of(problem), gpu):
+        return [Refusal("gemm/wgmma", reason)]
+    if isinstance(problem, ConvBackwardWeight):
+        return wgmma_weight.propose(problem, gpu)
+    times = {tiling: _time(problem, gpu, tiling) for tiling in _tilings(problem, members)}
+    timed = [
+        (times[tiling], Candidate(str(tiling), partial(_convolve, problem, tiling, members)))
+        for tiling in shortlist(sorted(times, key=times.__getitem__))
+    ]
+    if problem.weight.shape[0] == members == 1:
+        shared = [(*_shares(problem, gpu, tiling), tiling) for tiling in IN_PARTS]
+        for time, _, tiling in sorted(one for one in shared if one[1].span * PANEL < problem.x.shape[1])[:1]:
+            timed.append((time, Candidate(tiling.name("parts"), partial(_convolve_in_parts, problem, tiling))))
+    return [candidate for _, candidate in sorted(timed, key=lambda pair: pair[0])]
 
 
-FORWARD = (
-    Tiling(128, 128, 5, 0.37),
-    Tiling(128, 256, 3, 0.70),
-    Tiling(256, 128, 3, 0.77),
-    Tiling(256, 64, 4, 0.48),
-    Tiling(128, 64, 3, 0.28, resident=2),
-    Tiling(64, 64, 6, 0.17, resident=2),
-)
-_GATHERING = [tiling for tiling in FORWARD if tiling[:2] != (256, 128)]  # That has no registers left for moments.
-_BACKWARD = (
-    Tiling(128, 128, 6, 0.40),
-    Tiling(128, 256, 4, 0.70),
-    Tiling(128, 192, 5, 0.55),
-    Tiling(256, 128, 4, 0.77),
-    Tiling(128, 64, 8, 0.30),
-    Tiling(64, 192, 6, 0.40),
-    Tiling(64, 64, 6, 0.17, resident=2),
-)
-
-
-def propose(problem: Problem, gpu: Gpu, members: int) -> Proposals:
-    roles = Roles.of(problem)
-    if reason := _refuse(roles, gpu):
-        yield Refusal("gemm/wgmma", reason)
-    elif isinstance(problem, Conv):
-        tilings = (
-            tiling
-            for tiling in (_GATHERING if problem.moments else FORWARD)
-            if _keeps_to_a_group(roles, tiling.columns)
-        )
-        for tiling in sorted(tilings, key=partial(forward_time, problem, gpu)):
-            yield Candidate(str(tiling), partial(_convolve, problem, tiling, members))
-    else:
-        tilings = (tiling for tiling in _BACKWARD if _keeps_to_a_group(roles, tiling.rows))
-        for tiling in sorted(tilings, key=lambda tiling: _split(roles, gpu, tiling).time):
-            yield Candidate(str(tiling), partial(_correlate, problem, tiling))
+def merge_phases(problem: ConvBackwardInput, gpu: Gpu, apart: Proposals) -> Proposals:
+    """Adds to the candidates that take the phases `apart` some that take them side by side."""
+    apart = list(apart)
+    if not any(isinstance(offer, Candidate) and offer.name.startswith("gemm/wgmma") for offer in apart):
+        return apart
+    phases = [phase for phase in problem.phases() if isinstance(phase, Conv)]
+    if len(phases) < 2 or any(_refuse(Roles.of(phase), gpu) for phase in phases):
+        return apart
+    tilings = sorted(
+        (tiling for tiling in _tilings(phases[0], 1) if not tiling.patched),
+        key=lambda tiling: sum(_allot(some, gpu, tiling)[0] for some in _launches(phases)),
+    )
+    own = [Candidate(tiling.name("phases"), partial(_run_phases, problem, tiling)) for tiling in tilings[:2]]
+    first = next(offer.name for offer in apart if isinstance(offer, Candidate))
+    return [*own, *apart] if first.startswith("gemm/") else [*apart, *own]
 
 
 def _refuse(roles: Roles, gpu: Gpu) -> str:
@@ -104,181 +96,192 @@ def _refuse(roles: Roles, gpu: Gpu) -> str:
     return refuse_window(roles)
 
 
-def _keeps_to_a_group(roles: Roles, filters: int) -> bool:
-    """Whether a tile of so many filters reads the input channels of one group."""
-    return roles.weight.shape[0] == 1 or roles.weight.shape[1] % filters == 0
+def _tilings(problem: Conv, members: int) -> list[Tiling]:
+    groups, filters, channels = problem.weight.shape[:3]
+    if max(groups, members) > 1:  # A tile reads the input channels of one group.
+        return [tiling for tiling in FORWARD if groups == 1 or filters % tiling.columns == 0]
+
+    def fits(tiling: Tiling) -> bool:
+        """An odd width or a narrow stage must save some padding."""
+        if tiling.columns % PANEL and (
+            -filters % tiling.columns >= -filters % 128 or tiling.columns < min(filters, PANEL)
+        ):
+            return False
+        return slides_over_patches(Roles.of(problem)) if tiling.patched else -channels % PANEL >= tiling.run % PANEL
+
+    return [*FORWARD, *filter(fits, FITTED)]
 
 
-def refuse_window(roles: Roles) -> str:
-    """Why the copy engine cannot gather these windows, or nothing if it can."""
-    x, _, y, window = roles
-    if x.shape[2] != 1 or y.shape[2] != 1 or window.size[0] != 1 or window.before[0]:
-        return "needs one or two spatial axes"
-    low, high = _corners(x, y, window)
-    if max(map(abs, (*low, *high, *window.reach))) > _MAX_CORNER or max(window.stride[1:]) > _MAX_STRIDE:
-        return f"needs strides up to {_MAX_STRIDE}, and padding and filters that reach up to {_MAX_CORNER}"
-    if max(y.size // y.shape[1], x.shape[1]) > MAX_COUNT:
-        return "needs counts of pixels and channels that fit its 32-bit coordinates"
-    return ""
+def _tallies(problem: Conv, tiling: Tiling) -> bool:
+    """Whether its kernel can give moments."""
+    return tiling.columns.bit_count() == 1 and (has_whole_patches(problem.y) or not tiling.patched)
 
 
-def is_mappable(tensor: Tensor, inner: int, signed: tuple[int, ...] = ()) -> bool:
-    """Whether a tensor map can describe it, with `inner` innermost. Only the `signed` axes may run backwards."""
-    others = [(axis, step) for axis, step in enumerate(tensor.strides) if axis != inner and tensor.shape[axis] > 1]
-    usable = all(
-        step * tensor.itemsize % 16 == 0 and (step > 0 or (step < 0 and axis in signed)) for axis, step in others
+def _moments_time(problem: Conv) -> float:
+    """Of a pass that finds them afterwards."""
+    return 2 + problem.y.size / 1.5e6 if problem.moments else 0
+
+
+def _time(problem: Conv, gpu: Gpu, tiling: Tiling) -> float:
+    later = 0 if _tallies(problem, tiling) else _moments_time(problem)
+    return _grid(problem, gpu, tiling)[0] + later
+
+
+def _staged(plan: Planner, problem: Any, *images: str, **more: Order | None) -> AbstractContextManager[Any]:
+    """The problem with copies of the `images` and of the weight that have no map."""
+    tensors = problem.tensors
+    copies: dict[str, Order | None] = {
+        name: CHANNELS_LAST for name in images if name in tensors and not is_mappable(tensors[name], 1)
+    }
+    if not any(has_a_map(problem.weight, inner) for inner in (1, 2)):
+        is_turned = problem.weight.is_dense() and not (problem.weight.constant or "moments" in tensors)
+        copies["weight"] = OUTPUTS_LAST if is_turned else FILTERS_LAST  # The first is the quicker copy.
+    copies.update({} if problem.bias is None or problem.bias.is_dense() else {"bias": None})
+    return plan.staged(problem, **copies, **more)
+
+
+def _with_residual(problem: Conv) -> Conv:
+    """Where it can, a result that accumulates becomes its own residual."""
+    if problem.accumulate and problem.residual is None and problem.activation == IDENTITY and is_mappable(problem.y, 1):
+        return replace(problem, residual=problem.y, accumulate=False)
+    return problem
+
+
+def _filters(weight: Tensor, tiling: Tiling, transposed: bool) -> tuple[TensorMap, tuple[int, ...]]:
+    if transposed:
+        return filters_of(weight, 1, tiling.run, run_across(tiling.columns))
+    return filters_of(weight, 2, tiling.columns, tiling.run)
+
+
+def _phase(p: Conv, tiling: Tiling, transposed: bool, first: int, blocks: int) -> Phase:
+    roles, run = Roles.of(p), run_across(tiling.columns)
+    if tiling.patched:
+        x, g = patches_of(p.x, tiling.run, p.window), patchwise(roles, tiling.run)
+        y, residual = (patches_of(tensor, run) for tensor in (p.y, p.residual or p.y))
+    else:
+        x, g = pixels_of(p.x, tiling.rows, roles, tiling.run), sliding_of(roles, tiling.run)
+        y, residual = (pixels_of(tensor, PANEL, run=run) for tensor in (p.y, p.residual or p.y))
+    (down, across), (laps, rest) = count_tiles(p, tiling), divmod(tiling.stages, steps_of(p, tiling))
+    settled = laps * blocks if rest == blocks % across == 0 else down * across
+    return Phase(x, *_filters(p.weight, tiling, transposed), y, residual, g, down * across, settled, first, blocks)
+
+
+def _launch(
+    plan: Planner, problems: Sequence[Conv], blocks: Sequence[int], tiling: Tiling, members: int, period: int
+) -> None:
+    """The `problems` have the same channels and epilogue, and so many `blocks` each."""
+    p, transposed = problems[0], not all(has_a_map(problem.weight, 2) for problem in problems)
+    phases = [_phase(one, tiling, transposed, sum(blocks[:k]), blocks[k]) for k, one in enumerate(problems)]
+    if len(phases) > 1:  # Idle ones fill up the tuple, so that there is one kernel for any number.
+        phases += [phases[0]._replace(first=sum(blocks))] * (_TOGETHER - len(phases))
+    (down, across), dtype, filters = count_tiles(p, tiling), p.x.dtype, p.y.shape[1]
+    formula, pixels = "identity" if p.moments else p.activation.formula, p.y.size // filters
+    options = (
+        dtype,
+        tiling.form,
+        transposed,
+        formula,
+        members > 1,
+        bool(p.moments),
+        len(phases),
     )
-    return tensor.strides[inner] == 1 and tensor.alignment == 16 and usable
-
-
-def _corners(x: Tensor, y: Tensor, window: Window) -> tuple[tuple[int, int], tuple[int, int]]:
-    """How far the first and the last window's corners lie from the image's."""
-    top, left = (-padding for padding in window.before[1:])
-    bottom, right = ((y.shape[axis] - 1) * window.stride[axis - 2] - (x.shape[axis] - 1) for axis in (3, 4))
-    return (top, left), (top + bottom, left + right)
-
-
-def pixels_of(tensor: Tensor, rows: int, roles: Roles | None = None, run: int = PANEL) -> Pixels:
-    """The tensor's own pixels, or with `roles` the windows of that convolution over it."""
-    batch, channels, _, height, width = tensor.shape
-    image = tensor.permute(*CHANNELS_LAST).reshape(batch, height, width, channels)
-    if roles is None or roles.is_pointwise:
-        matrix = image.try_reshape((batch * height * width, channels))
-        return (
-            Pixels(TensorMap(matrix, rows, run=run), True)
-            if matrix
-            else Pixels(TensorMap(image, rows, ((0, 0), (0, 0)), run=run), False)
+    shared = HalfLayout.of(tiling.tile, tiling.form.stages).nbytes
+    kernel = Kernel("conv.wgmma.convolve", options, tiling.tile.threads, tiling.resident, shared)
+    with in_parts(plan, p.y, p.moments, ceil_div(min(period * tiling.rows, pixels), PANEL)) as parts:
+        launch(
+            plan,
+            kernel._replace(divides_loosely=not p.activation.function),
+            sum(blocks),
+            tuple(phases),
+            Divisor.of(across),
+            filters,
+            Definition.of(*Roles.of(p), members) if members > 1 else (),
+            Epilogue.of(dtype, p),
+            not (p.scales or p.bias or p.residual) and p.activation == IDENTITY,
+            Tally(parts if p.moments else (), Divisor.of(period), down, pixels),
         )
-    corners, stride = _corners(tensor, roles.y, roles.window), (roles.window.stride[1], roles.window.stride[2])
-    return Pixels(TensorMap(image, rows, corners, stride, run), False, stride, corners[0])
-
-
-def sliding_of(roles: Roles, depth: int = PANEL) -> Sliding:
-    (_, height, width), (_, down, across) = roles.window.size, roles.window.dilation
-    sizes, (filters, channels) = map(Divisor.of, roles.y.shape[3:]), roles.weight.shape[1:3]
-    panels = ceil_div(channels, depth)
-    return Sliding(next(sizes), next(sizes), (height, width), (down, across), panels, Divisor.of(filters))
-
-
-def _has_a_map(weight: Tensor, inner: int) -> bool:
-    """Whether `filters_of` can describe it. The groups must follow each other along the other channel."""
-    outer = 3 - inner
-    in_a_row = weight.shape[0] == 1 or weight.strides[0] == weight.shape[outer] * weight.strides[outer]
-    return in_a_row and is_mappable(weight, inner, (4, 5))
-
-
-def filters_of(weight: Tensor, inner: int, rows: int, run: int = PANEL) -> tuple[TensorMap, tuple[int, int, int]]:
-    """A map over (the other channel of every group, tap, `inner` channel), and the number in it of each tap."""
-    outer, steps = 3 - inner, weight.strides[4:]
-    reaches = [(size - 1) * step for size, step in zip(weight.shape[4:], steps, strict=True)]
-    unit, lowest = math.gcd(*steps) or 16 // weight.itemsize, sum(min(reach, 0) for reach in reaches)
-    shape = (weight.shape[0] * weight.shape[outer], sum(map(abs, reaches)) // unit + 1, weight.shape[inner])
-    view = weight.view(shape, (weight.strides[outer], unit, 1), lowest)
-    return TensorMap(view, rows, run=run), (-lowest // unit, steps[0] // unit, steps[1] // unit)
-
-
-def forward_time(problem: Conv, gpu: Gpu, tiling: Tiling, depth: int = PANEL) -> float:
-    roles, filters = Roles.of(problem), problem.y.shape[1]
-    tiles = ceil_div(roles.y.size // filters, tiling.rows) * ceil_div(filters, tiling.columns)
-    # With one block on a multiprocessor nothing hides an epilogue, nor the wait for its residual.
-    epilogue = (
-        0.25 + tiling.rows * tiling.columns / 30000 + 0.6 * (problem.residual is not None)
-    ) / tiling.resident**0.5
-    return ceil_div(tiles, gpu.multiprocessors) * (
-        roles.window.taps * ceil_div(roles.weight.shape[2], depth) * tiling.step + epilogue
-    )
 
 
 def _convolve(problem: Conv, tiling: Tiling, members: int, plan: Planner) -> None:
-    if problem.accumulate and problem.residual is None and problem.activation == IDENTITY and is_mappable(problem.y, 1):
-        problem = replace(problem, residual=problem.y, accumulate=False)
-    tensors = problem.tensors
-    copies: dict[str, Order | None] = {
-        name: CHANNELS_LAST for name in ("x", "residual", "y") if name in tensors and not is_mappable(tensors[name], 1)
-    }
-    copies.update({"y": CHANNELS_LAST} if problem.accumulate else {})
-    copies.update({} if any(_has_a_map(problem.weight, inner) for inner in (1, 2)) else {"weight": FILTERS_LAST})
-    copies.update({} if problem.bias is None or problem.bias.is_dense() else {"bias": None})
-    with plan.staged(problem, **copies) as p:
-        roles, dtype, filters = Roles.of(p), p.x.dtype, p.y.shape[1]
-        transposed = not _has_a_map(p.weight, 2)
-        weight, taps = filters_of(p.weight, 1, PANEL) if transposed else filters_of(p.weight, 2, tiling.columns)
-        pixels = p.y.size // filters
-        down, across = ceil_div(pixels, tiling.rows), ceil_div(filters, tiling.columns)
-        blocks, period = _grid(down, across, tiling.resident * gpu_of(plan).multiprocessors, bool(p.moments))
-        shared = HalfLayout.of(tiling.tile).nbytes
-        formula = "identity" if p.moments else p.activation.formula
-        options = (dtype, tiling.tile, transposed, formula, members > 1, bool(p.moments))
-        kernel = Kernel("conv.wgmma.convolve", options, tiling.tile.threads, tiling.resident, shared)
-        with in_parts(plan, p.y, p.moments, ceil_div(min(period * tiling.rows, pixels), PANEL)) as parts:
-            launch(
-                plan,
-                kernel._replace(divides_loosely=not p.activation.function),
-                blocks,
-                pixels_of(p.x, tiling.rows, roles),
-                weight,
-                taps,
-                pixels_of(p.y, PANEL),
-                pixels_of(p.residual or p.y, PANEL),
-                sliding_of(roles),
-                down * across,
-                Divisor.of(across),
-                filters,
-                Definition.of(*roles, members) if members > 1 else (),
-                Epilogue.of(dtype, p),
-                not (p.scales or p.bias or p.residual) and p.activation == IDENTITY,
-                Tally(parts if p.moments else (), Divisor.of(period), down, pixels),
-            )
+    if problem.moments and not _tallies(problem, tiling):
+        _convolve(replace(problem, moments=None), tiling, members, plan)
+        plan.run(Moments(x=problem.y, moments=problem.moments))
+        return
+    problem = _with_residual(problem)
+    images, more = (("x", "residual"), {"y": CHANNELS_LAST}) if problem.accumulate else (("x", "residual", "y"), {})
+    with _staged(plan, problem, *images, **more) as p:
+        _, blocks, period = _grid(p, gpu_of(plan), tiling)
+        _launch(plan, [p], [blocks], tiling, members, period)
 
 
-def _grid(down: int, across: int, room: int, gathers: bool) -> tuple[int, int]:
-    """The blocks, and the period of a Tally. Unless a block keeps to one column, each tile leaves its own parts."""
-    period = min(max(room // across, 1), down)
-    if gathers and ceil_div(down, period) <= _TOLERATED_ROUNDS * ceil_div(down * across, room):
-        return period * across, period
-    return min(down * across, room), down
+def _grid(problem: Conv, gpu: Gpu, tiling: Tiling) -> tuple[float, int, int]:
+    """The time, the blocks, and the period of a Tally.
+
+    A block that keeps to one column may keep its filters, and makes one part of a Tally. Otherwise each tile makes one.
+    """
+    (down, across), room = count_tiles(problem, tiling), tiling.resident * gpu.multiprocessors
+    waves, period = ceil_div(down * across, gpu.multiprocessors), min(max(room // across, 1), down)
+    each = tile_time(problem, tiling, min(waves, tiling.resident))
+    tallies = bool(problem.moments) and _tallies(problem, tiling)
+    steady = waves * each * ceil_div(down, period) / ceil_div(down * across, room)
+    free = waves * (each + _TALLY_TIME * tallies)
+    if (tallies or keeps_filters(problem, tiling)) and across <= room and steady <= _TOLERATED_ROUNDS * free:
+        return steady, period * across, period
+    return free, min(down * across, room), down
 
 
-class _Split(NamedTuple):
-    time: float
-    across: int
-    down: int
-    span: int  # Pixels.
-    parts: int
+def _launches(phases: list[Conv]) -> list[list[Conv]]:
+    return [phases[first : first + _TOGETHER] for first in range(0, len(phases), _TOGETHER)]
 
 
-def _split(roles: Roles, gpu: Gpu, tiling: Tiling) -> _Split:
-    """The cheapest way to share the pixels among blocks: one part, or enough to fill one or two waves."""
-    filters = roles.y.shape[1]
-    across = ceil_div(roles.window.taps * ceil_div(roles.weight.shape[2], PANEL), tiling.columns // PANEL)
-    down, steps = ceil_div(filters, tiling.rows), ceil_div(roles.y.size // filters, PANEL)
-    room = gpu.multiprocessors * tiling.resident
-
-    def split(wanted: int) -> _Split:
-        span = min(ceil_div(steps, max(wanted, 1)), _LONGEST_SPLIT)
-        parts = ceil_div(steps, span)
-        block = span * tiling.step + 0.5 + tiling.rows * tiling.columns / 8000
-        adding = 1.8 + parts * roles.weight.size / 700_000 if parts > 1 else 0
-        return _Split(
-            ceil_div(parts * across * down, gpu.multiprocessors) * block + adding, across, down, span * PANEL, parts
-        )
-
-    return min(
-        split(wanted)
-        for wanted in (1, room // (2 * across * down), room // (across * down), 2 * room // (across * down))
-    )
+def _allot(phases: list[Conv], gpu: Gpu, tiling: Tiling) -> tuple[float, list[int]]:
+    """The least time in which all can end, and the blocks that each then needs."""
+    tiles = [math.prod(count_tiles(phase, tiling)) for phase in phases]
+    sharing = tiling.resident if sum(tiles) > gpu.multiprocessors else 1
+    room = max(sharing * gpu.multiprocessors, len(phases))
+    work = [(count, sharing * tile_time(phase, tiling, sharing)) for count, phase in zip(tiles, phases, strict=True)]
+    time = max(sum(count * each for count, each in work) / room, *(each for _, each in work))
+    while sum(blocks := [ceil_div(count, int(time / each)) for count, each in work]) > room:
+        time *= 1.01
+    return time, blocks
 
 
-def _correlate(problem: ConvBackwardWeight, tiling: Tiling, plan: Planner) -> None:
-    copies = {name: CHANNELS_LAST for name in ("dy", "x") if not is_mappable(problem.tensors[name], 1)}
-    with plan.staged(problem, **copies) as p:
-        roles, filters = Roles.of(p), p.dy.shape[1]
-        _, across, down, span, parts = _split(roles, gpu_of(plan), tiling)
-        kernel = Kernel(
-            "conv.wgmma.correlate", (p.x.dtype, tiling.tile), tiling.tile.threads, tiling.resident, tiling.ring_bytes
-        )
-        operands = pixels_of(p.dy, PANEL), pixels_of(p.x, PANEL, roles)
-        sizes = filters, p.dweight.shape[2], p.dy.size // filters
-        rest = sliding_of(roles), Correlation(Divisor.of(across), Divisor.of(down), *sizes, span)
-        blocks = across * down * parts
-        sum_over_parts(plan, p, FILTERS_LAST, parts, lambda sums: launch(plan, kernel, blocks, *operands, sums, *rest))
+def _run_phases(problem: ConvBackwardInput, tiling: Tiling, plan: Planner) -> None:
+    with _staged(plan, problem, "dy", "dx") as p:
+        phases = []
+        for phase in p.phases():
+            if isinstance(phase, Conv):
+                phases.append(_with_residual(phase))
+            else:
+                plan.run(phase)
+        for some in _launches(phases):
+            _launch(plan, some, _allot(some, gpu_of(plan), tiling)[1], tiling, 1, 1)
+
+
+def _shares(problem: Conv, gpu: Gpu, tiling: Tiling) -> tuple[float, Shares]:
+    """The time, with as many parts as fill one wave."""
+    (down, across), filters = count_tiles(problem, tiling), problem.y.shape[1]
+    panels = ceil_div(problem.x.shape[1], PANEL)
+    span = ceil_div(panels, min(max(gpu.multiprocessors // (down * across), 1), MOST_PARTS))
+    adding = 0.7 + ceil_div(panels, span) * problem.y.size / 600_000 + _moments_time(problem)
+    shares = Shares(Divisor.of(across), Divisor.of(down), span, problem.y.size // filters, filters)
+    return tile_time(problem, tiling, 1, span) + adding, shares
+
+
+def _convolve_in_parts(problem: Conv, tiling: Tiling, plan: Planner) -> None:
+    with _staged(plan, problem, "x", "residual", "y") as staged, with_plain_epilogue(plan, staged) as p:
+        roles, dtype, transposed = Roles.of(p), p.x.dtype, not has_a_map(p.weight, 2)
+        s, g = _shares(p, gpu_of(plan), tiling)[1], sliding_of(roles)
+        count = ceil_div(g.panels, s.span)
+        parts, options = plan.scratch((count, p.y.size), "float32"), (dtype, tiling.form, transposed)
+        kernel = Kernel("conv.wgmma.convolve_part", options, tiling.tile.threads, tiling.resident, tiling.ring_bytes)
+        operands = pixels_of(p.x, tiling.rows, roles), *_filters(p.weight, tiling, transposed)
+        launch(plan, kernel, count * s.down.value * s.across.value, *operands, parts, g, s)
+
+        radices = Divisor.of(s.filters // ADDED_EACH), g.width, g.height, g.depth
+        strides = tuple(map(Long, (ADDED_EACH, *p.y.strides[:1:-1], p.y.strides[0])))
+        addition = Addition(p.y.size // ADDED_EACH, radices, strides, count)
+        kernel = Kernel("conv.wgmma.add", (dtype, p.activation.formula), ADDING_THREADS)
+        launch(plan, kernel, ceil_div(addition.items, ADDING_THREADS), parts, p.y, addition, Epilogue.of(dtype, p))
+        if p.moments:
+            plan.run(Moments(x=p.y, moments=p.moments))

@@ -176,6 +176,11 @@ def gradient(wide: str, threads: int) -> Callable[..., None]:
             return
         cuda.syncwarp()
         early, late, blanks = _states(g, lattice, 0, t, n, start), _states(g, lattice, 1, t, n, start), zeros(One)
+        whole = zeros(One)  # It would be 1, but for the roundings of the sweeps, which all states mostly share.
+        for state in range(lane, 2 * count + 1, WARP):
+            whole += share(early, late, state, count, loss)
+        whole = over_warp(whole)
+        scale = where((whole > 0.5) & (whole < 2.0), 1.0 / whole, 1.0)
         for j in range(lane, count + 1, WARP):
             blanks += share(early, late, 2 * j, count, loss)
             if j < count and scalar(load(_Index, lattice.links + (start + j))) >= 0:
@@ -185,7 +190,8 @@ def gradient(wide: str, threads: int) -> Callable[..., None]:
                     link = scalar(load(_Index, lattice.links + (start + place)))
                     place = max(link, ~link)
                 blanks += where(label == g.blank, shares, 0.0)
-                store(target + label, (math.exp(load(One, scores + label)) - shares) * factor, label != g.blank)
-        store(target + g.blank, (math.exp(load(One, scores + g.blank)) - over_warp(blanks)) * factor, lane == 0)
+                store(target + label, (math.exp(load(One, scores + label)) - shares * scale) * factor, label != g.blank)
+        blanks = over_warp(blanks) * scale
+        store(target + g.blank, (math.exp(load(One, scores + g.blank)) - blanks) * factor, lane == 0)
 
     return kernel

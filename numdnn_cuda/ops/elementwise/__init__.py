@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from functools import partial
 
-from numdnn.backend import FLOATS, Candidate, Planner, Problem, Proposals, Refusal, Tensor, expr
+from numdnn.backend import FLOAT8, FLOATS, Candidate, Planner, Problem, Proposals, Refusal, Tensor, expr
 from numdnn.backend.problems.elementwise import Map, MapEach, Reduce, Transform, Zero
 from numdnn.backend.problems.quantized import ROUNDER, Quantize, Rescale
 
@@ -74,6 +74,8 @@ def _rescaling(problem: Rescale) -> Work:
     scale, zero_point = arrays[0] * scale if arrays else scale, arrays[1] + zero_point if arrays[1:] else zero_point
     if not isinstance(problem, Quantize):
         return Work.of((x - zero_point) * scale, inputs, (problem.y,))
+    if problem.y.dtype == FLOAT8:
+        return Work.of(x / scale, inputs, (problem.y,))
     steps = expr.where(expr.apply("not_equal", x / scale, x / scale), 0.0, x / scale)
     # The zero point is added after rounding, since an odd one would send ties the other way.
     return Work.of((steps + ROUNDER) - (ROUNDER - zero_point), inputs, (problem.y,))

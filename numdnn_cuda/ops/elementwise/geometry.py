@@ -52,6 +52,24 @@ class Span(NamedTuple):
         return cls(math.prod(sizes), tuple(Divisor.of(size) for size in padded(sizes, rank, 1)[:-1]))
 
 
+class Finish(NamedTuple):
+    """What a kernel compiles in of a Chain. Operand 0 of the structure is the link, and any sum is its last result."""
+
+    body: Body
+    link: str  # Its dtype.
+    has_sum: bool
+
+
+class Ending(NamedTuple):
+    """A Chain's arrays. The outer digit of each is the column, and the inner ones are the row's."""
+
+    operands: tuple[Strided, ...]
+    results: tuple[Strided, ...]
+    numbers: tuple[Any, ...]
+    rows: Span
+    parts: Any  # Rows of float32, whose sum is the Chain's.
+
+
 class Bound(NamedTuple):
     """A Map's thread visits places `gap` apart along one axis, from `dot(digits, steps)` on."""
 

@@ -8,13 +8,13 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
+from typing import Any
 
 from numba import cuda, int32, int64
 
 from numdnn.backend import accumulator_dtype
 
 from ...language import (
-    WARP,
     Pointer,
     Registers,
     Vector,
@@ -29,12 +29,15 @@ from ...language import (
     where,
     zeros,
 )
+from ...language.chaining import afresh
 from ...language.memory import ahead, prefetch
+from ...language.tuples import each
 from ...skeletons.normalisation.geometry import Runs
 from ...skeletons.normalisation.kernels import inverse_deviation, rescuer
 from ...skeletons.sweep.geometry import LARGEST_TEAM
-from ...skeletons.sweep.kernels import reducer
 from ...skeletons.sweep.team_kernels import team_reducer
+from ..elementwise.geometry import Ending, Finish
+from ..elementwise.sequel_kernels import Spot, ender
 from .geometry import Gradients, Rows
 
 
@@ -57,13 +60,21 @@ def _locator(lanes: int, team: int, chunks: int, threads: int) -> Callable[..., 
     return locate
 
 
-def forward(dtype: str, lanes: int, team: int, chunks: int, threads: int, phase: str) -> Callable[..., None]:
+@cuda.jit(device=True)
+def _spot(k: int, gap: int, row: int, column: int, left: int) -> Spot:
+    """Of a thread's vector `k`."""
+    return Spot(row, int32(column) + k * gap if k * gap < left else 0, k * gap < left)
+
+
+def forward(
+    dtype: str, lanes: int, team: int, chunks: int, threads: int, phase: str, how: Finish | None
+) -> Callable[..., None]:
     """A block that fills its multiprocessor prefetches for its successor there, which is `wave` rows on."""
     is_alone = team == LARGEST_TEAM
     wide, gap, is_whole = accumulator_dtype(dtype), team * lanes, phase == "whole"
     V, One, locate = vector(wide, lanes), vector(wide), _locator(lanes, team, chunks, threads)
     Row, team_sum, pair_sum = registers(V, chunks), team_reducer(wide, team), team_reducer(wide, team, lanes=2)
-    rescued = rescuer(dtype, 1)
+    rescued, end, is_chained = rescuer(dtype, 1), ender(how), how is not None
     recentres = dtype == wide  # Thousands of equal halves add up exactly, and their kernels have no register to spare.
 
     @cuda.jit(device=True)
@@ -82,7 +93,9 @@ def forward(dtype: str, lanes: int, team: int, chunks: int, threads: int, phase:
         return drift, sums[1] * g.share
 
     @cuda.jit
-    def kernel(x: Pointer, weight: Pointer, bias: Pointer, y: Pointer, g: Rows, eps: float, wave: int) -> None:
+    def kernel(
+        x: Pointer, weight: Pointer, bias: Pointer, y: Pointer, g: Rows, eps: float, wave: int, ending: Ending
+    ) -> None:
         row, _, column, left = locate(cuda.blockIdx.x if is_whole else cuda.gridDim.x - 1 - cuda.blockIdx.x, g)
         left, start, values = left if row < g.height else 0, row * g.length + column, zeros(Row)
         for k in unroll(chunks):
@@ -119,12 +132,18 @@ def forward(dtype: str, lanes: int, team: int, chunks: int, threads: int, phase:
             real = k * gap < left
             gain = load(V, weight + column + k * gap, real & bool(weight)) + absent
             shift = load(V, bias + column + k * gap, real & bool(bias))
-            store(y + start + k * gap, values[k] * rstd * gain + shift, real)
+            if is_chained:
+                at = _spot(k, gap, row, column, left)
+                end.finish(at, values[k] * rstd * gain + shift, end.fetch(at, ending), ending)
+            else:
+                store(y + start + k * gap, values[k] * rstd * gain + shift, real)
 
     return kernel
 
 
-def backward(dtype: str, lanes: int, team: int, chunks: int, threads: int, phase: str) -> Callable[..., None]:
+def backward(
+    dtype: str, lanes: int, team: int, chunks: int, threads: int, phase: str, how: Finish | None
+) -> Callable[..., None]:
     """A team takes many rows, and keeps its columns' sums for the parameters' gradients in registers.
 
     It prefetches the next row while it reduces this one. `sums` has, for each piece and row, the pair of
@@ -134,20 +153,37 @@ def backward(dtype: str, lanes: int, team: int, chunks: int, threads: int, phase
     V, One, Pair = vector(wide, lanes), vector(wide), vector(wide, 2)
     Row = registers(V, chunks)
     locate, team_sum = _locator(lanes, team, chunks, threads), team_reducer(wide, team, lanes=2)
-    down_block, shift, shares_block = reducer(wide, lanes, threads), team.bit_length() - 1, team <= WARP
+    end, is_chained, has_sum, turns = ender(how), how is not None, bool(how and how.has_sum), tuple(range(chunks))
     is_reduce, is_map = phase == "reduce", phase == "map"
 
     @cuda.jit(device=True)
     def report(target: Pointer, sums: Registers, column: int, left: int, g: Rows) -> None:
-        start = divmod(cuda.blockIdx.x, g.pieces)[0] * g.length + column
+        """The block's first team adds the sums of all."""
+        start, mine = (
+            divmod(cuda.blockIdx.x, g.pieces)[0] * g.length + column,
+            cuda.shared.array(0, wide) + cuda.threadIdx.x * lanes,
+        )
+        cuda.syncthreads()
         for k in unroll(chunks):
-            total = down_block(sums[k], shift) if shares_block else sums[k]
-            store(target + start + k * gap, total, (k * gap < left) & (cuda.threadIdx.x < team))
+            store(mine + k * threads * lanes, sums[k])
+        cuda.syncthreads()
+        if cuda.threadIdx.x < team:
+            for other in range(gap, threads * lanes, gap):
+                for k in unroll(chunks):
+                    sums[k] += load(V, mine + (k * threads * lanes + other))
+            for k in unroll(chunks):
+                store(target + start + k * gap, sums[k], k * gap < left)
+
+    @cuda.jit(device=True)
+    def pass_on(k: int, at: Spot, held: Any, dx: Registers, totals: Registers, ending: Ending) -> None:
+        totals[k] += end.finish(at, dx[k], held, ending)
 
     @cuda.jit
-    def kernel(dy: Pointer, x: Pointer, weight: Pointer, sums: Pointer, out: Gradients, g: Rows) -> None:
+    def kernel(
+        dy: Pointer, x: Pointer, weight: Pointer, sums: Pointer, out: Gradients, g: Rows, ending: Ending
+    ) -> None:
         _, piece, column, left = locate(cuda.blockIdx.x, g)
-        slopes, units, dweight, dbias = zeros(Row), zeros(Row), zeros(Row), zeros(Row)
+        slopes, units, dweight, dbias, totals = zeros(Row), zeros(Row), zeros(Row), zeros(Row), zeros(Row)
         absent = where(bool(weight), zeros(One), 1.0)
         for top in range(divmod(cuda.blockIdx.x, g.pieces)[0] * (threads // team), g.height, out.stride):
             row = top + cuda.threadIdx.x // team
@@ -157,6 +193,11 @@ def backward(dtype: str, lanes: int, team: int, chunks: int, threads: int, phase
             for k in unroll(chunks):
                 slopes[k] = load(V, dys + k * gap, real & (k * gap < left))
                 units[k] = load(V, xs + k * gap, real & (k * gap < left))
+            if is_chained:
+                spots = each(_spot, (turns,), gap, row, afresh(int32(column)), left if real else 0)
+                held = each(end.fetch, (spots,), ending)
+                for k in unroll(chunks):
+                    end.warn(ending, _spot(k, gap, row + out.stride, afresh(int32(column)), left if continues else 0))
             dys, xs = _pinned(dys + out.stride * g.length), _pinned(xs + out.stride * g.length)
             for k in unroll(chunks):
                 prefetch(dys + k * gap, continues & (k * gap < left))
@@ -175,16 +216,22 @@ def backward(dtype: str, lanes: int, team: int, chunks: int, threads: int, phase
                 averages = team_sum(join(where(bool(g.mean), plain, 0.0), weighted)) * g.share
             if is_reduce:
                 store(sums + (int64(piece) * g.height + row) * 2, averages, real & (cuda.threadIdx.x % team == 0))
+                continue
+            for k in unroll(chunks):
+                slopes[k] = (slopes[k] - averages[0] - units[k] * averages[1]) * rstd
+            if is_chained:
+                each(pass_on, (turns, spots, held), slopes, totals, ending)
             else:
                 target = _pinned(out.dx + start)
                 for k in unroll(chunks):
-                    dx = (slopes[k] - averages[0] - units[k] * averages[1]) * rstd
-                    store(target + k * gap, dx, real & (k * gap < left) & bool(out.dx))
+                    store(target + k * gap, slopes[k], real & (k * gap < left) & bool(out.dx))
         if is_reduce:
             return
         if out.dweights:
             report(out.dweights, dweight, column, left, g)
         if out.dbiases:
             report(out.dbiases, dbias, column, left, g)
+        if has_sum:
+            report(ending.parts, totals, column, left, g)
 
     return kernel

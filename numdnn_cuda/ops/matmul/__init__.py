@@ -1,6 +1,6 @@
 """Matrix products: which kernels to offer, and in what order.
 
-One whose `b` has no batch is a 1×1 convolution or the weight gradient of one, and has their kernels.
+One whose `b` has no batch is a 1×1 convolution or the weight gradient of one, and has their kernels too.
 """
 
 from __future__ import annotations
@@ -29,7 +29,6 @@ def propose(problem: Problem, gpu: Gpu) -> Proposals:
         yield from ending_plainly(problem, gemm.propose(problem, gpu), plain.build)
     else:
         yield from _unbatched(problem, gpu)
-        yield from wgmma.propose(problem, gpu)
 
 
 def _unbatched(problem: Matmul, gpu: Gpu) -> Proposals:
@@ -37,12 +36,14 @@ def _unbatched(problem: Matmul, gpu: Gpu) -> Proposals:
     assert convolution is not None
     direct, padded = list(conv.propose(convolution, gpu)), list(_padded(problem, gpu))
     split = list(gemm.propose(problem, gpu, "split")) if isinstance(convolution, Conv) else []
-    if _has("/mma/", direct):
+    if _has("mma/", direct):
         pads = _has("/wgmma/", padded) and not _has("/wgmma/", direct) and problem.flops >= _PADDING_FOR_WGMMA
     else:
         pads = problem.flops >= _PADDING_FOR_MMA
     first, then = (padded, direct) if pads else (direct, padded)
-    return [*split, *first, *then] if gemm.starves(problem, gpu) else [*first, *then, *split]
+    others = [*split, *first, *then] if gemm.starves(problem, gpu) else [*first, *then, *split]
+    own = list(wgmma.propose(problem, gpu))
+    return [*own, *others] if pads or not wgmma.needs_copies(problem) else [*others, *own]
 
 
 def _has(tier: str, offers: Iterable[Candidate | Refusal]) -> bool:

@@ -54,13 +54,14 @@ def propose(problem: Matmul, gpu: Gpu, kind: str = "batch") -> Proposals:
     if problem.y.dtype == "float64":
         return
     *batch, height, width = problem.y.shape
-    rank, count = partial(ranked, math.prod(batch), height, width, starves(problem, gpu), gpu), None
+    split = problem.a.shape[-1] if starves(problem, gpu) else 0
+    rank, count = partial(ranked, math.prod(batch), height, width, split, gpu), None
     if kind == "split":
         count = int(problem.a.shape[-1] >= _DEEP and math.prod(problem.y.shape) <= _SMALLEST_TILE * gpu.multiprocessors)
     if reason := _refuse(problem, gpu):
         yield Refusal(f"gemm/mma/{kind}", reason)
     else:
-        for tile in mma_tiles(rank)[:count]:
+        for tile in mma_tiles(rank, gpu)[:count]:
             yield Candidate(f"gemm/mma/{kind}/{tile}", partial(_build_mma, problem, tile))
     for tile in portable_tiles(rank, gpu)[:count] if reason or kind == "batch" else ():
         yield Candidate(f"gemm/portable/{kind}/{tile}", partial(_build, problem, tile, partial(portable_kernel, tile)))

@@ -122,10 +122,13 @@ def _with_any_window(problem: Pool, plan: Planner) -> None:
         problem, **{name: order for name in ("y", "dy", "indices") if differ and name in problem.tensors}
     ) as p:
         x, y, indices = _sides(p)
-        lanes, backward = lanes_along(1, x, y, indices, most=4), "dx" in p.outputs
-        blocks = 4 * _RESIDENT * _WAVES * gpu_of(plan).multiprocessors
+        most = 8 if x.itemsize == 2 and (indices is None or indices.itemsize == 1) else 4
+        lanes, backward = lanes_along(1, x, y, indices, most=most), "dx" in p.outputs
+        apart = lanes == 1 and x.shape[1] % most == 0
+        lanes, blocks = most if apart else lanes, 4 * _RESIDENT * _WAVES * gpu_of(plan).multiprocessors
         geometry = volume_of(p.window, x, y, (x if backward else y).shape[2:], lanes, blocks)
-        options: tuple[Any, ...] = (sum_dtype(x.dtype, readers(p.window, x, y) if backward else 1), lanes, THREADS)
+        wide = sum_dtype(x.dtype, readers(p.window, x, y) if backward else 1)
+        options: tuple[Any, ...] = (wide, lanes, apart, THREADS)
         arguments: tuple[Any, ...]
         if isinstance(p, MaxPool | MaxPoolBackward):
             options = (*options, indices is None or indices.dtype == "uint8")

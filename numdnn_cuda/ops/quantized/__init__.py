@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import replace
 from functools import partial
 
-from numdnn.backend import CHANNELS_LAST, Candidate, Order, Planner, Problem, Proposals, Refusal, Tensor
+from numdnn.backend import CHANNELS_LAST, FLOAT8, Candidate, Order, Planner, Problem, Proposals, Refusal, Tensor
 from numdnn.backend.problems.elementwise import Transform, Zero
 from numdnn.backend.problems.quantized import QuantizedConv
 
@@ -40,6 +40,10 @@ _WAVES = 2  # Of blocks. Each block pays for loading its filters, and the last w
 def propose(problem: Problem, gpu: Gpu) -> Proposals:
     if not isinstance(problem, QuantizedConv):
         yield from elementwise.propose(problem, gpu)
+        return
+    if problem.x.dtype == FLOAT8:
+        yield from wgmma.propose(problem, gpu)
+        yield Candidate("floats", partial(problem.plan_in_floats, precision="tf32"))
         return
     groups, filters, channels = problem.weight.shape[:3]
     if filters == channels == 1:

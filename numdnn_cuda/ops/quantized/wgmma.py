@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from functools import partial
 
-from numdnn.backend import CHANNELS_LAST, Candidate, Order, Planner, Proposals, Refusal, Tensor
+from numdnn.backend import CHANNELS_LAST, FLOAT8, Candidate, Order, Planner, Proposals, Refusal, Tensor
 from numdnn.backend.problems.quantized import QuantizedConv
 
 from ...arguments import Divisor, Long
@@ -16,7 +16,8 @@ from ...skeletons.sweep.geometry import ceil_div
 from ...tensor_map import PANEL
 from ..conv.endings import with_ending
 from ..conv.roles import FILTERS_LAST, Roles
-from ..conv.wgmma import Tiling, filters_of, forward_time, is_mappable, pixels_of, refuse_window, sliding_of
+from ..conv.wgmma_maps import TAP_AXES, filters_of, is_mappable, pixels_of, refuse_window, sliding_of
+from ..conv.wgmma_tilings import Tiling, forward_time
 
 _RUN = 16  # The copy engine wants strides in multiples of 16 bytes.
 _MIXED_SIGNS = 12040  # The first driver that assembles a wgmma of unsigned and signed bytes.
@@ -37,6 +38,10 @@ _TILINGS = {
         Tiling(64, 64, 9, 0.09, resident=2),
     ),
 }
+# A result of float8 takes two registers, so the largest tile borrows some from a whole warpgroup of producers.
+_BORROWING = Tiling(192, 128, 4, 0.5)
+_FLOAT8_TILINGS = {depth: [t for t in each if t.rows * t.columns <= 128 * 128] for depth, each in _TILINGS.items()}
+_FLOAT8_TILINGS[128] += [_BORROWING]
 
 
 def propose(problem: QuantizedConv, gpu: Gpu) -> Proposals:
@@ -53,7 +58,8 @@ def propose(problem: QuantizedConv, gpu: Gpu) -> Proposals:
         yield Refusal("gemm/wgmma", reason)
         return
     depth = min(_TILINGS, key=lambda depth: -channels % depth)  # A box that hangs out of the array is slow.
-    for tiling in sorted(_TILINGS[depth], key=lambda tiling: forward_time(problem, gpu, tiling, depth)):
+    tilings = (_FLOAT8_TILINGS if problem.x.dtype == FLOAT8 else _TILINGS)[depth]
+    for tiling in sorted(tilings, key=lambda tiling: forward_time(problem, gpu, tiling, depth)):
         yield Candidate(str(tiling), partial(_convolve, problem, tiling, depth))
 
 
@@ -66,7 +72,7 @@ def _as_matrix(y: Tensor) -> Tensor | None:
 def _convolve(problem: QuantizedConv, tiling: Tiling, depth: int, plan: Planner) -> None:
     with with_ending(plan, problem) as (unpadded, ending, scaling):
         copies: dict[str, Order | None] = {} if is_mappable(unpadded.x, 1) else {"x": CHANNELS_LAST}
-        copies.update({} if is_mappable(unpadded.weight, 2, (4, 5)) else {"weight": FILTERS_LAST})
+        copies.update({} if is_mappable(unpadded.weight, 2, TAP_AXES) else {"weight": FILTERS_LAST})
         copies.update({} if _as_matrix(unpadded.y) else {"y": CHANNELS_LAST})
         with plan.staged(unpadded, **copies) as p:
             roles, y = Roles.of(p), _as_matrix(p.y)
@@ -75,10 +81,11 @@ def _convolve(problem: QuantizedConv, tiling: Tiling, depth: int, plan: Planner)
             across = ceil_div(filters, columns)
             tiles = ceil_div(pixels, rows) * across
             shared = ByteLayout.of(tiling.tile, depth).nbytes
-            options = (p.x.dtype, tiling.tile, depth, ending)
+            tile = tiling.tile._replace(threads=2 * (rows + PANEL)) if tiling is _BORROWING else tiling.tile
+            options = (p.x.dtype, tile, depth, ending)
             launch(
                 plan,
-                Kernel("quantized.wgmma.convolve", options, tiling.tile.threads, tiling.resident, shared),
+                Kernel("quantized.wgmma.convolve", options, tile.threads, tiling.resident, shared),
                 min(tiles, tiling.resident * gpu_of(plan).multiprocessors),
                 pixels_of(p.x, rows, roles, depth),
                 *filters_of(p.weight, 2, columns, depth),

@@ -10,9 +10,20 @@ from collections.abc import Callable
 
 from numba import cuda
 
+from numdnn.backend import FLOAT8
+
 from ...arguments import Divisor
 from ...language import Pointer, Registers, Vector, join, load, recast, registers, store, unroll, vector, zeros
-from ...language.hopper import WARPGROUP, warpgroup_barrier
+from ...language.hopper import (
+    WARPGROUP,
+    Panels,
+    await_total,
+    claim_registers,
+    multiplier,
+    shed_registers,
+    warpgroup_barrier,
+)
+from ...skeletons.contraction.duet_kernels import my_group
 from ...skeletons.contraction.fragments import BLOCK
 from ...skeletons.contraction.geometry import Outputs, Pixels, Sliding, Tile
 from ...skeletons.contraction.pipeline_geometry import ByteLayout
@@ -24,16 +35,39 @@ from ...skeletons.contraction.pipeline_kernels import (
     pipeline,
     window_producer,
 )
-from ...skeletons.contraction.ring_kernels import Turn
-from ...skeletons.epilogue.quantized_geometry import Requantization, Scaling
+from ...skeletons.contraction.ring_kernels import Ring, Turn
+from ...skeletons.epilogue.quantized_geometry import Requantization, Scaling, sum_dtype
 from ...skeletons.epilogue.quantized_kernels import Terms, requantizer, terms_reader
 from ...skeletons.sweep.geometry import ceil_div
 from ...tensor_map import PANEL
 
+_PRODUCER_REGISTERS, _CONSUMER_REGISTERS = 32, 160  # Of four warpgroups.
 _RUN = 16  # Bytes that a thread stores at once.
 _WORDS, _REALS, _BYTES = vector("int32", 2), vector("float32", 2), vector("int32", _RUN // 4)
 
 _Corner = tuple[int, int]  # A warpgroup's first pixel and first filter.
+
+
+def _drain_by_stage(ring: Ring, tile: Tile, depth: int) -> Callable[..., Turn]:
+    """Tensor cores keep 14 bits of a sum of float8. So they sum only a stage, and the totals are kept outside them."""
+    blocks, panels = tile.columns // BLOCK, Panels(False, PANEL, depth)
+    Sums, multiply = registers(vector("float32", 8), blocks), multiplier(panels, panels, depth, adds=False)
+
+    @cuda.jit(device=True)
+    def drain(totals: Registers, turn: Turn, steps: int, errand: None) -> Turn:
+        sums, mine = zeros(Sums), my_group() * PANEL * depth
+        for _ in range(steps):
+            stage = ring.take(turn)
+            multiply(sums, stage + mine, stage + tile.rows * depth)
+            await_total(sums, 0)
+            if cuda.threadIdx.x % WARPGROUP == 0:
+                ring.release(turn.stage)
+            for block in unroll(blocks):
+                totals[block] += sums[block]
+            turn = ring.advance(turn)
+        return turn
+
+    return drain
 
 
 def convolve(dtype: str, tile: Tile, depth: int, ending: Requantization) -> Callable[..., None]:
@@ -44,10 +78,16 @@ def convolve(dtype: str, tile: Tile, depth: int, ending: Requantization) -> Call
     """
     groups, columns, rounds = tile.rows // PANEL, tile.columns, ceil_div(tile.columns, WARPGROUP)
     layout, runs, is_float = ByteLayout.of(tile, depth), columns // _RUN, ending.dtype == "float32"
-    Totals = registers(vector("int32", 8), columns // BLOCK)
+    borrows = tile.threads % WARPGROUP == 0  # Registers, from the last warpgroup.
+    Totals = registers(vector(sum_dtype(dtype), 8), columns // BLOCK)
     Words, Reals = registers(vector("int32"), rounds), registers(vector("float32"), rounds)
     product = pipeline(dtype, tile, False, False, no_errand, depth)
-    produce, read, requantize = window_producer(product.ring, tile, False, depth), terms_reader(1), requantizer(ending)
+    drain = _drain_by_stage(product.ring, tile, depth) if dtype == FLOAT8 else product.drain
+    produce, read, requantize = (
+        window_producer(product.ring, tile, False, depth),
+        terms_reader(1),
+        requantizer(ending, dtype != FLOAT8),
+    )
 
     @cuda.jit(device=True)
     def terms_at(table: Pointer, column: int) -> Terms:
@@ -82,22 +122,26 @@ def convolve(dtype: str, tile: Tile, depth: int, ending: Requantization) -> Call
     def kernel(
         x: Pixels, weight: Pointer, taps: Taps, y: Outputs, g: Sliding, tiles: int, across: Divisor, s: Scaling
     ) -> None:
-        group, thread = cuda.threadIdx.x // WARPGROUP, cuda.threadIdx.x % WARPGROUP
+        group, thread = my_group(), cuda.threadIdx.x % WARPGROUP
         mine = cuda.shared.array(0, dtype) + layout.ring + group * layout.part
         table, staging = recast("int32", mine), mine + layout.table
         product.open()
         if group == groups:
+            if borrows:
+                shed_registers(_PRODUCER_REGISTERS)
             if thread == 0:
                 produce(x, weight, taps, g, tiles, across)
             return
 
+        if borrows:
+            claim_registers(_CONSUMER_REGISTERS)
         turn, corrections, gains, biases = Turn(0, 0), zeros(Words), zeros(Reals), zeros(Reals)
         for index in range(cuda.blockIdx.x, tiles, cuda.gridDim.x):
             down, aside = divmod(index, across)
             corner, totals = (down * tile.rows + group * PANEL, aside * columns), zeros(Totals)
             for k in unroll(rounds):
                 corrections[k], gains[k], biases[k] = read(s, min(corner[1] + k * WARPGROUP + thread, y.filters - 1))
-            turn = product.drain(totals, turn, g.size[0] * g.size[1] * g.panels, None)
+            turn = drain(totals, turn, g.taps * g.panels, None)
 
             for k in unroll(rounds):
                 if k * WARPGROUP + thread < columns:

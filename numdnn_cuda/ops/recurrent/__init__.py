@@ -16,7 +16,7 @@ from ...kernel import Kernel
 from ...skeletons.sweep.geometry import ceil_div
 from ...skeletons.vectors import WIDEST, wide_bytes
 from ...target import WARP
-from .geometry import SEQUENCES, TEAM, UNITS, Backward, Forward, Loop, Product, Series
+from .geometry import LAP, SEQUENCES, TEAM, UNITS, Backward, Forward, Loop, Product, Series
 
 
 def propose(problem: Problem, gpu: Gpu) -> Proposals:
@@ -36,7 +36,8 @@ def propose(problem: Problem, gpu: Gpu) -> Proposals:
     fits = across <= gpu.multiprocessors and _shared_bytes(product, _depth(problem)) <= gpu.target.shared_bytes
     for resident in (True, False) if fits and problem.projection is None else (False,):
         name = f"recur/{'mma' if tensor_cores else 'portable'}/{'resident' if resident else 'streamed'}"
-        yield Candidate(name, partial(_build, problem, product._replace(resident=resident)))
+        polls = resident and tensor_cores and tiles <= teams  # With more tiles, a step is too long for it to matter.
+        yield Candidate(name, partial(_build, problem, product._replace(resident=resident, polls=polls)))
 
 
 def _extent(problem: Recur | RecurBackward) -> tuple[int, ...]:
@@ -75,6 +76,9 @@ def _arguments(problem: Recur | RecurBackward, product: Product, arrivals: Tenso
     weight = problem.weight if is_forward else problem.weight.permute(1, 0)
     if not (weight.is_dense() and weight.has_vectors(1, product.lanes)):
         weight = plan.copy(weight)
+    exchange = plan.scratch((min(product.slots, steps + 1), sequences, depth), dtype)
+    if product.polls:
+        plan.run(Zero(y=exchange.slice(0, 0, min(LAP, steps + 1))))
     loop = Loop(
         steps,
         sequences,
@@ -85,7 +89,7 @@ def _arguments(problem: Recur | RecurBackward, product: Product, arrivals: Tenso
         optional(problem.lengths, "int32"),
         weight,
         _pitch(product, depth),
-        plan.scratch((2, sequences, depth), dtype),
+        exchange,
         plan.scratch((sequences, units, 2), accumulator_dtype(dtype)),
         arrivals,
     )

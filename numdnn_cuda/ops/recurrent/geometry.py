@@ -11,6 +11,7 @@ from ...arguments import Long
 UNITS, SEQUENCES = 8, 16  # A team's tile of the state.
 TEAM = UNITS * SEQUENCES  # Threads: one for each cell of the tile.
 WARPS = TEAM // 32  # They split the depth of the tile's product.
+LAP = 8  # Steps. A polled exchange has slots for three laps: one is read, one is cleared, and one rests.
 
 
 class Product(NamedTuple):
@@ -22,10 +23,16 @@ class Product(NamedTuple):
     tensor_cores: bool
     resident: bool  # A block's rows of the weight stay in shared memory.
     teams: int  # In a block.
+    polls: bool = False  # A step waits for its operands themselves, and for a barrier only once in a LAP.
 
     @property
     def itemsize(self) -> int:
         return ITEMSIZES[self.dtype]
+
+    @property
+    def slots(self) -> int:
+        """Of the exchange."""
+        return 3 * LAP if self.polls else 2
 
     @property
     def sums(self) -> int:
@@ -45,7 +52,7 @@ class Loop(NamedTuple):
     lengths: Any
     weight: Any  # (gates * units, depth)
     pitch: int  # Of its rows in shared memory.
-    exchange: Any  # (2, sequences, depth): what one step writes for the next to multiply.
+    exchange: Any  # (slots, sequences, depth): what one step writes for the next to multiply.
     carried: Any  # (sequences, units, 2), in the accumulator's type: what a cell keeps between steps.
     arrivals: Any  # A counter for each band, which starts at zero.
 

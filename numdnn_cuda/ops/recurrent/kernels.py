@@ -27,7 +27,7 @@ from ...language import (
 )
 from ...language.vectors import rounded
 from .geometry import Backward, Forward, Loop, Product, Series
-from .time_loop_kernels import Cell, Phase, time_loop
+from .time_loop_kernels import Cell, Outgoing, Phase, sender, time_loop
 
 _H, _C, _MORE = 0, 1, 2  # What a cell fetches: the two values that it carries, and then those of its step.
 
@@ -79,6 +79,7 @@ def _forward(kind: str, product: Product) -> Phase:
     wide, gates, remembered = accumulator_dtype(product.dtype), GATES[kind], REMEMBERED[kind]
     One, math = vector(wide), Elementary.derive(arithmetic(wide))
     Kept, (recall, carry), is_relu = registers(One, max(remembered, 1)), _carrier(One), kind == "relu"
+    send = sender(product)
 
     @cuda.jit(device=True)
     def lstm(kept: Registers, u: Registers, v: Registers, h: Vector, c: Vector) -> tuple[Vector, Vector]:
@@ -118,19 +119,23 @@ def _forward(kind: str, product: Product) -> Phase:
             fetched[_MORE + gates + gate] = load(One, a.bias + (gate * loop.units + cell.unit), bool(a.bias))
 
     @cuda.jit(device=True)
-    def update(fetched: Registers, v: Registers, a: Forward, loop: Loop, cell: Cell, round_: int, out: Pointer) -> None:
+    def update(
+        fetched: Registers, v: Registers, a: Forward, loop: Loop, cell: Cell, round_: int, out: Outgoing
+    ) -> None:
         h, c, t, kept = fetched[_H], fetched[_C], time(loop, round_), zeros(Kept)
         if round_ > 0:
             for gate in unroll(gates):
                 v[gate] += fetched[_MORE + gates + gate]
             active, (new_h, new_c) = t < cell.length, step(kept, fetched, v, h, c)
+            send(out, cell.unit, where(active, new_h, h))
             store(_at(a.y, cell, t), where(active, new_h, 0.0))
             store(a.previous + _row(loop, cell, t, 1), where(active, h, 0.0), bool(a.previous))
             if a.memory:
                 for k in unroll(remembered):
                     store(a.memory + _row(loop, cell, t, remembered) + k * loop.units, where(active, kept[k], 0.0))
             h, c = where(active, rounded(product.dtype, new_h), h), where(active, new_c, c)
-        store(out + cell.unit, h)
+        else:
+            send(out, cell.unit, h)
         carry(loop, cell, round_, (h, c), a.h, a.c)
 
     return Phase(product, registers(One, _MORE + 2 * gates), fetch, update)
@@ -140,7 +145,7 @@ def _backward(kind: str, product: Product) -> Phase:
     """Each round but the last takes a step back. Its product is the gradient of `h` through the step after."""
     wide, gates, remembered = accumulator_dtype(product.dtype), GATES[kind], REMEMBERED[kind]
     One, math = vector(wide), Elementary.derive(arithmetic(wide))
-    Slopes, (recall, carry) = registers(One, 2, gates), _carrier(One)
+    Slopes, (recall, carry), send = registers(One, 2, gates), _carrier(One), sender(product)
     is_lstm, is_gru, is_relu = kind == "lstm", kind == "gru", kind == "relu"
     before, dy = _MORE + remembered, _MORE + remembered + 1  # `before` is an LSTM's c, and a GRU's h.
 
@@ -201,7 +206,7 @@ def _backward(kind: str, product: Product) -> Phase:
 
     @cuda.jit(device=True)
     def update(
-        fetched: Registers, v: Registers, a: Backward, loop: Loop, cell: Cell, round_: int, out: Pointer
+        fetched: Registers, v: Registers, a: Backward, loop: Loop, cell: Cell, round_: int, out: Outgoing
     ) -> None:
         dh, dc, t, slopes = fetched[_H] + v[0], fetched[_C], time(loop, round_), zeros(Slopes)
         if round_ < loop.steps:
@@ -209,9 +214,9 @@ def _backward(kind: str, product: Product) -> Phase:
             for gate in unroll(gates):
                 offset = _row(loop, cell, t, gates) + gate * loop.units
                 hidden = where(active, slopes[1 if is_gru and gate == 2 else 0, gate], 0.0)
+                send(out, gate * loop.units + cell.unit, hidden)
                 store(a.dinputs + offset, where(active, slopes[0, gate], 0.0))
                 store(a.dhidden + offset, hidden, is_gru)
-                store(out + (gate * loop.units + cell.unit), hidden)
             dh, dc = where(active, new_dh, dh), where(active, new_dc, dc)
         carry(loop, cell, round_, (dh, dc), a.dh0, a.dc0)
 

@@ -3,6 +3,9 @@
 A team of threads multiplies what the last step wrote, for 16 sequences, by the weights of 8 units,
 and then each of its threads updates one cell. The weights stay in shared memory where they fit. The
 latency of the barrier and of L2 bounds a small layer, and L2's bandwidth a large one.
+
+A product that `polls` reads its operands again until they have all come, and needs a barrier only once in a lap of
+steps. That barrier lies between the last reading of a slot and its clearing, and between that and its next use.
 """
 
 from __future__ import annotations
@@ -14,12 +17,30 @@ from numba import cuda, int32, int64
 
 from numdnn.backend import accumulator_dtype
 
-from ...language import FULL_MASK, WARP, Pointer, join, load, recast, registers, scalar, store, unroll, vector, zeros
-from ...language.grids import announce, await_count
+from ...language import (
+    FULL_MASK,
+    WARP,
+    Pointer,
+    Registers,
+    Vector,
+    join,
+    load,
+    recast,
+    registers,
+    scalar,
+    store,
+    unroll,
+    vector,
+    where,
+    zeros,
+)
+from ...language.grids import announce, await_count, poll, zero_halves
 from ...language.tensor_cores import FRAGMENT, multiply_add
-from .geometry import SEQUENCES, TEAM, UNITS, WARPS, Loop, Product
+from ...language.vectors import rounded
+from .geometry import LAP, SEQUENCES, TEAM, UNITS, WARPS, Loop, Product
 
 _LENGTH = vector("int64")
+_NEGATIVE_ZEROS = -0x7FFF8000  # Two halves.
 _SQUARE = 4  # Without them, a thread keeps this many sequences by this many units.
 
 
@@ -31,6 +52,29 @@ class Cell(NamedTuple):
     offset: int  # In a (sequences, units) array.
     length: int
     real: bool
+
+
+class Outgoing(NamedTuple):
+    """A sequence's rows of the exchange."""
+
+    now: Pointer
+    later: Pointer  # A lap on.
+    clears: bool
+
+
+def sender(product: Product) -> Callable[[Outgoing, int, Vector], None]:
+    """Makes `send(outgoing, column, value)`. To one who polls, a zero means "not yet", so a real one is negative."""
+    polls, dtype, One = product.polls, product.dtype, vector(accumulator_dtype(product.dtype))
+
+    @cuda.jit(device=True)
+    def send(outgoing: Outgoing, column: int, value: Vector) -> None:
+        if polls:
+            store(outgoing.now + column, where(rounded(dtype, value) == 0.0, -zeros(One), value))
+            store(outgoing.later + column, zeros(One), outgoing.clears)
+        else:
+            store(outgoing.now + column, value)
+
+    return send
 
 
 class Operands(NamedTuple):
@@ -52,18 +96,30 @@ def _on_tensor_cores(product: Product) -> Callable[..., None]:
     """A sum does not care for the order of the depth, so 16 adjacent bytes serve as two fragments' shares."""
     ahead = 4 if product.teams * product.gates > 8 else 8  # Loads of each row under way, as registers allow.
     Totals, Held = registers(vector("float32", 4), product.gates), registers(FRAGMENT, ahead, 2)
-    stride = WARPS * 4 * product.lanes
+    stride, polls = WARPS * 4 * product.lanes, product.polls
+
+    @cuda.jit(device=True)
+    def have_come(held: Registers, tile: Operands, depth: int, first: int) -> bool:
+        gaps = zeros(FRAGMENT)
+        for i in unroll(ahead):
+            for half in unroll(2):
+                k, sequence = first + i * stride, cuda.threadIdx.x % WARP // 4 + 8 * half
+                source = recast("int32", tile.state + (int64(sequence) * depth + k))
+                if polls:
+                    held[i, half] = words = poll(source, (k < depth) & (sequence < tile.rows), _NEGATIVE_ZEROS)
+                    gaps |= zero_halves(words)
+                else:
+                    held[i, half] = load(FRAGMENT, source, (k < depth) & (sequence < tile.rows))
+        return scalar(gaps[0] | gaps[1] | gaps[2] | gaps[3]) == 0
 
     @cuda.jit(device=True)
     def multiply(sums: Pointer, tile: Operands, depth: int) -> None:
         row, quarter, totals, held = cuda.threadIdx.x % WARP // 4, cuda.threadIdx.x % 4, zeros(Totals), zeros(Held)
         weights, start = tile.weight + int64(min(row, tile.units - 1)) * tile.pitch, quarter * product.lanes
         for base in range(cuda.threadIdx.x % TEAM // WARP * 4 * product.lanes, depth, stride * ahead):
-            for i in unroll(ahead):
-                for half in unroll(2):
-                    k, sequence = base + start + i * stride, row + 8 * half
-                    source = recast("int32", tile.state + (int64(sequence) * depth + k))
-                    held[i, half] = load(FRAGMENT, source, (k < depth) & (sequence < tile.rows))
+            while not have_come(held, tile, depth, base + start):
+                pass
+            cuda.syncwarp()
             for i in unroll(ahead):
                 if base + i * stride < depth:
                     upper, lower, k = held[i, 0], held[i, 1], min(base + start + i * stride, depth - product.lanes)
@@ -120,7 +176,7 @@ class Phase(NamedTuple):
 
     In each round, `fetch(fetched, arrays, loop, cell, round)` starts a cell's loads into a register array
     of the type `Fetched`, and `update(fetched, products, arrays, loop, cell, round, outgoing)` finishes
-    it, writing to `outgoing`, its sequence's row of the exchange.
+    it, sending to `outgoing` what the next product needs.
     """
 
     product: Product
@@ -133,6 +189,7 @@ def _rounds(phase: Phase, lag: int) -> tuple[Callable[..., None], Callable[..., 
     """Makes `keep_weights` and `take_round`, for a phase that multiplies what was written `lag` rounds before."""
     product, Fetched, fetch, update = phase
     wide, gates, threads = accumulator_dtype(product.dtype), product.gates, product.teams * TEAM
+    slots = product.slots
     One, Run = vector(wide), vector(product.dtype, product.lanes)
     Products, multiply = registers(One, gates), (_on_tensor_cores if product.tensor_cores else _portably)(product)
 
@@ -173,7 +230,7 @@ def _rounds(phase: Phase, lag: int) -> tuple[Callable[..., None], Callable[..., 
         )
         fetch(fetched, arrays, loop, cell, round_)
         if round_ >= lag:
-            state = loop.exchange + ((round_ & 1 ^ lag) * half + int64(top) * loop.depth)
+            state = loop.exchange + ((round_ - lag) % slots * half + int64(top) * loop.depth)
             multiply(
                 sums + member // WARP * gates * TEAM, operands(loop, state, loop.sequences - top, first), loop.depth
             )
@@ -181,7 +238,9 @@ def _rounds(phase: Phase, lag: int) -> tuple[Callable[..., None], Callable[..., 
             for index in unroll(WARPS * gates):
                 products[index % gates] += load(One, sums + index * TEAM + member)
         if real:
-            outgoing = reader.exchange + int64((round_ & 1) * loop.sequences + sequence) * reader.depth
+            now = reader.exchange + (int64(round_ % slots) * loop.sequences + sequence) * reader.depth
+            later = reader.exchange + (int64((round_ + LAP) % slots) * loop.sequences + sequence) * reader.depth
+            outgoing = Outgoing(now, later, round_ <= loop.steps - LAP)
             update(fetched, products, arrays, loop, cell, round_, outgoing)
         cuda.syncthreads()
 
@@ -211,7 +270,7 @@ def time_loop(*phases: Phase) -> Callable[..., None]:
     With a projection there are two phases, and each writes the other's exchange.
     """
     (keep_weights, first), second = _rounds(phases[0], 1), _rounds(phases[-1], 0)[1]
-    is_resident = phases[0].product.resident
+    is_resident, lap = phases[0].product.resident, LAP if phases[0].product.polls else 1
 
     @cuda.jit
     def one_phase(arrays: Any, loop: Loop) -> None:
@@ -219,8 +278,8 @@ def time_loop(*phases: Phase) -> Callable[..., None]:
             keep_weights(loop, cuda.blockIdx.x % loop.band * UNITS)
         for round_ in range(loop.steps + 1):
             first(arrays, loop, loop, round_)
-            if round_ < loop.steps:
-                _meet(loop, round_ + 1)
+            if (round_ < loop.steps) & (round_ % lap == lap - 1):
+                _meet(loop, round_ // lap + 1)
 
     @cuda.jit
     def two_phases(early_arrays: Any, early: Loop, late_arrays: Any, late: Loop) -> None:

@@ -13,34 +13,54 @@ from typing import Any, NamedTuple
 from numba import cuda
 
 from ...language import WARP, Pointer, Registers, Vector, join, load, recast, registers, store, unroll, vector, zeros
-from ...language.memory import await_copies, commit_copies, copy_async
+from ...language.memory import await_copies, commit_copies, copy_async, piece_copier
 from ...language.tensor_cores import FRAGMENT, load_fragment, load_fragment_transposed, multiply_add, to_tf32
 from ..epilogue.geometry import Epilogue
 from ..epilogue.quantized_geometry import Requantization, sum_dtype
 from .fragments import BLOCK
-from .geometry import RESULT_PADDING, STAGE_BYTES, Grid, Matrix, Operand, Tile
-from .kernels import Group, RowKeeper, Rows, job_of, place_of, row_keeper, straight_place_of, tile_writer
+from .geometry import RESULT_PADDING, RUN_BYTES, STAGE_BYTES, WORD_BYTES, Grid, Matrix, Operand, Tile
+from .kernels import Job, RowKeeper, Rows, job_of, placer, row_keeper, tile_writer
 
 STEPS = STAGE_BYTES // 32  # Fragments in a stage's depth.
-RUNS = STAGE_BYTES // 16  # In a line of shared memory.
+RUNS = STAGE_BYTES // RUN_BYTES  # In a line of shared memory.
+
+
+class _Source(NamedTuple):
+    """An operand, and what a thread keeps of it."""
+
+    matrix: Matrix
+    rows: Rows
+    held: Registers
 
 
 class _Loader(NamedTuple):
     keeper: RowKeeper
+    Held: Any
     begin: Callable[..., None]
     copy: Callable[..., None]
+    land: Callable[..., None]
     fragment: Callable[[Pointer, int, int], Vector]
 
 
 def _loader(operand: Operand, threads: int, is_right: bool) -> _Loader:
-    """Neighbouring threads copy the runs of one line, so that a warp asks for few cache lines at a time."""
-    run, depth, Word = 16 // operand.itemsize, operand.depth, vector("int32")
-    along_rows, is_tf32 = operand.along_rows, operand.itemsize == 4
+    """Neighbouring threads copy the runs of one line, so that a warp asks for few cache lines at a time.
+
+    With a finer grain, each takes as many bytes in several pieces. Single halves are `held` until they land.
+    """
+    run, depth, Word, Half = RUN_BYTES // operand.itemsize, operand.depth, vector("int32"), vector("bfloat16")
+    along_rows, is_tf32, is_held = operand.along_rows, operand.itemsize == 4, operand.grain < WORD_BYTES
     sharing = min(RUNS, operand.rows // run) if along_rows else RUNS
     apart = threads // sharing  # A thread's lines.
-    depths, count = (depth // apart, operand.size // depth**2) if along_rows else (1, operand.rows // apart)
-    keeper, row_step = row_keeper(count, operand.windowed), depth if along_rows else apart
-    locate = straight_place_of if operand.straight else place_of
+    pieces, grain = RUN_BYTES // operand.grain, operand.grain // operand.itemsize
+    if along_rows:
+        depths, count = depth // apart, operand.size // depth**2 * pieces
+        depth_step, row_step = apart, sharing * grain
+    else:
+        depths, count = pieces, operand.rows // apart
+        depth_step, row_step = sharing * grain, apart
+    keeper = row_keeper(count, operand.access)
+    locate = placer(operand.access.columns)
+    start_copy = copy_async if pieces == 1 else piece_copier(operand.grain)
     skew = 2 if along_rows and is_tf32 else 1  # A warp reads two runs from each of four lines there.
 
     @cuda.jit(device=True)
@@ -52,21 +72,41 @@ def _loader(operand: Operand, threads: int, is_right: bool) -> _Loader:
     @cuda.jit(device=True)
     def mine() -> tuple[int, int]:
         """A thread's first row and depth."""
-        line, element = cuda.threadIdx.x // sharing, cuda.threadIdx.x % sharing * run
+        line, element = cuda.threadIdx.x // sharing, cuda.threadIdx.x % sharing * grain
         return (element, line) if along_rows else (line, element)
 
     @cuda.jit(device=True)
-    def begin(rows: Rows, matrix: Matrix, group: Group, first: int) -> None:
-        keeper.remember(rows, matrix, group, first + mine()[0], row_step)
+    def target(stage: Pointer, index: int, deeper: int) -> Pointer:
+        """A thread's lines are all shuffled alike."""
+        row, k = mine()
+        if along_rows:
+            return at(stage, row + index % pieces * row_step, k) + (index // pieces * depth + deeper * apart) * depth
+        return at(stage, row, k + deeper * depth_step) + index * apart * depth
 
     @cuda.jit(device=True)
-    def copy(stage: Pointer, rows: Rows, matrix: Matrix, start: int, end: int) -> None:
-        row, k = mine()
+    def begin(source: _Source, first: int) -> None:
+        keeper.remember(source.rows, source.matrix, first + mine()[0], row_step)
+
+    @cuda.jit(device=True)
+    def copy(stage: Pointer, source: _Source, job: Job, start: int, part: int, parts: int) -> None:
+        """One of so many equal `parts` of a thread's share."""
+        matrix, rows, held = source
         for deeper in unroll(depths):
-            place = locate(matrix.columns, start + k + deeper * apart, end)
+            place = locate(matrix.columns, start + mine()[1] + deeper * depth_step, job.end)
             for index in unroll(count):
-                source, inside = keeper.element(rows, matrix, index, place)
-                copy_async(at(stage, row, k) + (index * row_step + deeper * apart) * depth, source, inside)
+                if (deeper * count + index) * parts // (depths * count) == part:
+                    address, inside = keeper.element(rows, matrix, job.group, index, place)
+                    if is_held:
+                        held[deeper, index] = load(Half, recast("bfloat16", address), inside)
+                    else:
+                        start_copy(target(stage, index, deeper), address, inside)
+
+    @cuda.jit(device=True)
+    def land(stage: Pointer, held: Registers) -> None:
+        if is_held:
+            for deeper in unroll(depths):
+                for index in unroll(count):
+                    store(recast("bfloat16", target(stage, index, deeper)), held[deeper, index])
 
     @cuda.jit(device=True)
     def fragment(stage: Pointer, row: int, step: int) -> Vector:
@@ -88,73 +128,100 @@ def _loader(operand: Operand, threads: int, is_right: bool) -> _Loader:
                 words = join(words[0], words[2], words[1], words[3])
         return to_tf32(words) if is_tf32 else words
 
-    return _Loader(keeper, begin, copy, fragment)
+    return _Loader(keeper, registers(Half, depths, count), begin, copy, land, fragment)
 
 
 def contract(
     dtype: str, tile: Tile, operands: tuple[Operand, Operand], lanes: int, formula: str | Requantization, bundled: bool
 ) -> Any:
-    """The result is stored `lanes` columns at a time."""
+    """The result is stored `lanes` columns at a time.
+
+    Where registers allow, a step's products `lag` behind the next step's fragments, and so bridge the barrier.
+    """
     blocks = tile.rows * tile.columns * WARP // (tile.threads * BLOCK**2)  # A warp's accumulators.
     broad = 4 if blocks == 16 else 2
     tall, across, wide = blocks // broad, tile.columns // (broad * BLOCK), sum_dtype(dtype)
-    Totals, Fragments = registers(vector(wide, 8), tall, broad), registers(FRAGMENT, broad)
+    Totals, Fragments = registers(vector(wide, 8), tall, broad), registers(FRAGMENT, 2, tall + broad)
     lefts, rights = _loader(operands[0], tile.threads, False), _loader(operands[1], tile.threads, True)
     left_size, stage_size = operands[0].size, operands[0].size + operands[1].size
-    depth, pitch, ahead = operands[0].depth, tile.columns + RESULT_PADDING, tile.stages - 1
+    depth, pitch, ahead, shelf = operands[0].depth, tile.columns + RESULT_PADDING, tile.stages - 1, tile.shelf.rows
+    gathers = min(operand.grain for operand in operands) < RUN_BYTES
+    has_room = tile.threads > 4 * WARP or all(operand.along_rows for operand in operands)
+    is_light = all(operand.itemsize == 2 and operand.access.padded < 3 for operand in operands)
+    lag = blocks == 16 and has_room and is_light and not gathers
     await_stage, await_all = await_copies(ahead - 1), await_copies(0)
-    write = tile_writer(dtype, tile, lanes, formula, bundled)
+    write, shelves = tile_writer(dtype, tile.shelf, lanes, formula, bundled), tile.rows // shelf
 
     @cuda.jit(device=True)
-    def multiply(totals: Registers, stage: Pointer, row: int, column: int, step: int) -> None:
-        columns = zeros(Fragments)
+    def copy(stage: Pointer, left: _Source, right: _Source, job: Job, start: int, part: int, parts: int) -> None:
+        lefts.copy(stage, left, job, start, part, parts)
+        rights.copy(stage + left_size, right, job, start, part, parts)
+
+    @cuda.jit(device=True)
+    def read(fragments: Registers, stage: Pointer, row: int, column: int, step: int) -> None:
         for j in unroll(broad):
-            columns[j] = rights.fragment(stage + left_size, column + j * BLOCK, step)
+            fragments[step % 2, tall + j] = rights.fragment(stage + left_size, column + j * BLOCK, step)
         for i in unroll(tall):
-            rows = lefts.fragment(stage, row + i * BLOCK, step)
+            fragments[step % 2, i] = lefts.fragment(stage, row + i * BLOCK, step)
+
+    @cuda.jit(device=True)
+    def multiply(totals: Registers, fragments: Registers, step: int) -> None:
+        for i in unroll(tall):
             for j in unroll(broad):
-                totals[i, j] = multiply_add(dtype, totals[i, j], rows, columns[j])
+                totals[i, j] = multiply_add(dtype, totals[i, j], fragments[step % 2, i], fragments[step % 2, tall + j])
 
-    @cuda.jit
-    def kernel(left: Matrix, right: Matrix, result: Matrix, grid: Grid, epilogue: Epilogue) -> None:
-        job, totals = job_of(grid, tile.rows, tile.columns, left.columns.length), zeros(Totals)
-        left_rows = Rows(zeros(lefts.keeper.Offsets), zeros(lefts.keeper.Positions))
-        right_rows = Rows(zeros(rights.keeper.Offsets), zeros(rights.keeper.Positions))
-        warp, lane = cuda.threadIdx.x // WARP, cuda.threadIdx.x % WARP
-        row, column = warp // across * tall * BLOCK, warp % across * broad * BLOCK
-
-        lefts.begin(left_rows, left, job.group, job.row)
-        rights.begin(right_rows, right, job.group, job.column)
-        shared = cuda.shared.array(0, dtype)
-        for first in range(ahead):
-            if job.start + first * depth < job.end:
-                stage, start = shared + first * stage_size, job.start + first * depth
-                lefts.copy(stage, left_rows, left, start, job.end)
-                rights.copy(stage + left_size, right_rows, right, start, job.end)
-            commit_copies()
-
-        # The body has no branch, so that the next addresses are worked out between the products.
-        full, empty = 0, ahead * stage_size
-        for start in range(job.start + ahead * depth, job.end + ahead * depth, depth):
-            await_stage()
-            cuda.syncthreads()
-            for step in unroll(STEPS):
-                multiply(totals, shared + full, row, column, step)
-                if step == 0:
-                    lefts.copy(shared + empty, left_rows, left, start, job.end)
-                if step == 1:
-                    rights.copy(shared + empty + left_size, right_rows, right, start, job.end)
-            commit_copies()
-            full, empty = full + stage_size if full < ahead * stage_size else 0, full
-        await_all()
-        cuda.syncthreads()
-
+    @cuda.jit(device=True)
+    def shelve(totals: Registers, row: int, column: int) -> None:
+        lane = cuda.threadIdx.x % WARP
         corner = cuda.shared.array(0, wide) + (row + lane // 4) * pitch + column + lane % 4 * 2
         for i in unroll(tall):
             for j in unroll(broad):
                 for pair in unroll(4):
                     place = corner + (i * BLOCK + pair % 2 * 8) * pitch + j * BLOCK + pair // 2 * 8
                     store(place, join(totals[i, j][2 * pair], totals[i, j][2 * pair + 1]))
-        write(result, job, grid, epilogue)
+
+    @cuda.jit
+    def kernel(a: Matrix, b: Matrix, result: Matrix, grid: Grid, epilogue: Epilogue) -> None:
+        job, totals = job_of(grid, tile.rows, tile.columns, a.columns.length), zeros(Totals)
+        left = _Source(a, Rows(zeros(lefts.keeper.Offsets), zeros(lefts.keeper.Positions)), zeros(lefts.Held))
+        right = _Source(b, Rows(zeros(rights.keeper.Offsets), zeros(rights.keeper.Positions)), zeros(rights.Held))
+        warp, shared, fragments = cuda.threadIdx.x // WARP, cuda.shared.array(0, dtype), zeros(Fragments)
+        row, column = warp // across * tall * BLOCK, warp % across * broad * BLOCK
+
+        lefts.begin(left, job.row)
+        rights.begin(right, job.column)
+        for first in range(ahead):
+            if job.start + first * depth < job.end:
+                copy(shared + first * stage_size, left, right, job, job.start + first * depth, 0, 1)
+            commit_copies()
+
+        # With whole runs the body has no branch, so that the next addresses are worked out between the products.
+        full, empty = 0, ahead * stage_size
+        for start in range(job.start + ahead * depth, job.end + ahead * depth, depth):
+            lefts.land(shared + full, left.held)
+            rights.land(shared + full + left_size, right.held)
+            await_stage()
+            cuda.syncthreads()
+            if gathers and start < job.end:
+                copy(shared + empty, left, right, job, start, 0, 1)
+            for step in unroll(STEPS):
+                read(fragments, shared + full, row, column, step)
+                if not lag:
+                    multiply(totals, fragments, step)
+                if step < ahead and not gathers:
+                    copy(shared + empty, left, right, job, start, step, ahead)
+                if lag:
+                    multiply(totals, fragments, step + 1)
+            commit_copies()
+            full, empty = full + stage_size if full < ahead * stage_size else 0, full
+        if lag:
+            multiply(totals, fragments, STEPS - 1)
+        await_all()
+
+        for part in unroll(shelves):
+            cuda.syncthreads()
+            if shelves == 1 or row // shelf == part:
+                shelve(totals, row % shelf, column)
+            write(result, Job(job.row + part * shelf, job.column, job.group, job.split, 0, 0), grid, epilogue)
 
     return kernel

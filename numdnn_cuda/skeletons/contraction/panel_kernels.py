@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from numba import cuda
 
-from ...language import WARP, Pointer, Registers, Vector, join, load, unroll, vector
+from ...language import FULL_MASK, WARP, Pointer, Registers, Vector, join, load, store, unroll, vector, where
 from ...language.hopper import (
     WARPGROUP,
     await_stores,
@@ -23,7 +23,7 @@ from ...tensor_map import PANEL
 from ..epilogue.geometry import Epilogue
 from ..epilogue.kernels import Factors, Hook
 from .fragments import BLOCK
-from .pipeline_kernels import SQUARE
+from .pipeline_geometry import run_across
 from .stack_geometry import Stack
 
 _PAIR = vector("float32", 2)
@@ -42,12 +42,20 @@ def store_panel(panel: Pointer, stack: Stack, at: Batch, row: int, column: int) 
     store_box(panel, stack.layout, column, row, at[2], at[1], at[0])
 
 
-@cuda.jit(device=True)
-def line_of(panels: Pointer, thread: int, block: int) -> Pointer:
-    """A thread's line of one accumulator in the swizzled panels."""
-    row = thread % WARPGROUP // WARP * BLOCK + thread % BLOCK
-    run = (block % 4 * 2 + thread // BLOCK % 2) ^ (row % 8)
-    return panels + (block // 4 * SQUARE + row * PANEL + run * 8)
+def _liner(run: int) -> Callable[..., Pointer]:
+    blocks, together = run // BLOCK, PANEL // run  # In a panel, and the rows that are swizzled alike.
+
+    @cuda.jit(device=True)
+    def line_of(panels: Pointer, thread: int, block: int) -> Pointer:
+        """A thread's line of one accumulator in the swizzled panels."""
+        row = thread % WARPGROUP // WARP * BLOCK + thread % BLOCK
+        eight = (block % blocks * 2 + thread // BLOCK % 2) ^ (row % 8 // together)
+        return panels + (block // blocks * PANEL * run + row * run + eight * 8)
+
+    return line_of
+
+
+line_of = _liner(PANEL)
 
 
 class Exit(NamedTuple):
@@ -67,7 +75,7 @@ def _spread(row: Pointer) -> Vector:
 
 def depositor(end: Hook, columns: int, slabs: int, may_scale: bool) -> Callable[..., int]:
     """Makes the function that leaves a warpgroup's finished totals in its panels, for its first thread to send."""
-    across = columns // BLOCK
+    across, line_of = columns // BLOCK, _liner(run_across(columns))
 
     @cuda.jit(device=True)
     def put(outgoing: Pointer, totals: Registers) -> None:
@@ -107,3 +115,18 @@ def depositor(end: Hook, columns: int, slabs: int, may_scale: bool) -> Callable[
         return parity
 
     return deposit
+
+
+@cuda.jit(device=True)
+def store_sums(corner: Pointer, pitch: int, total: Vector, rows: int, columns: int) -> None:
+    """One accumulator, into global memory that has room for so many rows and columns from its corner.
+
+    Neighbouring threads trade halves, so that each stores four adjacent sums.
+    """
+    lane = cuda.threadIdx.x % WARP
+    is_odd, column = lane % 2 == 1, lane % 2 * 8 + lane % 4 // 2 * 4
+    for half in unroll(2):
+        near, far = join(total[2 * half], total[2 * half + 1]), join(total[2 * half + 4], total[2 * half + 5])
+        theirs, row = cuda.shfl_xor_sync(FULL_MASK, where(is_odd, near, far), 1), lane // 4 + half * 8
+        sums = join(where(is_odd, theirs, near), where(is_odd, far, theirs))
+        store(corner + (row * pitch + column), sums, (row < rows) & (column < columns))

@@ -12,6 +12,11 @@ _STAGING_PADDING = 16  # Bytes after each row of 8-bit results, against bank con
 _TERMS = 3  # Words for each column of 8-bit results: its correction, gain and bias.
 
 
+def run_across(columns: int) -> int:
+    """The width of the panels that hold so many columns of halves."""
+    return PANEL // 2 if columns % PANEL else PANEL
+
+
 class Stages(NamedTuple):
     """Where a ring lies, in bytes: its stages, and then two barriers for each."""
 
@@ -46,8 +51,8 @@ class HalfLayout(NamedTuple):
     nbytes: int
 
     @classmethod
-    def of(cls, tile: Tile) -> HalfLayout:
-        groups, outgoing = tile.rows // PANEL, Stages.of(tile).next_panel // 2
+    def of(cls, tile: Tile, stages: Stages) -> HalfLayout:
+        groups, outgoing = tile.rows // PANEL, stages.next_panel // 2
         factors = outgoing + tile.rows * tile.columns
         arrived = factors + 4 * groups * tile.columns
         return cls(outgoing, factors, arrived, 2 * arrived + 8 * groups)

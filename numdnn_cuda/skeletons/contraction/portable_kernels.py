@@ -16,7 +16,7 @@ from ...language import Pointer, Registers, load, registers, store, unroll, vect
 from ..epilogue.geometry import Epilogue
 from ..epilogue.quantized_geometry import Requantization, sum_dtype
 from .geometry import PORTABLE_DEPTH as DEPTH
-from .geometry import RESULT_PADDING, SUM_BYTES, Grid, Matrix, Tile
+from .geometry import RESULT_PADDING, SUM_BYTES, Access, Grid, Matrix, Tile
 from .kernels import Group, Job, Rows, job_of, place_of, row_keeper, tile_writer
 
 SQUARE = 4
@@ -27,7 +27,7 @@ def _stager(wide: str, rows: int, threads: int) -> tuple[Any, ...]:
     """Functions that bring an operand's `rows` to shared memory, as `DEPTH` padded lines."""
     One, sharing, pitch = vector(wide), threads // DEPTH, rows + SQUARE
     count = rows // sharing
-    keeper = row_keeper(count, windowed=True)
+    keeper = row_keeper(count, Access())
 
     @cuda.jit(device=True)
     def mine(matrix: Matrix) -> tuple[int, int]:
@@ -36,14 +36,14 @@ def _stager(wide: str, rows: int, threads: int) -> tuple[Any, ...]:
         return (thread % sharing, thread // sharing) if matrix.along_rows else (thread // DEPTH, thread % DEPTH)
 
     @cuda.jit(device=True)
-    def begin(kept: Rows, matrix: Matrix, group: Group, first: int) -> None:
-        keeper.remember(kept, matrix, group, first + mine(matrix)[0], sharing)
+    def begin(kept: Rows, matrix: Matrix, first: int) -> None:
+        keeper.remember(kept, matrix, first + mine(matrix)[0], sharing)
 
     @cuda.jit(device=True)
-    def fetch(held: Registers, kept: Rows, matrix: Matrix, depth: int, end: int) -> None:
+    def fetch(held: Registers, kept: Rows, matrix: Matrix, group: Group, depth: int, end: int) -> None:
         place = place_of(matrix.columns, depth + mine(matrix)[1], end)
         for k in unroll(count):
-            address, inside = keeper.element(kept, matrix, k, place)
+            address, inside = keeper.element(kept, matrix, group, k, place)
             held[k] = load(One, address, inside)
 
     @cuda.jit(device=True)
@@ -96,11 +96,11 @@ def contract(dtype: str, tile: Tile, formula: str | Requantization) -> Callable[
         right_lines = left_lines + DEPTH * left_pitch
         row, column = cuda.threadIdx.x // across * SQUARE, cuda.threadIdx.x % across * SQUARE
 
-        begin_left(left_rows, left, job.group, job.row)
-        begin_right(right_rows, right, job.group, job.column)
+        begin_left(left_rows, left, job.row)
+        begin_right(right_rows, right, job.column)
         for depth in range(job.start, job.end + DEPTH, DEPTH):
-            fetch_left(left_held, left_rows, left, depth, job.end)
-            fetch_right(right_held, right_rows, right, depth, job.end)
+            fetch_left(left_held, left_rows, left, job.group, depth, job.end)
+            fetch_right(right_held, right_rows, right, job.group, depth, job.end)
             if depth > job.start:
                 multiply(totals, left_lines + row, right_lines + column)
                 if (depth - job.start) % LONGEST_SUM == 0 or depth >= job.end:

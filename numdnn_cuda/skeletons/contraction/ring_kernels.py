@@ -29,6 +29,7 @@ class Ring(NamedTuple):
     prepare: Callable[[], None]  # For one thread, before `open_rings`.
     advance: Callable[[Turn], Turn]
     claim: Callable[[Turn], tuple[Pointer, Pointer]]  # Wait for a free stage. Also gives the barrier for its copies.
+    claim_less: Callable[[Turn, int], tuple[Pointer, Pointer]]  # For copies that leave so many bytes as they were.
     take: Callable[[Turn], Pointer]  # Wait for a full one.
     release: Callable[[int], None]  # For one thread of a warpgroup that is done with that stage.
 
@@ -56,10 +57,14 @@ def ring_of(dtype: str, stages: Stages, readers: int) -> Ring:
         return Turn(turn.stage + 1, turn.parity) if turn.stage + 1 < stages.number else Turn(0, turn.parity ^ 1)
 
     @cuda.jit(device=True)
-    def claim(turn: Turn) -> tuple[Pointer, Pointer]:
+    def claim_less(turn: Turn, spared: int) -> tuple[Pointer, Pointer]:
         wait(empty(turn.stage), turn.parity ^ 1)
-        expect(full(turn.stage), stages.each)
+        expect(full(turn.stage), stages.each - spared)
         return cuda.shared.array(0, dtype) + start + turn.stage * size, full(turn.stage)
+
+    @cuda.jit(device=True)
+    def claim(turn: Turn) -> tuple[Pointer, Pointer]:
+        return claim_less(turn, 0)
 
     @cuda.jit(device=True)
     def take(turn: Turn) -> Pointer:
@@ -71,7 +76,7 @@ def ring_of(dtype: str, stages: Stages, readers: int) -> Ring:
     def release(stage: int) -> None:
         arrive(empty(stage))
 
-    return Ring(prepare, advance, claim, take, release)
+    return Ring(prepare, advance, claim, claim_less, take, release)
 
 
 @cuda.jit(device=True)

@@ -1,4 +1,4 @@
-"""What happens to an integer sum between the accumulator and memory."""
+"""What happens to a sum of bytes between the accumulator and memory."""
 
 from __future__ import annotations
 

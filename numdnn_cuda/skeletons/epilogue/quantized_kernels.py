@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from numba import cuda, int64
 
-from numdnn.backend.problems.quantized import ROUNDER
+from numdnn.backend.problems.quantized import RANGES, ROUNDER
 
 from ...language import (
     WARP,
@@ -76,15 +76,17 @@ def _relu(x: Vector, zero: float, high: float) -> Vector:
 
 
 @functools.cache
-def requantizer(kind: Requantization) -> Callable[[Vector, Terms, Scaling], Vector]:
+def requantizer(kind: Requantization, corrects: bool = True) -> Callable[[Vector, Terms, Scaling], Vector]:
     """Makes `requantize(sums, terms, scaling)`, which gives the floats to store."""
     is_relu, rescales = kind.formula == "relu", kind.formula not in ("identity", "relu", "clamp")
     activate = _relu if is_relu else activation(kind.formula, "float32").value
-    shifts = kind.dtype != "float32" and kind.formula != "identity"
+    shifts = kind.dtype in RANGES and kind.formula != "identity"
 
     @cuda.jit(device=True)
     def requantize(sums: Vector, terms: Terms, s: Scaling) -> Vector:
-        value = activate(convert("float32", sums + terms.correction) * terms.gain + terms.bias, s.a, s.b)
+        value = activate(
+            convert("float32", sums + terms.correction if corrects else sums) * terms.gain + terms.bias, s.a, s.b
+        )
         if rescales:
             value *= s.after
         return rounded(value if is_relu else without_nan(value), s.zero_point) if shifts else value

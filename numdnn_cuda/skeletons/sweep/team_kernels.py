@@ -1,4 +1,4 @@
-"""Reductions over a team of neighbouring threads: a part of a warp, or the whole block."""
+"""Reductions over a team of neighbouring threads: a part of a warp, or some warps."""
 
 from __future__ import annotations
 
@@ -39,6 +39,6 @@ def team_reducer(dtype: str, team: int, combine: Any = add, lanes: int = 1) -> C
         if cuda.threadIdx.x % WARP == 0:
             store(shared + cuda.threadIdx.x // WARP * lanes, value)
         cuda.syncthreads()
-        return over_warps(load(V, shared + cuda.threadIdx.x % warps * lanes))
+        return over_warps(load(V, shared + cuda.threadIdx.x // team * warps * lanes + cuda.threadIdx.x % warps * lanes))
 
     return within_block
