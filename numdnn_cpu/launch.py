@@ -11,7 +11,7 @@ from numdnn.backend import ITEMSIZES, Candidate, Planner, Problem, Tensor
 from . import loader, openmp, system
 from .device import ForeignDevice, as_cpu
 from .encoding import STACK_BYTES, encode
-from .program import Job
+from .program import Advice, Job
 from .variants import Variant
 from .workers import codes as pool_codes
 
@@ -118,7 +118,7 @@ def prefer_huge_pages(plan: Planner, tensor: Tensor) -> None:
     """Large results are mostly fresh memory, and faulting that in by small pages takes longer than most kernels do."""
     nbytes = tensor.nbytes
     if tensor.span == (0, nbytes) and nbytes >= 2 * system.HUGE_PAGE:
-        plan.launch(lambda stream, address: system.prefer_huge_pages(address, nbytes), tensor)
+        plan.launch(Advice(nbytes), tensor)
 
 
 def with_huge_pages(problem: Problem, candidate: Candidate) -> Candidate:

@@ -15,6 +15,8 @@ from typing import TYPE_CHECKING
 
 from numdnn.backend import Step
 
+from . import system
+
 if TYPE_CHECKING:
     from .openmp import Team
     from .workers import ThreadPool
@@ -52,9 +54,31 @@ class Job:
         return struct.pack(f"{HEADER + len(pairs)}q", *header, *pairs) + self.constants
 
 
+@dataclass(frozen=True)
+class Advice:
+    """A step that asks for huge pages under a tensor."""
+
+    nbytes: int
+
+    def __call__(self, stream: int, address: int) -> None:
+        system.prefer_huge_pages(address, self.nbytes)
+
+
+def _with_advice_first(steps: Sequence[Step]) -> list[Step]:
+    """Once for each buffer. It is Python, so among the jobs it would end a program."""
+    spans: dict[int, tuple[int, int]] = {}
+    for launch, places in steps:
+        if isinstance(launch, Advice):
+            ((buffer, offset),) = places
+            low, high = spans.get(buffer, (offset, offset))
+            spans[buffer] = min(low, offset), max(high, offset + launch.nbytes)
+    advice = [Step(Advice(high - low), ((buffer, low),)) for buffer, (low, high) in spans.items()]
+    return [*advice, *(step for step in steps if not isinstance(step.launch, Advice))]
+
+
 def prepare(steps: Sequence[Step], run_others: Callable[..., None]) -> Run:
     """Each run of jobs becomes a program. `run_others(steps, addresses, stream)` launches what lies between."""
-    groups = itertools.groupby(steps, lambda step: isinstance(step.launch, Job))
+    groups = itertools.groupby(_with_advice_first(steps), lambda step: isinstance(step.launch, Job))
     parts = [_program(list(group)) if jobs else partial(run_others, list(group)) for jobs, group in groups]
 
     def run(addresses: Sequence[int], stream: int) -> None:

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from llvmlite import ir
 
-from numdnn.backend.problems.quantized import RANGES, ROUNDER
+from numdnn.backend import FLOAT8
+from numdnn.backend.problems.quantized import LARGEST_FLOAT8, RANGES, ROUNDER
 
 from .types import ELEMENTS, F32, F64, I8, I16, I32, Builder, call, constant
 
@@ -18,6 +19,10 @@ def convert(builder: Builder, vector: ir.Value, source: str, target: str) -> ir.
     """A vector of `source` as one of `target`. Half types are 16-bit integers to LLVM."""
     if source == target:
         return vector
+    if source == FLOAT8:
+        return convert(builder, _widen_float8(builder, vector), "float32", target)
+    if target == FLOAT8:
+        return _narrow_float8(builder, convert(builder, vector, source, "float32"))
     if source in _HALVES:
         widen = _widen_bfloat16 if source == "bfloat16" else _widen_float16
         return convert(builder, widen(builder, vector), "float32", target)
@@ -96,6 +101,32 @@ def _narrow_float16(b: Builder, single: ir.Value) -> ir.Value:
     result = b.select(b.fcmp_ordered(">=", size, constant(single.type, 2.0**16)), constant(words, 0x7C00), result)
     result = b.select(b.fcmp_unordered("uno", size, size), constant(words, 0x7E00), result)
     return b.trunc(b.or_(result, b.lshr(b.and_(bits, constant(words, _SIGN)), constant(words, 16))), halves)
+
+
+def _widen_float8(b: Builder, byte: ir.Value) -> ir.Value:
+    """With its fields in their places in a float16, it is 256 times too small. All ones are NaN."""
+    bits = b.sext(byte, halves := _like(byte, I16))
+    half = b.and_(b.shl(bits, constant(halves, 7)), constant(halves, ~0x4000))
+    is_nan = b.icmp_signed("==", b.and_(bits, constant(halves, 0x7F)), constant(halves, 0x7F))
+    single = _widen_float16(b, b.select(is_nan, constant(halves, 0x7E00), half))
+    return b.fmul(single, constant(single.type, 256.0))
+
+
+def _narrow_float8(b: Builder, single: ir.Value) -> ir.Value:
+    """It saturates. Adding a power of two whose last place is the result's does the rounding, and counts the steps."""
+    bits = b.bitcast(single, words := _like(single, I32))
+    size, largest = (
+        b.bitcast(b.and_(bits, constant(words, _MAGNITUDE)), single.type),
+        constant(single.type, LARGEST_FLOAT8),
+    )
+    size = b.select(b.fcmp_ordered("<", size, largest), size, largest)
+    exponent, lowest = b.lshr(b.bitcast(size, words), constant(words, 23)), constant(words, 127 - 6)
+    exponent = b.select(b.icmp_signed(">", exponent, lowest), exponent, lowest)
+    rounder = b.shl(b.add(exponent, constant(words, 20)), constant(words, 23))
+    steps = b.sub(b.bitcast(b.fadd(size, b.bitcast(rounder, single.type)), words), rounder)
+    code = b.add(steps, b.shl(b.sub(exponent, lowest), constant(words, 3)))
+    code = b.select(b.fcmp_unordered("uno", single, single), constant(words, 0x7F), code)
+    return b.trunc(b.or_(code, b.and_(b.lshr(bits, constant(words, 24)), constant(words, 0x80))), _like(single, I8))
 
 
 def _round_to_odd(b: Builder, double: ir.Value) -> ir.Value:

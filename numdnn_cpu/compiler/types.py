@@ -19,7 +19,7 @@ from ..variants import Target
 I1, I8, I16, I32, I64 = (ir.IntType(bits) for bits in (1, 8, 16, 32, 64))
 F32, F64 = ir.FloatType(), ir.DoubleType()
 ELEMENTS = {
-    "float64": F64, "float32": F32, "float16": I16, "bfloat16": I16,
+    "float64": F64, "float32": F32, "float16": I16, "bfloat16": I16, "float8_e4m3fn": I8,
     "int64": I64, "int32": I32, "int8": I8, "uint8": I8, "bool": I1,
 }  # fmt: skip
 SCALARS: dict[str, Any] = {

@@ -92,6 +92,10 @@ def _maximum(b: Builder, x: ir.Value, y: ir.Value) -> ir.Value:
     return b.select(b.fcmp_ordered(">", y, x), y, x)
 
 
+def _minimum(b: Builder, x: ir.Value, y: ir.Value) -> ir.Value:
+    return b.select(b.fcmp_ordered("<", y, x), y, x)
+
+
 _OPERATORS = [
     (_lanewise(_add), operator.add, operator.iadd),
     (_lanewise(lambda b, x, y: b.fsub(x, y, flags=CONTRACT)), operator.sub, operator.isub),
@@ -110,7 +114,7 @@ for _define, *_functions in _OPERATORS:
         implement(_function, _define, (Tile, Tile), (Tile, types.Number), (types.Number, Tile))
 
 maximum = primitive(_lanewise(_maximum))  # One instruction. A NaN on the left is kept, one on the right is not.
-minimum = primitive(_lanewise(lambda b, x, y: b.select(b.fcmp_ordered("<", y, x), y, x)))  # Likewise.
+minimum = primitive(_lanewise(_minimum))  # Likewise.
 
 
 def _unary(emit: Callable[[Builder, ir.Value], ir.Value]) -> Callable[..., Definition]:
@@ -215,11 +219,11 @@ def largest_by_column(tile: Tile) -> Definition:
     return tile.with_rows(1), emit
 
 
-def _horner(b: Builder, x: ir.Value, coefficients: Values) -> ir.Value:
-    result = coefficients[-1]
+def _horner(b: Builder, values: Values, coefficients: Values) -> Values:
+    results = coefficients[-1:] * len(values)
     for coefficient in reversed(coefficients[:-1]):
-        result = intrinsic(b, "fmuladd", result, x, coefficient)
-    return result
+        results = [intrinsic(b, "fmuladd", *pair, coefficient) for pair in zip(results, values, strict=True)]
+    return results
 
 
 @primitive
@@ -228,7 +232,7 @@ def polynomial(tile: Tile, coefficients: types.UniTuple) -> Definition:
 
     def emit(b: Builder, values: Values, scalars: ir.Value) -> Values:
         vectors = [_operand(b, tile, coefficients.dtype, scalar)[0] for scalar in unpack(b, scalars)]
-        return [_horner(b, value, vectors) for value in values]
+        return _horner(b, values, vectors)
 
     return tile, emit
 
@@ -239,46 +243,60 @@ class _Format(NamedTuple):
     integer: ir.IntType
     mantissa_bits: int
     bias: int
-    terms: int  # Of the Taylor series, for arguments up to ln(2) / 2.
+    exp_series: tuple[float, ...]  # For arguments up to ln(2) / 2.
+    log_terms: int
     ln2: tuple[float, float]  # A part whose small multiples are exact, and the rest.
 
 
+_EXP_FIT = (1.0, 1.0, 0.49999994, 0.166665211, 0.041668389, 0.00836871658, 0.00138145988)  # Minimax, to 4e-9.
+_EXP_TAYLOR = tuple(1 / math.factorial(k) for k in range(14))
 FORMATS = {
-    "f32": _Format(I32, 23, 127, 8, (0.693359375, -2.12194440e-4)),
-    "f64": _Format(I64, 52, 1023, 14, (6.93147180369123816490e-01, 1.90821492927058770002e-10)),
+    "f32": _Format(I32, 23, 127, _EXP_FIT, 8, (0.693359375, -2.12194440e-4)),
+    "f64": _Format(I64, 52, 1023, _EXP_TAYLOR, 14, (6.93147180369123816490e-01, 1.90821492927058770002e-10)),
 }
 
 
-def exponential(b: Builder, x: ir.Value) -> ir.Value:
-    """`2**n * exp(x - n ln 2)` for the nearest integer n. (`llvm.exp` would call libm for each lane.)"""
-    form = FORMATS[x.type.element.intrinsic_name]
-    integers = ir.VectorType(form.integer, x.type.count)
+def exponentials(b: Builder, values: Values) -> Values:
+    """`2**n * exp(x - n ln 2)` for the nearest integer n. (`llvm.exp` would call libm for each lane.)
 
-    def number(value: float) -> ir.Constant:
-        return constant(x.type, value)
-
-    # Vanishing lanes compute exp(0) instead, because underflow is very slow on Intel's processors.
-    vanishes = b.fcmp_ordered("<", x, number(-(form.bias + form.mantissa_bits) * math.log(2)))
-    ceiling = number((form.bias + 2) * math.log(2))
-    x = b.select(vanishes, number(0.0), b.select(b.fcmp_ordered("<", ceiling, x), ceiling, x))
+    The vectors go step by step together, since a processor looks ahead over only a few such long chains.
+    """
+    kind = values[0].type
+    form, number = FORMATS[kind.element.intrinsic_name], functools.partial(constant, kind)
+    floor, ceiling = (number(n * math.log(2)) for n in (-form.bias - form.mantissa_bits, form.bias + 2))
+    stays, xs = [b.fcmp_unordered(">=", x, floor) for x in values], [_minimum(b, x, ceiling) for x in values]
+    can_scale = has_mask_registers(b) and kind == ir.VectorType(F32, 16)
+    if not can_scale:  # Vanishing lanes compute exp(0) instead, because underflow is very slow on Intel's processors.
+        xs = [b.select(mask, x, number(0.0)) for mask, x in zip(stays, xs, strict=True)]
     magic = number(1.5 * 2**form.mantissa_bits)  # Adding it rounds, and leaves n in the low bits.
-    shifted = intrinsic(b, "fmuladd", x, number(1 / math.log(2)), magic)
+    shifted = [intrinsic(b, "fmuladd", x, number(1 / math.log(2)), magic) for x in xs]
+    ns = [b.fsub(value, magic) for value in shifted]
     for part in form.ln2:
-        x = intrinsic(b, "fmuladd", b.fsub(shifted, magic), number(-part), x)
-    result = _horner(b, x, [number(1 / math.factorial(k)) for k in range(form.terms)])
-    if has_mask_registers(b) and x.type == ir.VectorType(F32, 16):
-        every_lane, current_rounding = I16(-1), I32(4)
-        n = b.fsub(shifted, magic)
-        result = call(b, "llvm.x86.avx512.mask.scalef.ps.512", x.type, result, n, result, every_lane, current_rounding)
-        return b.select(vanishes, number(0.0), result)
-    # 2**n may be out of range when the result is not, so it is applied in two halves.
+        xs = [intrinsic(b, "fmuladd", n, number(-part), x) for n, x in zip(ns, xs, strict=True)]
+    rests = _horner(b, xs, [*map(number, form.exp_series)])
+    if can_scale:
+        name, current_rounding = "llvm.x86.avx512.mask.scalef.ps.512", I32(4)
+        operands = zip(rests, ns, [number(0.0)] * len(ns), [b.bitcast(mask, I16) for mask in stays], strict=True)
+        return [call(b, name, kind, *each, current_rounding) for each in operands]
+    results = (_scaled(b, rest, value, magic, form) for rest, value in zip(rests, shifted, strict=True))
+    return [b.select(mask, result, number(0.0)) for mask, result in zip(stays, results, strict=True)]
+
+
+def _scaled(b: Builder, x: ir.Value, shifted: ir.Value, magic: ir.Value, form: _Format) -> ir.Value:
+    """`x * 2**n`. That power may be out of range when the result is not, so it is applied in two halves."""
+    integers = ir.VectorType(form.integer, x.type.count)
     exponents = b.add(
         b.sub(b.bitcast(shifted, integers), b.bitcast(magic, integers)), constant(integers, 2 * form.bias)
     )
     half = b.lshr(exponents, constant(integers, 1))
     for exponent in (half, b.sub(exponents, half)):
-        result = b.fmul(result, b.bitcast(b.shl(exponent, constant(integers, form.mantissa_bits)), x.type))
-    return b.select(vanishes, number(0.0), result)
+        x = b.fmul(x, b.bitcast(b.shl(exponent, constant(integers, form.mantissa_bits)), x.type))
+    return x
+
+
+@primitive
+def exp(tile: Tile) -> Definition:
+    return tile, exponentials
 
 
 def _log(b: Builder, x: ir.Value) -> ir.Value:
@@ -289,11 +307,11 @@ def _log(b: Builder, x: ir.Value) -> ir.Value:
     n = b.lshr(b.sub(bits, b.bitcast(constant(x.type, math.sqrt(0.5)), integers)), shift)
     m = b.bitcast(b.sub(bits, b.shl(n, shift)), x.type)
     s = b.fdiv(b.fsub(m, one), b.fadd(m, one))
-    result = b.fmul(s, _horner(b, b.fmul(s, s), [constant(x.type, 2 / (2 * k + 1)) for k in range(form.terms)]))
+    series = [constant(x.type, 2 / (2 * k + 1)) for k in range(form.log_terms)]
+    result = b.fmul(s, *_horner(b, [b.fmul(s, s)], series))
     for part in reversed(form.ln2):
         result = intrinsic(b, "fmuladd", b.sitofp(n, x.type), constant(x.type, part), result)
     return b.select(b.fcmp_unordered("uno", x, x), x, result)
 
 
-exp = primitive(_unary(exponential))
 log = primitive(_unary(_log))

@@ -29,7 +29,7 @@ from ..compiler.types import (
     unpack,
     variable,
 )
-from .arithmetic import CONTRACT, FORMATS, Values, comparison, exponential, intrinsic
+from .arithmetic import CONTRACT, FORMATS, Values, comparison, exponentials, intrinsic
 
 _ROUNDINGS = {"rint": "nearbyint", "floor": "floor", "ceil": "ceil", "trunc": "trunc"}
 
@@ -123,7 +123,7 @@ def _instructions(b: Builder, lanes: int) -> dict[str, Callable[..., Any]]:
         "absolute": of_floats("fabs"),
         "sqrt": of_floats("sqrt"),
         "copysign": of_floats("copysign"),
-        "exp": plain(functools.partial(exponential, b)),
+        "exp": lambda term, x: exponentials(b, [x])[0],
         "mantissa": split,
         "exponent": split,
         "convert": converted,

@@ -9,7 +9,7 @@ from typing import Any, SupportsFloat
 from llvmlite import ir
 
 from ..compiler.types import Builder, Definition, PointerType, Tile, constant, primitive, shuffle
-from .arithmetic import CONTRACT
+from .arithmetic import CONTRACT, intrinsic
 
 Values = list[ir.Value]
 
@@ -36,10 +36,12 @@ def row_transform(matrix: Sequence[Sequence[SupportsFloat]]) -> Callable[..., An
     def transform(tile: Tile) -> Definition:
         def combine(b: Builder, weights: Sequence[SupportsFloat], column: Values) -> ir.Value:
             result = constant(tile.vector, -0.0)  # The one zero that LLVM may drop from a sum.
-            for weight, value in sorted(zip(map(float, weights), column, strict=True), key=lambda term: term[0] != 1):
-                if weight:
-                    term = b.fmul(value, constant(tile.vector, weight), flags=CONTRACT)
-                    result = b.fadd(result, term, flags=CONTRACT)
+            # Even terms come first, so that rows which differ only in the signs of the odd ones share their sum.
+            for i in sorted(range(len(column)), key=lambda i: (weights[i] != 1, i % 2)):
+                if abs(weight := float(weights[i])) == 1:
+                    result = (b.fadd if weight > 0 else b.fsub)(result, column[i])
+                elif weight:
+                    result = intrinsic(b, "fmuladd", column[i], constant(tile.vector, weight), result)
             return result
 
         def emit(b: Builder, values: Values) -> Values:

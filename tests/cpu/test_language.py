@@ -64,7 +64,7 @@ def test_a_contraction():
 
 
 def test_a_window():
-    kernel = depthwise_gradient_kernels.rows(Shape(3, 1, 4), "float32")
+    kernel = depthwise_gradient_kernels.rows(Shape(3, 1, 4), "float32", 1, 1)
     run = njit(lambda g, dy, x, parts: kernel(0, g, pointer(dy), pointer(x), pointer(parts)))
 
     x, dy, dweight = normal(11, 6), normal(9, 6), np.zeros((3, 6), np.float32)

@@ -18,3 +18,15 @@ def test_a_constant_gives_exactly_the_bias(value):
     ]
     assert all((y == bias[:6, None]).all() for y in by_channel)
     assert (numdnn.layer_norm(x, 37, weight, bias) == bias).all()
+
+
+@pytest.mark.parametrize("training", [False, True])
+def test_parts_of_concatenations_are_normalised_where_they_lie(training):
+    whole = np.random.default_rng(0).standard_normal((2, 9, 31, 50), np.float32).transpose(0, 3, 1, 2)
+    x, room = whole[:, 4:39], np.full((2, 9, 31, 41), np.nan, np.float32).transpose(0, 3, 1, 2)
+    results = [
+        numdnn.batch_norm(each, np.zeros(35, np.float32), np.full(35, 4, np.float32), training=training, out=out)
+        for each, out in ((x.copy("K"), None), (x, room[:, 3:38]))
+    ]
+    np.testing.assert_array_equal(*results)
+    assert np.isnan(room).sum() == room.size - x.size

@@ -136,3 +136,12 @@ def test_a_tap_with_no_terms_has_a_gradient_of_zero():
     x[:, 3, :-1] = 0  # The top taps never read the last row.
     x[:, 4, :, 6:], dy[:, 5, :, :7] = 0, 0
     check_gradient(dy, x)
+
+
+@SIZES
+def test_filters_that_are_transformed_by_slabs_give_the_bits_of_a_constant(size):
+    x, w = normal(1, 150, 9, 11), normal(70, 150, 3, 3, seed=1)  # A tail of inputs, and one of outputs.
+    x[0, 140, 4, 4] = np.inf  # The last slab spoils some patches.
+    by_outputs = np.ascontiguousarray(w.transpose(1, 2, 3, 0)).transpose(3, 0, 1, 2)
+    check(x, w, size)
+    assert len({convolve(x, each, size).tobytes() for each in (w, by_outputs, numdnn.constant(w))}) == 1

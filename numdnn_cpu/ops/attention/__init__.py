@@ -78,7 +78,7 @@ def _launch(plan: Planner, p: Either, g: Heads, geometry: Any, rooms: tuple[int,
 def _forward(problem: Any, plan: Planner) -> None:
     with _rows_adjacent(plan, problem) as p:
         g = _heads(p, plan, _ITEMS_PER_THREAD * threads_of(plan) if threads_of(plan) > 1 else 1, 1)
-        _launch(plan, p, g, g, (2 * KEYS + 1 + g.size + g.value_size, g.keys))
+        _launch(plan, p, g, g, (KEYS + 1 + g.size + g.value_size, g.keys))
 
 
 def _backward(problem: Any, plan: Planner) -> None:
@@ -92,7 +92,7 @@ def _backward(problem: Any, plan: Planner) -> None:
         dk_part, dv_part = (tensor.strides[0] if tensor and parts > 1 else 0 for tensor in (dk, dv))
         has_heads = bool(p.dmask and p.dmask.shape[2] > 1)
         d = Gradients(g, _steps(p.dy), _steps(p.dq), _steps(dk), _steps(dv), dk_part, dv_part, _steps(dmask), has_heads)
-        rooms = 2 * KEYS + 1 + 2 * g.size + g.value_size, g.queries.block + 2 * g.keys
+        rooms = 2 * KEYS + 2 * g.size + g.value_size, g.queries.block + 2 * g.keys
         results = [tensor or Absent(p.q.dtype) for tensor in (p.dq, dk, dv)]
         _launch(plan, p, g, d, rooms, [*results, dmask or Absent(wide)])
         for sums, result in ((dk, p.dk), (dv, p.dv), (dmask, p.dmask)):

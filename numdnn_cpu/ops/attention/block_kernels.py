@@ -10,14 +10,14 @@ from typing import NamedTuple
 
 from numba import njit
 
-from numdnn.backend.problems.attention import DRAW_BITS, KEY_MIXING, KEY_STEP, ROW_MIXING, ROW_STEP
+from numdnn.backend.problems.attention import DRAW_BITS, KEY_MIXING, KEY_RUN, KEY_STEP, ROW_MIXING, ROW_STEP
 
 from ...language import Pointer, Tile, Values, cast, first_columns, full, load, splat, store, where
-from ...language.randomness import generator
+from ...language.randomness import generator, top_of_product
 from ...skeletons.indexing import block_of
 from ...variants import Shape
 from .geometry import VECTORS, Heads, Steps
-from .matrix_kernels import Matrix, matrices
+from .matrix_kernels import Matrix, below, matrices
 
 HIDDEN = -math.inf
 
@@ -25,7 +25,7 @@ Head = tuple[int, int, int]  # Its place on the first three axes.
 Span = tuple[int, int]  # A beginning and an end.
 Masks = tuple[Pointer, Pointer, Pointer]  # Of the data's type, of the accumulator's, and of booleans. One may be there.
 
-_draw_for_row, _draw_for_key = generator(ROW_STEP, ROW_MIXING, 32), generator(KEY_STEP, KEY_MIXING, DRAW_BITS)
+_draw_for_row, _draw_for_key = generator(ROW_STEP, ROW_MIXING, 32), generator(KEY_STEP, KEY_MIXING, 32, 32)
 
 
 @njit
@@ -66,10 +66,11 @@ def keys_of(g: Heads, first: int, last: int) -> Span:
 @njit
 def draw_words(g: Heads, seed: Pointer, row: int, count: int, words: Pointer) -> None:
     for i in range(count if g.threshold else 0):
-        words[i] = _draw_for_row((seed[0] if seed else 0) + g.seed_offset, row + i + 1)
+        words[i] = _draw_for_row((seed[0] if seed else 0) + g.seed_offset, row + i + 1) | 1
 
 
 class Blocks(NamedTuple):
+    prepare: Callable[..., None]
     score: Callable[..., None]
     hide: Callable[..., None]
     dropout: Callable[..., Values]
@@ -77,7 +78,7 @@ class Blocks(NamedTuple):
 
 @functools.cache
 def blocks(shapes: tuple[Shape, ...], dtype: str) -> Blocks:
-    lanes, turn = shapes[0].lanes, matrices(shapes, dtype).turn
+    lanes, (multiply, _, _, turn, _) = shapes[0].lanes, matrices(shapes, dtype)
     V, WORDS, width = Tile(1, 1, lanes, dtype), Tile(1, 1, lanes, "int32"), lanes * VECTORS
 
     @njit(inline="never")
@@ -103,26 +104,36 @@ def blocks(shapes: tuple[Shape, ...], dtype: str) -> Blocks:
             for i in range(0, count, 1 if g.mask.row else lanes):  # Each store is partly overwritten by the next.
                 store(room + (j * width + i), splat(V, corner + (i * g.mask.row + j * g.mask.column)))
 
+    @njit
+    def prepare(g: Heads, turned_q: Matrix, q: Matrix, count: int) -> None:
+        """A block of queries, along the vectors and with the scale."""
+        turn(turned_q, q, count, g.size, width)
+        for i in range(0, count, lanes):
+            for place in range(i, g.size * width, width):
+                store(turned_q[0] + place, load(V, turned_q[0] + place) * g.scale)
+
     @njit(inline="never")
-    def score(g: Heads, scores: Pointer, masks: Masks, room: Pointer, head: Head, queries: Span, keys: Span) -> None:
-        """From products to scores. `room` is for the mask's block, and a vector more."""
-        (narrow, wide, boolean), scale, nothing = masks, full(V, g.scale), full(V, 0.0)
+    def score(
+        g: Heads, scores: Pointer, k: Matrix, turned_q: Matrix, masks: Masks, head: Head, queries: Span, keys: Span
+    ) -> None:
+        """The products are added to the mask's block. This may write a vector past `scores`."""
+        (narrow, wide, boolean), count, taken = masks, queries[1] - queries[0], keys[1] - keys[0]
         if narrow:
-            stage(g, room, narrow, head, queries, keys)
+            stage(g, scores, narrow, head, queries, keys)
         elif wide:
-            stage(g, room, wide, head, queries, keys)
+            stage(g, scores, wide, head, queries, keys)
         elif boolean:
-            stage(g, room, boolean, head, queries, keys)
-        for i in range(0, queries[1] - queries[0], lanes):
-            for place in range(i, (keys[1] - keys[0]) * width, width):
-                term = load(V, room + place) if g.has_mask else nothing
-                term = where(term == 0, HIDDEN, nothing) if boolean else term
-                store(scores + place, load(V, scores + place) * scale + term)
+            stage(g, scores, boolean, head, queries, keys)
+            for i in range(0, count, lanes):
+                for place in range(i, taken * width, width):
+                    store(scores + place, where(load(V, scores + place) == 0, HIDDEN, full(V, 0.0)))
+        multiply((scores, width), below(k, keys[0]), turned_q, taken, count, g.size, g.has_mask)
         hide(g, scores, queries, keys, HIDDEN)
 
     @njit
     def dropout(g: Heads, words: Pointer, key: int) -> Values:
         """What it multiplies a vector of weights by."""
-        return where(cast(V, _draw_for_key(load(WORDS, words), key)) < g.threshold, 0.0, full(V, g.boost))
+        word = (_draw_for_key(0, key // KEY_RUN + KEY_RUN) | 1) * (_draw_for_key(0, key % KEY_RUN) | 1)
+        return where(cast(V, top_of_product(load(WORDS, words), word, DRAW_BITS)) < g.threshold, 0.0, full(V, g.boost))
 
-    return Blocks(score, hide, dropout)
+    return Blocks(prepare, score, hide, dropout)

@@ -20,7 +20,7 @@ Copies = tuple[Matrix, ...]  # Of q, dy, k and v, and then the sums for dk and d
 
 def backward(shapes: tuple[Shape, ...], dtype: str) -> Kernel:
     multiply, multiply_turned, copy, turn, clear = matrices(shapes, dtype)
-    (score, hide, dropout), lanes = blocks(shapes, dtype), shapes[0].lanes
+    (prepare, score, hide, dropout), lanes = blocks(shapes, dtype), shapes[0].lanes
     V, ROW, width = Tile(1, 1, lanes, dtype), Tile(1, VECTORS, lanes, dtype), VECTORS * lanes
     WORDS = ROW.of("int32")
 
@@ -67,18 +67,17 @@ def backward(shapes: tuple[Shape, ...], dtype: str) -> Kernel:
     def of_queries(d: Gradients, arrays: Arrays, room: Pointer, copies: Copies, head: Head, queries: Span) -> None:
         (inputs, masks, (dq, dk, dv, dmask)), (q, dy, keys, values, dk_sums, dv_sums) = arrays, copies
         g, count, state = d.heads, queries[1] - queries[0], (local(ROW), local(ROW), local(ROW), local(WORDS))
-        scores, slopes, turned_q = (room, width), (room + KEYS * width, width), (room + (2 * KEYS + 1) * width, width)
+        scores, slopes, turned_q = (room, width), (room + KEYS * width, width), (room + 2 * KEYS * width, width)
         dq_sums, turned_dy = below(turned_q, g.size), below(turned_q, 2 * g.size)
 
-        turn(turned_q, q, count, g.size, width)
+        prepare(g, turned_q, q, count)
         turn(turned_dy, dy, count, g.value_size, width)
         summarise(g, inputs, dy, head, queries, state)
         clear(dq_sums, g.size)
         start, stop = keys_seen(g, queries)
         for key in range(start, stop, KEYS):
             taken = min(KEYS, stop - key)
-            multiply(scores, below(keys, key), turned_q, taken, count, g.size, False)
-            score(g, scores[0], masks, slopes[0], head, queries, (key, key + taken))
+            score(g, scores[0], keys, turned_q, masks, head, queries, (key, key + taken))
             multiply(slopes, below(values, key), turned_dy, taken, count, g.value_size, False)
             differentiate(g, scores[0], slopes[0], state, queries, (key, key + taken))
             if dv:

@@ -9,39 +9,75 @@ A block multiplies zeros at the edge of a band. So if a value is not finite, eac
 import numpy as np
 from numba import njit
 
-from ...language import Kernel, Pointer, Tile, exp, full, load, local, log, maximum, store, where
+from ...language import (
+    Kernel,
+    Pointer,
+    Tile,
+    exp,
+    full,
+    largest_by_column,
+    load,
+    local,
+    log,
+    maximum,
+    row_transform,
+    store,
+    strided,
+    where,
+)
 from ...skeletons.indexing import peel
 from ...variants import Shape
-from .block_kernels import Head, Masks, Span, blocks, draw_words, keys_of, keys_seen, queries_of, row_number, rows_of
+from .block_kernels import (
+    HIDDEN,
+    Head,
+    Masks,
+    Span,
+    blocks,
+    draw_words,
+    keys_of,
+    keys_seen,
+    queries_of,
+    row_number,
+    rows_of,
+)
 from .geometry import KEYS, VECTORS, Heads
 from .matrix_kernels import Matrix, below, matrices
 
 Pointers = tuple[Pointer, ...]
 
+_SIDE_BY_SIDE = 4  # Keys, so that no instruction waits for the one before it.
+
 
 def forward(shapes: tuple[Shape, ...], dtype: str, is_native: bool) -> Kernel:
     """`is_native` if the data are of the type that is computed in."""
-    (multiply, multiply_turned, copy, turn, clear), (score, _, dropout) = matrices(shapes, dtype), blocks(shapes, dtype)
-    lanes, lowest = shapes[0].lanes, float(np.finfo(dtype).min)
+    _, multiply_turned, copy, turn, clear = matrices(shapes, dtype)
+    (prepare, score, _, dropout), lanes, lowest = blocks(shapes, dtype), shapes[0].lanes, float(np.finfo(dtype).min)
     V, ROW, width = Tile(1, 1, lanes, dtype), Tile(1, VECTORS, lanes, dtype), VECTORS * lanes
-    WORDS = ROW.of("int32")
+    WORDS, SOME = ROW.of("int32"), V.with_rows(_SIDE_BY_SIDE)
+    add_rows = row_transform([[1.0] * _SIDE_BY_SIDE])
 
     @njit(inline="never")
     def weigh(g: Heads, scores: Pointer, sums: Pointer, state: Pointers, count: int, keys: Span) -> None:
         """From scores to weights."""
         (peaks, totals, words), taken = state, keys[1] - keys[0]
         for i in range(0, count, lanes):
-            peak, added = load(V, peaks + i), full(V, 0.0)
-            for j in range(taken):
-                peak = maximum(peak, load(V, scores + (j * width + i)))
-            for j in range(taken):
-                place = scores + (j * width + i)
-                weights = exp(load(V, place) - peak)
+            earlier, highest, added = load(V, peaks + i), load(SOME, peaks + i), full(SOME, 0.0)
+            for j in range(taken, taken + -taken % _SIDE_BY_SIDE):
+                store(scores + (j * width + i), full(V, HIDDEN))
+            for j in range(0, taken, _SIDE_BY_SIDE):
+                highest = maximum(highest, load(SOME, strided(SOME, scores + (j * width + i), width)))
+            store(peaks + i, largest_by_column(highest))
+            peak = load(SOME, peaks + i)
+            for j in range(0, taken, _SIDE_BY_SIDE):
+                places = strided(SOME, scores + (j * width + i), width)
+                weights = exp(load(SOME, places) - peak)
                 added += weights
-                store(place, weights * dropout(g, words + i, keys[0] + j) if g.threshold else weights)
-            shrink = exp(load(V, peaks + i) - peak)
-            store(peaks + i, peak)
-            store(totals + i, load(V, totals + i) * shrink + added)
+                store(places, weights)
+            for j in range(taken if g.threshold else 0):
+                place = scores + (j * width + i)
+                store(place, load(V, place) * dropout(g, words + i, keys[0] + j))
+            shrink = exp(earlier - load(V, peaks + i))
+            store(totals + i, load(V, totals + i) * shrink + add_rows(added))
             for e in range(g.value_size):
                 store(sums + (e * width + i), load(V, sums + (e * width + i)) * shrink)
 
@@ -61,11 +97,11 @@ def forward(shapes: tuple[Shape, ...], dtype: str, is_native: bool) -> Kernel:
         g: Heads, arrays: Pointers, masks: Masks, room: Pointer, keys: Matrix, values: Matrix, head: Head, queries: Span
     ) -> None:
         (q, _, _, seed, y, stats), peaks, totals, words = arrays, local(ROW), local(ROW), local(WORDS)
-        scores, turned_q = (room, width), (room + KEYS * width, width)
+        scores, turned_q = (room, width), (room + (KEYS + 1) * width, width)
         sums = below(turned_q, g.size)
-        count, row, spare = queries[1] - queries[0], row_number(g, head, queries[0]), below(sums, g.value_size)[0]
+        count, row = queries[1] - queries[0], row_number(g, head, queries[0])
 
-        turn(turned_q, rows_of(q, g.q, head, queries[0]), count, g.size, width)
+        prepare(g, turned_q, rows_of(q, g.q, head, queries[0]), count)
         draw_words(g, seed, row, count, words)
         store(peaks, full(ROW, lowest))
         store(totals, full(ROW, 0.0))
@@ -73,8 +109,7 @@ def forward(shapes: tuple[Shape, ...], dtype: str, is_native: bool) -> Kernel:
         start, stop = keys_seen(g, queries)
         for key in range(start, stop, KEYS):
             taken = min(KEYS, stop - key)
-            multiply(scores, below(keys, key), turned_q, taken, count, g.size, False)
-            score(g, scores[0], masks, spare, head, queries, (key, key + taken))
+            score(g, scores[0], keys, turned_q, masks, head, queries, (key, key + taken))
             weigh(g, scores[0], sums[0], (peaks, totals, words), count, (key, key + taken))
             multiply_turned(sums, below(values, key), scores, g.value_size, count, taken, True)
         finish(g, sums[0], peaks, totals)

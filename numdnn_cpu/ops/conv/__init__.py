@@ -106,9 +106,12 @@ def _channels_last(conv: Conv, tile: Shape) -> list[Candidate | Refusal]:
 
 
 def _pays_to_skip(conv: Conv) -> bool:
-    """In a trained network, a quarter or so of a ReLU's channels are zero over a whole tile."""
-    outputs = conv.y.shape[1]
-    return conv.weight.constant and outputs >= _SPARSE_OUTPUTS and conv.y.size > outputs and not gemm.is_tiny(conv)
+    """In a trained network, a quarter or so of a ReLU's channels are zero over a whole tile.
+
+    A layer with a smooth activation most likely follows another, which leaves no zeros.
+    """
+    outputs, is_likely = conv.y.shape[1], conv.weight.constant and conv.activation.formula == "clamp"
+    return is_likely and outputs >= _SPARSE_OUTPUTS and conv.y.size > outputs and not gemm.is_tiny(conv)
 
 
 def _backward_input(problem: ConvBackwardInput, variant: Variant) -> Proposals:
@@ -130,6 +133,15 @@ def _phases(problem: ConvBackwardInput, plan: Planner) -> None:
             plan.run(phase)
 
 
+def _runs(problem: ConvBackwardWeight, shape: Shape, variant: Variant) -> Iterator[Candidate]:
+    """For a filter that is wider than the general kernel's tile."""
+    width, stride = depthwise.compiled_filter(problem.window) or (0, 0)
+    if width > shape.rows:
+        shape = shape._replace(rows=width)
+        name = f"depthwise/nhwc/{shape}/w{width}s{stride}"
+        yield Candidate(name, partial(depthwise.backward_weight, problem, shape, (variant.run, stride)))
+
+
 def _backward_weight(problem: ConvBackwardWeight, variant: Variant) -> Proposals:
     dtype = accumulator_dtype(problem.x.dtype)
     tiles = gemm.gradient_tiles(problem, variant)
@@ -141,8 +153,9 @@ def _backward_weight(problem: ConvBackwardWeight, variant: Variant) -> Proposals
     if reason := depthwise.obstacle(problem.dweight, problem.x, problem.dy, problem.window):
         return [*dense, Refusal("depthwise", reason)]
     shape = depthwise.gradient_tile(variant, dtype)
-    narrow = Candidate(f"depthwise/nhwc/{shape}", partial(depthwise.backward_weight, problem, shape))
+    narrow = Candidate(f"depthwise/nhwc/{shape}", partial(depthwise.backward_weight, problem, shape, (1, 1)))
     if problem.dweight.shape[1:3] == (1, 1):
-        return [_patches(problem, problem.x, problem.dy, (2, variant.run), shape.lanes), narrow]
+        patches = _patches(problem, problem.x, problem.dy, (2, variant.run), shape.lanes)
+        return [patches, *_runs(problem, shape, variant), narrow]
     many_groups = problem.dweight.shape[0] > 1 and problem.dweight.shape[2] < _NARROW_GROUP
     return [narrow, *dense] if many_groups else [*dense, narrow]

@@ -144,10 +144,11 @@ def patches(problem: Conv | ConvBackwardInput, size: tuple[int, int], plan: Plan
         )
 
 
-def backward_weight(problem: ConvBackwardWeight, shape: Shape, plan: Planner) -> None:
+def backward_weight(problem: ConvBackwardWeight, shape: Shape, run: tuple[int, int], plan: Planner) -> None:
+    """`run` is how many outputs the kernel takes at once, and their stride."""
     with channels_adjacent(plan, _one_to_one(plan, problem, problem.dweight), "x", "dy") as conv:
         batch, channels, depth, height, width = conv.dy.shape
-        segments = cut(width, _SEGMENT_PIXELS)
+        segments = cut(width, _SEGMENT_PIXELS, run[0])
         count = batch * depth * height * segments.blocks
         splits = cut(count, min(max(_SPLIT_PIXELS // segments.block, count // _MOST_SPLITS), _MOST_SEGMENTS))
         channel_blocks = cut(channels, _ITEM_CHANNELS // 2, shape.columns)
@@ -155,7 +156,7 @@ def backward_weight(problem: ConvBackwardWeight, shape: Shape, plan: Planner) ->
             launch(
                 plan,
                 "conv.depthwise_gradient.rows",
-                (shape, parts.dtype),
+                (shape, parts.dtype, *run),
                 Work(splits.blocks * channel_blocks.blocks, conv.bytes_moved, conv.flops),
                 DepthwiseGradient(sliding(conv.x, conv.dy, conv.window), channel_blocks, segments, splits),
                 [conv.dy, conv.x, parts],

@@ -11,6 +11,7 @@ from ...language import (
     Kernel,
     Pointer,
     Tile,
+    Values,
     cropped,
     full,
     load,
@@ -25,27 +26,47 @@ from ...skeletons.indexing import block_of, ceil_div, offset, peel, row_at
 from ...skeletons.window.geometry import Sliding
 from ...skeletons.window.kernels import output_row, source, source_row
 from ...variants import Shape
-from .depthwise_kernels import patch_wiring
+from .depthwise_kernels import patch_wiring, run_wiring
 from .geometry import DepthwiseGradient
 
 
-def rows(shape: Shape, dtype: str) -> Kernel:
+def _run_correlator(T: Tile, run: int, stride: int) -> Callable[..., Values]:
+    """The rows of `T` are taps. They share the loads of a run of outputs."""
+    wiring, reach, _ = run_wiring(run, T.rows, stride, transposed=False)
+    INPUTS, OUTPUTS = T.with_rows(reach), T.with_rows(run)
+    add_products = row_products([(tap, i, o) for o, i, tap in sorted(wiring, key=lambda wire: wire[1])])
+
+    @njit
+    def add_run(sums: Values, dy: Pointer, line: Pointer, w: int, tap: int, count: int, window: Sliding) -> Values:
+        axis = window.width
+        pixels = padded(INPUTS, line, window.x.width, source(axis, w, tap), axis.dilation, axis.inputs)
+        gradients = strided(OUTPUTS, dy + w * window.y.width, window.y.width)
+        return add_products(sums, load(INPUTS, pixels, count), load(OUTPUTS, gradients, count))
+
+    return add_run
+
+
+def rows(shape: Shape, dtype: str, run: int, stride: int) -> Kernel:
     """An item is a split of the rows with a block of channels, and sums into `parts`, `(split, tap, channel)`.
 
-    A tile is a few adjacent taps, whose sums stay in registers along a segment of a row.
+    A tile is a few adjacent taps, whose sums stay in registers along a segment of a row. With a `run` of 1 it
+    takes any stride and dilation.
     """
     T, ROW, width, columns = Tile(*shape, dtype), Tile(1, *shape[1:], dtype), shape.rows, shape.columns
+    add_run, add_one = _run_correlator(T, run, stride), _run_correlator(T, 1, stride)
 
     @njit
     def correlate(
         sums: Pointer, dy: Pointer, line: Pointer, begin: int, end: int, count: int, g: DepthwiseGradient
     ) -> None:
-        window, axis = g.window, g.window.width
+        window, axis, rest = g.window, g.window.width, end - (end - begin) % run
         for tap in range(0, axis.taps, width):
             products = full(T, 0.0)
-            for w in range(begin, end):
-                pixels = padded(T, line, window.x.width, source(axis, w, tap), axis.dilation, axis.inputs)
-                products += load(T, pixels, count) * load(T, dy + w * window.y.width, count)
+            for w in range(begin, rest, run):
+                products = add_run(products, dy, line, w, tap, count, window)
+            if run > 1:
+                for w in range(rest, end):
+                    products = add_one(products, dy, line, w, tap, count, window)
             targets = cropped(T, sums, g.channels.size, tap, 1, axis.taps)
             store(targets, load(T, targets, count) + products, count)
 

@@ -62,7 +62,7 @@ def _line_lister(find_row: Callable[..., tuple[bool, int]]) -> Callable[..., int
     return list_lines
 
 
-def _wiring(run: int, taps: int, stride: int, transposed: bool) -> tuple[list[Wire], int, Callable[..., int]]:
+def run_wiring(run: int, taps: int, stride: int, transposed: bool) -> tuple[list[Wire], int, Callable[..., int]]:
     """On one axis: the products that make a run of outputs, how many inputs they read, and where those begin."""
     lead, pairs = (taps - 1) // stride, list(itertools.product(range(run), range(taps)))
     if transposed:  # A run begins at an output that an input reaches through the first tap.
@@ -81,8 +81,8 @@ def patch_wiring(
     height: int, width: int, stride: int, transposed: bool
 ) -> tuple[list[Wire], int, Callable[..., Pointer]]:
     """For a 3×3 filter: the products that make a patch of outputs, how many inputs they read, and where those are."""
-    down, rows, top_input = _wiring(height, 3, stride, transposed)
-    across, columns, left_input = _wiring(width, 3, stride, transposed)
+    down, rows, top_input = run_wiring(height, 3, stride, transposed)
+    across, columns, left_input = run_wiring(width, 3, stride, transposed)
     wires = [(o * width + p, i * columns + j, s * 3 + t) for o, i, s in down for p, j, t in across]
     input_patch = patch(rows, columns)
 
@@ -150,7 +150,7 @@ def sliding(
     With `quantized`, the dtype of an 8-bit convolution's result, `residual` holds the weights' scales.
     """
     run, columns, any_filter = shape.rows, shape.columns, width == 1
-    wiring, reach, first_input = _wiring(run, width, stride, transposed)
+    wiring, reach, first_input = run_wiring(run, width, stride, transposed)
     T = Tile(*shape, dtype)
     INPUTS, TAPS = T.with_rows(reach), T.with_rows(width)
     ADVANCE = T.with_rows(run // stride if transposed else run * stride)  # The inputs from one run to the next.

@@ -18,7 +18,7 @@ from ...skeletons.reduction import split_weights
 from ...skeletons.window import sliding
 from ...variants import Shape, Variant
 from ..elementwise import copy
-from .geometry import CHAIN, Filters, Gemm, WeightGradient
+from .geometry import CHAIN, Filters, Gemm, Stream, WeightGradient
 from .rows import C, with_long_rows
 
 TAPS_THEN_INPUTS = (0, 1, 3, 4, 5, 2)  # The order in which weight gradients are summed.
@@ -31,6 +31,7 @@ _TABLE_ENTRIES = 8192  # Of the offsets of one item.
 _BLOCK_TILES = 40  # Beyond this, more reuse of a slab of weights gains nothing.
 _FEWEST_TILES = 4  # With fewer, the next slab cannot be fetched in the time that one is in use.
 _ITEMS_PER_THREAD = 16
+_FEW_PANELS = 4  # For each thread.
 _PIXELS_PER_THREAD = 64  # With fewer, a thread uses weights faster than memory supplies them.
 # In pixels for each column of a tile, since wider panels read `x` fewer times and so need less of it in the cache.
 _LONG_BLOCK, _FEW_PIXELS = 7, 32
@@ -77,6 +78,11 @@ def fill_panels(plan: Planner, weight: Tensor, panels: Tensor) -> None:
             target = panels.slice(1, first, count)
             strides = (group, output * columns, *taps, channel, output)
             copy(plan, weight.view((*target.shape[:-1], width), strides, first * columns * output), target)
+
+
+def packed_panels(plan: Planner, weight: Tensor, columns: int) -> Tensor:
+    room = panels_like(plan, weight, columns)
+    return plan.pack(weight, "cpu panels", room, lambda target: fill_panels(plan, weight, target))
 
 
 def _folds(groups: int, inputs: int, window: Window) -> bool:
@@ -129,8 +135,7 @@ def forward(problem: Conv, shape: Shape, plan: Planner, skips: bool = False) -> 
             packed = Private((g.slab_taps.block * g.slab_inputs.block + shape.lanes) * shape.columns, dtype)
             pointers = [*operands(plan, conv, Absent(dtype)), weight]
         else:
-            room = panels_like(plan, weight, shape.columns)
-            panels = plan.pack(weight, "cpu panels", room, lambda target: fill_panels(plan, weight, target))
+            panels = packed_panels(plan, weight, shape.columns)
             packed, pointers = Private(0, dtype), [*operands(plan, conv, panels), Absent(weight.dtype)]
         lists = _live_channels(plan, conv, shape, g) if skips else Absent("int32")
         table = Private((g.window.taps + 2) * g.pitch, "int64")
@@ -173,6 +178,16 @@ def _long_blocks(conv: Conv, shape: Shape, threads: int) -> Cut | None:
     return blocks if even and pixels <= _FEW_PIXELS * shape.columns else None
 
 
+def _stream(x: Tensor, pixels: Cut, steps: int, weights_stay: bool) -> Stream:
+    """For an item of so many steps. The processor does not foresee that a tile's rows lead on to the next tile's."""
+    if not x.is_dense(CHANNELS_LAST) or pixels.blocks == 1:
+        return Stream()
+    block, itemsize = x.size * pixels.block // pixels.size, max(x.itemsize, 4)
+    wanted, line = block * x.itemsize // itemsize, CACHE_LINE // itemsize
+    period = max(steps * (line // 4) // max(wanted, 1), 1 if weights_stay else 2)
+    return Stream(period, min(ceil_div(wanted * period, steps), line), block)
+
+
 def _blocked(conv: Conv, shape: Shape, cache_bytes: int, threads: int, may_pack: bool, long_blocks: Cut | None) -> Gemm:
     (groups, outputs), taps = conv.weight.shape[:2], conv.window.taps
     inputs, pixels = conv.x.shape[1] // groups, conv.y.size // conv.y.shape[1]
@@ -182,16 +197,22 @@ def _blocked(conv: Conv, shape: Shape, cache_bytes: int, threads: int, may_pack:
     block, slab_inputs = cut(pixels, limit, shape.rows), cut(inputs, slab_depth)
     # Threads keep to their own pixels, as in the layers around, unless reading all the weights would then bound them.
     panels_outermost, wanted = pixels < min(outputs, threads * _PIXELS_PER_THREAD), threads * _ITEMS_PER_THREAD
+    weights_stay = conv.weight.size * itemsize <= cache_bytes // 2
+    is_uneven = groups * group_panels % threads and groups * group_panels < _FEW_PANELS * threads
     if may_pack and pixels <= min(outputs, _BLOCK_TILES * shape.rows, _TABLE_ENTRIES // taps):
         block, panels_outermost = cut_into(pixels, 1), True  # Each slab is then packed only once.
     elif long_blocks:
         block, panels_outermost = long_blocks, False
     elif not panels_outermost:
-        weights_stay = conv.weight.size * itemsize <= cache_bytes // 2
         most = pixels // (shape.rows * _FEWEST_TILES) if weights_stay else threads
         blocks = round_up(max(block.blocks, min(wanted, most)), threads)
         # With a block each, threads cannot even out their shares, which then matters more than whole tiles do.
         block = cut_into(pixels, blocks, 1 if blocks == threads else shape.rows)
+    elif is_uneven and pixels >= threads * _FEWEST_TILES * shape.rows:
+        block = cut_into(pixels, round_up(block.blocks, threads), 2)  # Or a thread would idle for a whole panel.
+    panels = cut_into(groups * group_panels, ceil_div(wanted, block.blocks) if threads > 1 else 1)
+    tiles, is_far = max(block.block // shape.rows, 1), conv.x.nbytes > 2 * cache_bytes and not panels_outermost
+    stream = _stream(conv.x, block, tiles * panels.block * taps * inputs, weights_stay) if is_far else Stream()
     return Gemm(
         sliding(conv.x, conv.y, conv.window),
         epilogue(conv),
@@ -201,14 +222,15 @@ def _blocked(conv: Conv, shape: Shape, cache_bytes: int, threads: int, may_pack:
         group_panels,
         pixels=block,
         pitch=round_up(block.block, shape.rows),
-        panels=cut_into(groups * group_panels, ceil_div(wanted, block.blocks) if threads > 1 else 1),
+        panels=panels,
         panels_outermost=panels_outermost,
         slab_taps=cut(taps, slab_depth // inputs),
         slab_inputs=slab_inputs,
         list_pitch=1 + round_up(slab_inputs.block, shape.lanes),
-        prefetch_step=prefetch_step(shape, max(block.block // shape.rows, 1), itemsize),
+        prefetch_step=prefetch_step(shape, max(tiles - (stream.period and tiles // stream.period), 1), itemsize),
         row_step=0,
-        fetches_y=taps * inputs <= _SHALLOW,
+        fetches_y=taps * inputs <= (CHAIN if conv.y.nbytes > 2 * cache_bytes else _SHALLOW),
+        stream=stream,
     )
 
 
@@ -235,7 +257,10 @@ def backward_weight(problem: ConvBackwardWeight, shape: Shape, plan: Planner) ->
         wanted = ceil_div(threads_of(plan) * _ITEMS_PER_THREAD // 2, splits.blocks * groups * output_blocks.blocks)
         panels = cut_into(panels.size, max(panels.blocks, wanted))
         window, next_block = sliding(conv.x, conv.dy, conv.window), block * conv.x.size // pixels
-        g = WeightGradient(window, groups, inputs, output_blocks, panels, splits, block, next_block)
+        line = CACHE_LINE // conv.x.itemsize
+        spare_tiles = output_blocks.block // shape.rows - ceil_div(output_blocks.block, line)  # The others fetch `dy`.
+        streams = taps == 1 and conv.x.shape[4] == pixels and spare_tiles * line >= shape.columns
+        g = WeightGradient(window, groups, inputs, output_blocks, panels, splits, block, next_block, streams, line)
         with split_weights(plan, conv, TAPS_THEN_INPUTS, splits.blocks) as parts:
             items = math.prod([splits.blocks, groups, output_blocks.blocks, panels.blocks])
             scratch = [Private(taps * block, "int64"), Private((block + 1) * shape.columns, dtype)]

@@ -27,6 +27,13 @@ def backward_weight(shape: Shape, dtype: str) -> Kernel:
     ) -> None:
         """Each store may run on into the next row, which is written later."""
         first_tap, first_input = divmod(column, g.inputs)
+        if first_input + count <= g.inputs:
+            for i in range(depth):
+                pixel = indirect(ROW, x + first_input, table + (first_tap * g.block + i))
+                if not g.streams:
+                    prefetch(pixel + g.next_block, ROW)
+                store(packed + i * columns, load(ROW, pixel, count))
+            return
         for i in range(depth):
             entry, channel, done = table + (first_tap * g.block + i), first_input, 0
             while done < count:
@@ -53,12 +60,15 @@ def backward_weight(shape: Shape, dtype: str) -> Kernel:
                 column, count = panel * columns, min(filter_size - panel * columns, columns)
                 pack(packed, x + group * g.inputs, table, depth, column, count, g)
                 later = depth * pitch if panel == first_panel else 3 * rows  # The next block, or a later tile.
+                following, fetched = x + ((first + depth) * g.window.x.width + group * g.inputs + column), 0
                 filters = parts + (part * g.outputs.size * filter_size + column)
                 for m in range(first_output, end_output, rows):
                     outputs = strided(T, gradients + m, 1, end_output - m)
                     targets = strided(T, filters + m * filter_size, filter_size, end_output - m)
                     prefetch_to_write(targets, T)
                     ahead = (gradients + (m + later), pitch)
+                    if g.streams and m % g.line >= rows and fetched < count:  # An earlier tile has that line of `dy`.
+                        ahead, fetched = (following + fetched, g.window.x.width), fetched + g.line
                     sums = multiply(full(T, 0.0), outputs, end_output - m, pitch, packed, depth, ahead)
                     if first > begin:
                         sums += load(T, targets, count)

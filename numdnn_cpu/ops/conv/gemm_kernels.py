@@ -1,5 +1,6 @@
 """Channels-last convolution, as a matrix product with no im2col matrix."""
 
+import functools
 from collections.abc import Callable
 
 from numba import njit
@@ -22,6 +23,7 @@ from ...language import (
     transpose,
     viewed,
 )
+from ...language.listing import list_bits
 from ...skeletons.contraction.kernels import Ahead, multiplier
 from ...skeletons.epilogue.kernels import Affine, epilogue, load_or, requantizer, scaled
 from ...skeletons.geometry import Strides
@@ -32,6 +34,15 @@ from ...variants import Shape
 from .geometry import Filters, Gemm
 
 Slab = tuple[int, int, int, int]  # Its first tap and how many, and its first input channel and how many.
+
+
+@njit
+def count_up(entries: Pointer, count: int, first: int, step: int) -> None:
+    for i in range(0, count - 3, 4):  # The compiler unrolls nothing.
+        at = first + i * step
+        entries[i], entries[i + 1], entries[i + 2], entries[i + 3] = at, at + step, at + 2 * step, at + 3 * step
+    for i in range(count - count % 4, count):
+        entries[i] = first + i * step
 
 
 @njit
@@ -46,9 +57,16 @@ def locate_inputs(table: Pointer, pitch: int, begin: int, end: int, window: Slid
             for height_tap in range(window.height.taps):
                 exists, line = source_row(window, row, depth_tap, height_tap)
                 for tap in range(axis.taps):
-                    for i in range(run):
-                        w = source(axis, first + i, tap)
-                        entries[i] = line + w * window.x.width if exists & inside(axis, w) else PADDING
+                    left, low, high = source(axis, first, tap), 0 if exists else run, run
+                    while low < high and not inside(axis, left + low * axis.stride):
+                        low += 1
+                    while low < high and not inside(axis, left + (high - 1) * axis.stride):
+                        high -= 1
+                    count_up(entries, run, line + left * window.x.width, axis.stride * window.x.width)
+                    for i in range(low):
+                        entries[i] = PADDING
+                    for i in range(high, run):
+                        entries[i] = PADDING
                     entries += pitch
         pixel += run
 
@@ -60,8 +78,7 @@ def locate_outputs(table: Pointer, begin: int, end: int, window: Sliding, stride
     while pixel < end:
         number, first = divmod(pixel, window.width.outputs)
         line, run = offset(strides, output_row(number, window)), min(end - pixel, window.width.outputs - first)
-        for i in range(run):
-            table[pixel - begin + i] = line + (first + i) * strides.width
+        count_up(table + (pixel - begin), run, line + first * strides.width, strides.width)
         pixel += run
 
 
@@ -99,14 +116,13 @@ def list_channels(shape: Shape, dtype: str) -> Kernel:
                 count = 0
                 for k in range(0, last - first, lanes):
                     live = always | column_bits(load(T, pixels + k, last - first - k) != 0.0)
-                    for lane in range(lanes):
-                        steps[count + 1] = k + lane
-                        count += live >> lane & 1
+                    count += list_bits(T, steps + (count + 1), live, k)
                 steps[0] = min(count, last - first)
 
     return kernel
 
 
+@functools.cache
 def packer(shape: Shape, dtype: str) -> Callable[..., None]:
     lanes, columns = shape.lanes, shape.columns
     ROW, SQUARE = Tile(1, shape.vectors, lanes, dtype), Tile(lanes, 1, lanes, dtype)
@@ -214,6 +230,7 @@ def forward(shape: Shape, dtype: str, skips: bool, activation: str, quantized: s
         locate(table, begin, end, g)
         outputs, addends = table + g.window.taps * g.pitch, table + (g.window.taps + 1) * g.pitch
         last = g.slab_taps.blocks * g.slab_inputs.blocks - 1
+        following, wait = viewed(T, x + (block + 1) * g.stream.block), g.stream.period
 
         for panel in range(first_panel, end_panel):
             group, column = divmod(panel * columns, g.group_panels * columns)
@@ -229,7 +246,12 @@ def forward(shape: Shape, dtype: str, skips: bool, activation: str, quantized: s
                         prefetch(indirect(T, residual + channel, addends + m), T)
                     sums = load_or(T, 0.0, bias, channel, count) if is_float and not number else full(T, 0.0)
                     steps = list_of(lists, (block * g.pitch + m) // rows, number, g)
-                    ahead = upcoming + m // rows * per_tile, pace
+                    wait -= 1
+                    if wait:
+                        ahead, upcoming = (upcoming, pace), upcoming + per_tile
+                    else:
+                        ahead, wait = (following, g.stream.pace), g.stream.period
+                        following += slab[1] * slab[3] * g.stream.pace
                     sums = convolve(sums, x + group * g.inputs, table, m, end - begin, filters, slab, steps, ahead, g)
                     if skips:  # Which products are skipped depends on the tiling, and the sign of a zero must not.
                         sums += 0.0

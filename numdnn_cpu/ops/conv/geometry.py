@@ -19,6 +19,14 @@ class Filters(NamedTuple):
     taps: tuple[int, ...]  # Each tap's offset.
 
 
+class Stream(NamedTuple):
+    """How some of an item's tiles fetch the next item's pixels, in place of weights."""
+
+    period: int = 0  # One tile in so many does, or with 0 none.
+    pace: int = 0  # In elements the size of a sum, for each step of that tile.
+    block: int = 0  # About how far apart in `x` two blocks of pixels lie.
+
+
 class Gemm(NamedTuple):
     window: Sliding
     epilogue: Epilogue
@@ -36,6 +44,7 @@ class Gemm(NamedTuple):
     prefetch_step: int
     row_step: int  # From one input channel to the next in unpacked weights, in elements the size of a sum.
     fetches_y: bool  # Whether waiting for `y` would show beside the steps of a tile.
+    stream: Stream
 
 
 class PlanarGemm(NamedTuple):
@@ -62,8 +71,9 @@ class Winograd(NamedTuple):
     patch_columns: int
     patches: Cut
     panels: Cut
-    pitch: int  # From one transformed patch to the next.
+    slabs: Cut  # Of the inputs. Transformed patches are `(slab, coefficient, patch, input)`.
     plane: int  # From one coefficient of the transformed patches to the next.
+    filter_plane: int
     product_plane: int
     prefetch_step: int
 
@@ -83,6 +93,8 @@ class WeightGradient(NamedTuple):
     splits: Cut  # Of the pixels.
     block: int  # The pixels that are packed at once.
     next_block: int  # About how far on in `x` the next such block lies.
+    streams: bool  # Whether tiles fetch that block as they go. Otherwise the packing does, all at once.
+    line: int  # The elements in a cache line.
 
 
 class WinogradGradient(NamedTuple):

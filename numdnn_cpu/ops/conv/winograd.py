@@ -4,17 +4,17 @@ from __future__ import annotations
 
 import math
 
-from numdnn.backend import Planner, Tensor, accumulator_dtype
+from numdnn.backend import ITEMSIZES, Planner, Tensor, accumulator_dtype
 from numdnn.backend.problems.conv import Conv, ConvBackwardWeight
 from numdnn.backend.problems.elementwise import Transform
 
-from ...launch import Private, Work, launch, threads_of, variant_of
+from ...launch import Absent, Private, Work, launch, threads_of, variant_of
 from ...skeletons.blocking import ceil_div, channels_adjacent, cut, cut_into, round_up
 from ...skeletons.epilogue import epilogue, operands
 from ...skeletons.reduction import split_weights
 from ...skeletons.window import sliding
 from ...variants import Shape
-from .gemm import TAPS_THEN_INPUTS, filters_of, is_tiny, prefetch_step
+from .gemm import TAPS_THEN_INPUTS, filters_of, is_tiny
 from .geometry import CHAIN, Winograd, WinogradFilters, WinogradGradient
 
 SIZES = (4, 2)
@@ -22,6 +22,8 @@ SIZES = (4, 2)
 _FILTER_INPUTS = 64  # In an item of the filters' transform.
 _FEWEST_TILES = 4  # Each pass over the weights should serve so many, unless the weights stay in cache.
 _TRANSFORM_CYCLES = 4  # For each vector of a transformed patch.
+_FEW_PATCHES = 56  # The products of so many stay in the cache beside a slab of filters.
+_LAZY_CYCLES = 6  # For each vector of a transformed filter.
 _PASSES_TO_TRANSFORM = 3  # Weights that are not constant are packed, and then written to fresh memory.
 _WEIGHT_BYTES_PER_CYCLE = 8  # From main memory, where a network's weights are.
 
@@ -49,6 +51,11 @@ def _patches(y: Tensor, size: int) -> int:
     return y.shape[0] * ceil_div(y.shape[3], size) * ceil_div(y.shape[4], size)
 
 
+def _is_lazy(conv: Conv, size: int) -> bool:
+    """Whether each filter would be read so seldom that it is best transformed as it is needed."""
+    return not conv.weight.constant and _patches(conv.y, size) <= _FEW_PATCHES
+
+
 def cycles(conv: Conv, shape: Shape, size: int | None) -> float:
     """An estimate of the time on one core of F(size, 3), or with None of the direct product."""
     outputs, inputs = round_up(conv.weight.shape[1], shape.columns), conv.weight.shape[2]
@@ -56,33 +63,48 @@ def cycles(conv: Conv, shape: Shape, size: int | None) -> float:
     arithmetic = round_up(rows, shape.rows) * products * inputs * outputs / (2 * shape.lanes)
     transforms = rows * products * (ceil_div(inputs, shape.lanes) + outputs / shape.lanes) * _TRANSFORM_CYCLES
     weights = products * inputs * outputs * max(conv.x.itemsize, 4) / _WEIGHT_BYTES_PER_CYCLE
+    if size and _is_lazy(conv, size):
+        return arithmetic + transforms + products * inputs * outputs / shape.lanes * _LAZY_CYCLES
     packing = 0 if conv.weight.constant else weights * (_PASSES_TO_TRANSFORM if size else 1)
     return max(arithmetic, weights) + (transforms if size else 0) + packing
+
+
+def _in_runs(plan: Planner, weight: Tensor) -> Tensor:
+    """With its inputs or its outputs contiguous."""
+    if 1 in weight.strides[1:3]:
+        return weight
+    copy = plan.scratch(weight.shape, weight.dtype, TAPS_THEN_INPUTS)
+    plan.run(Transform(x=weight, y=copy))
+    return copy
 
 
 def _transformed_weights(plan: Planner, weight: Tensor, shape: Shape, size: int) -> Tensor:
     (_, outputs, inputs), dtype = weight.shape[:3], accumulator_dtype(weight.dtype)
 
     def fill(target: Tensor) -> None:
-        source = weight
-        if 1 not in weight.strides[1:3]:
-            source = plan.scratch(weight.shape, weight.dtype, TAPS_THEN_INPUTS)
-            plan.run(Transform(x=weight, y=source))
+        source = _in_runs(plan, weight)
         g = WinogradFilters(filters_of(source), cut(inputs, _FILTER_INPUTS, shape.lanes), outputs)
         work = Work(target.shape[0] * g.inputs.blocks, source.nbytes + target.nbytes)
-        launch(plan, "conv.winograd.transform_filters", (shape, dtype, size), work, g, [source, target])
+        launch(plan, "conv.winograd_filter.panels", (shape, dtype, size), work, g, [source, target])
 
-    packed = plan.scratch((ceil_div(outputs, shape.columns), (size + 2) ** 2, inputs, shape.columns), dtype)
+    plane = inputs * shape.columns + shape.lanes
+    packed = plan.scratch((ceil_div(outputs, shape.columns), (size + 2) ** 2, plane), dtype)
     return plan.pack(weight, "cpu winograd", packed, fill)
 
 
 def forward(problem: Conv, shape: Shape, size: int, plan: Planner) -> None:
-    weights = _transformed_weights(plan, problem.weight, shape, size)
-    panels, coefficients, inputs, _ = weights.shape
+    weight, dtype, threads = problem.weight, accumulator_dtype(problem.weight.dtype), threads_of(plan)
+    (_, outputs, inputs), coefficients, is_lazy = weight.shape[:3], (size + 2) ** 2, _is_lazy(problem, size)
+    panels, itemsize = ceil_div(outputs, shape.columns), ITEMSIZES[dtype]
+    room = variant_of(plan).cache_bytes // 3 // (coefficients * itemsize)  # Elements for each coefficient.
+    transformed: Tensor | Absent
+    if is_lazy:
+        transformed, weight = Absent(dtype), _in_runs(plan, weight)
+        slabs, limit = cut(inputs, room // shape.columns, shape.lanes), _FEW_PATCHES
+    else:
+        transformed, slabs = _transformed_weights(plan, weight, shape, size), cut_into(inputs, 1, shape.lanes)
+        limit = max(room // (slabs.block + shape.columns), _FEWEST_TILES * shape.rows)
     with channels_adjacent(plan, problem, "x", "residual", "y") as conv:
-        threads, pitch = threads_of(plan), round_up(inputs, shape.lanes)
-        patch_bytes = coefficients * (pitch + shape.columns) * weights.itemsize
-        limit = max(variant_of(plan).cache_bytes // 3 // patch_bytes, _FEWEST_TILES * shape.rows)
         patches = cut(_patches(conv.y, size), limit, 2)
         if patches.blocks >= threads or panels < threads:
             patches = cut_into(patches.size, round_up(patches.blocks, threads), 2)
@@ -90,29 +112,30 @@ def forward(problem: Conv, shape: Shape, size: int, plan: Planner) -> None:
         g = Winograd(
             sliding(conv.x, conv.y, conv.window),
             epilogue(conv),
-            filters_of(conv.weight),
+            filters_of(weight),
             inputs,
-            conv.y.shape[1],
+            outputs,
             patch_rows=ceil_div(conv.y.shape[3], size),
             patch_columns=ceil_div(conv.y.shape[4], size),
             patches=patches,
             panels=cut_into(panels, ceil_div(threads, patches.blocks)),  # Each such block transforms the inputs again.
-            pitch=pitch,
-            plane=patches.block * pitch + shape.lanes,  # The odd vector spreads the planes over the cache's sets.
+            slabs=slabs,
+            plane=patches.block * slabs.block + shape.lanes,  # The odd vector spreads the planes over the cache's sets.
+            filter_plane=min(slabs.block, inputs) * shape.columns + shape.lanes,
             product_plane=tiles * shape.rows * shape.columns + shape.lanes,
-            prefetch_step=prefetch_step(shape, tiles, weights.itemsize),
+            prefetch_step=shape.rows if is_lazy else ceil_div(shape.columns, tiles),
         )
-        spectra = Private(coefficients * g.plane, weights.dtype)
-        products = Private(coefficients * g.product_plane, weights.dtype)
         lists = [Private(count, "int64") for count in (patches.block, patches.block, tiles * shape.rows * size**2)]
-        packed = Private((min(inputs, CHAIN) + shape.lanes) * shape.columns, weights.dtype)
+        packed = Private((min(inputs, CHAIN) + shape.lanes) * shape.columns, dtype)
+        planes = (slabs.blocks * g.plane, g.product_plane, g.filter_plane * is_lazy)
+        scratch = [*lists, packed, *(Private(coefficients * plane, dtype) for plane in planes)]
         launch(
             plan,
             "conv.winograd.forward",
-            (shape, weights.dtype, size, conv.activation.formula),
+            (shape, dtype, size, conv.activation.formula),
             Work(patches.blocks * g.panels.blocks, conv.bytes_moved, conv.flops // size),
             g,
-            [*operands(plan, conv, weights), conv.weight, *lists, packed, spectra, products],
+            [*operands(plan, conv, transformed), weight, *scratch],
         )
 
 

@@ -3,10 +3,8 @@
 `winograd_guard_kernels` finds the results that the transforms may have spoilt, and computes those directly.
 """
 
-import math
-from collections.abc import Callable, Sequence
-from fractions import Fraction
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from typing import Any
 
 from numba import njit
 
@@ -31,75 +29,14 @@ from ...skeletons.contraction.kernels import multiplier
 from ...skeletons.epilogue.kernels import Affine, epilogue, load_or, scaled
 from ...skeletons.indexing import block_of, offset, peel
 from ...variants import Shape
-from .gemm_kernels import packer
-from .geometry import Winograd, WinogradFilters, WinogradGradient
+from .geometry import Winograd, WinogradGradient
+from .winograd_filter_kernels import Matrix, filter_fetcher, filter_transformer, toom_cook, transposed
 from .winograd_guard_kernels import corner, direct_convolver, gradient_mender, output_judge, patch_judge, weigh
 
-Matrix = list[list[Fraction]]
 Results = tuple[Pointer, Pointer, Pointer, Affine]  # Bias, residual, `y` and any scales.
+Weights = tuple[Pointer, Pointer, Pointer]  # Transformed panels, or else the filters and room to transform a slab.
 
 _TAPS = 3
-# Where the polynomials are evaluated, besides infinity. These round far less than the usual 0, ±1, ±2.
-_POINTS = {2: ("0", "1", "-1"), 4: ("0", "5/8", "-5/8", "3/2", "-3/2")}
-
-
-class Transforms(NamedTuple):
-    inputs: Matrix  # B^T
-    filters: Matrix  # G
-    outputs: Matrix  # A^T
-
-
-def _transposed(matrix: Matrix) -> Matrix:
-    return [list(column) for column in zip(*matrix, strict=True)]
-
-
-def toom_cook(size: int) -> Transforms:
-    points = [Fraction(point) for point in _POINTS[size]]
-    others = [[other for other in points if other != point] for point in points]
-
-    def evaluation(terms: int) -> Matrix:
-        return [
-            *([point**k for k in range(terms)] for point in points),
-            [Fraction(k == terms - 1) for k in range(terms)],
-        ]
-
-    def with_roots(roots: Sequence[Fraction]) -> list[Fraction]:
-        coefficients = [Fraction(k == 0) for k in range(len(points) + 1)]
-        for root in roots:
-            coefficients = [a - root * b for a, b in zip([Fraction(0), *coefficients], coefficients, strict=False)]
-        return coefficients
-
-    scales = [*(math.prod(point - other for other in rest) for point, rest in zip(points, others, strict=True)), 1]
-    filters = [[value / scale for value in row] for row, scale in zip(evaluation(_TAPS), scales, strict=True)]
-    return Transforms([*map(with_roots, others), with_roots(points)], filters, _transposed(evaluation(size)))
-
-
-def transform_filters(shape: Shape, dtype: str, size: int) -> Kernel:
-    """From filters to panels `(span, span, input, column)`. An item is a block of one's inputs. Memory bounds it."""
-    span, lanes, columns = size + _TAPS - 1, shape.lanes, shape.columns
-    TAPS, SPAN, HALF = Tile(_TAPS, 1, lanes, dtype), Tile(span, 1, lanes, dtype), Tile(span, _TAPS, lanes, dtype)
-    PACKED, tap_size = Tile(_TAPS * _TAPS * lanes, shape.vectors, lanes, dtype), lanes * columns
-    pack, transform = packer(shape, dtype), row_transform(toom_cook(size).filters)
-
-    @njit
-    def kernel(item: int, g: WinogradFilters, weights: Pointer, panels: Pointer) -> None:
-        panel, begin, end = peel(item, g.inputs)
-        plane, packed, half = g.inputs.size * columns, local(PACKED), local(HALF)
-        for first in range(begin, end, lanes):
-            source = weights + (panel * columns * g.filters.output + first * g.filters.input)
-            depth, count = min(end - first, lanes), g.outputs - panel * columns
-            for tap in range(_TAPS * _TAPS):
-                pack(packed + tap * tap_size, source + g.filters.taps[tap], depth, count, g.filters)
-            target = panels + (panel * span * span * plane + first * columns)
-            for i in range(0, depth * columns, lanes):
-                for row in range(_TAPS):
-                    taps = load(TAPS, strided(TAPS, packed + (row * _TAPS * tap_size + i), tap_size))
-                    store(strided(SPAN, half + row * lanes, _TAPS * lanes), transform(taps))
-                for column in range(span):
-                    taps = load(TAPS, strided(TAPS, half + column * _TAPS * lanes, lanes))
-                    store(strided(SPAN, target + (column * plane + i), span * plane), transform(taps))
-
-    return kernel
 
 
 def _analyser(
@@ -108,8 +45,8 @@ def _analyser(
     """`matrix @ patch @ matrix^T`, for a patch of `x` or else one of outputs, with zeros beyond the image.
 
     Zeros also fill it up to `least` channels, since what memory held might be subnormal, and so slow to multiply.
-    `peaks` keeps each channel's largest magnitude, and then their totals. If `by_pixel`, it instead gets the largest of
-    each pixel of this patch, as `(row, column, lane)`.
+    `peaks` keeps each channel's largest magnitude, and then their totals. If `by_pixel`, it instead keeps the largest
+    of each pixel of this patch, as `(row, column, lane)`.
     """
     span, side, transform = len(matrix), len(matrix[0]), row_transform(matrix)
     SPAN, SIDE, SIZE, ONE = (Tile(rows, 1, lanes, dtype) for rows in (span, side, size, 1))
@@ -136,7 +73,7 @@ def _analyser(
                 store(strided(SPAN, half + row * lanes, side * lanes), transform(values))
                 if by_pixel:
                     known = strided(SIDE, peaks + row * side * lanes, lanes)
-                    store(known, maximum(abs(values), load(SIDE, known)) if c else abs(values))
+                    store(known, maximum(abs(values), load(SIDE, known)))
                 else:
                     highest, sizes = maximum(highest, abs(values)), sizes + abs(values)
             if not by_pixel:
@@ -155,7 +92,8 @@ def forward(shape: Shape, dtype: str, size: int, activation: str) -> Kernel:
 
     It transforms its patches' inputs into `spectra`. For each panel it then does one matrix
     product per coefficient, into `products`, and transforms those back. The products bound the
-    speed, or with few patches the weights do, which are (span / 3)² times their usual size.
+    speed. Transformed `panels` are (span / 3)² times the filters' size, so with few patches there are none,
+    and the item transforms a slab of `weights` at a time, which stays in the cache.
     """
     span, (rows, _, lanes), columns = size + _TAPS - 1, shape, shape.columns
     T, SPAN, SIZE = Tile(*shape, dtype), Tile(span, 1, lanes, dtype), Tile(size, 1, lanes, dtype)
@@ -163,9 +101,37 @@ def forward(shape: Shape, dtype: str, size: int, activation: str) -> Kernel:
     SUMS, transforms = T.with_rows(size * size), toom_cook(size)
     transform_input = njit(_analyser(transforms.inputs, size, lanes, dtype, by_pixel=True))
     from_spectrum, add_rows = row_transform(transforms.outputs), row_transform([[1] * span])
-    multiply, finish = multiplier(T), epilogue(SIZE, activation)
+    multiply, finish = multiplier(T, hungry=True), epilogue(SIZE, activation)
     is_even, is_sound = patch_judge(size, lanes, dtype), output_judge(size, shape, dtype)
     convolve_directly = direct_convolver(size, shape, dtype)
+
+    transform_filters, fetch_filters = filter_transformer(shape, dtype, size), filter_fetcher(shape, dtype)
+
+    @njit
+    def multiply_slab(
+        products: Pointer, spectra: Pointer, count: int, panel: int, slab: int, operands: Weights, g: Winograd
+    ) -> None:
+        """Add one block of inputs to the products of `count` patches, and fetch the next block's filters."""
+        (panels, weights, filters), (first, last) = operands, block_of(g.slabs, slab)
+        source, depth = weights + (panel * columns * g.filters.output + first * g.filters.input), last - first
+        if panels:
+            filters = panels + panel * span * span * g.filter_plane
+        else:
+            transform_filters(filters, g.filter_plane, source, depth, g.outputs - panel * columns, g.filters)
+        next_panel = weights + (panel + 1) * columns * g.filters.output
+        following = source + depth * g.filters.input if last < g.inputs else next_panel
+        for coefficient in range(span * span):
+            spectrum = spectra + (slab * span * span + coefficient) * g.plane
+            if not panels:
+                fetch_filters(following, g.slabs.block, coefficient, span * span, g.filters)
+            upcoming = filters + g.filter_plane if panels else spectrum + g.plane
+            for m in range(0, count, rows):
+                patches = strided(T, spectrum + m * g.slabs.block, g.slabs.block, count - m)
+                targets = strided(T, products + (coefficient * g.product_plane + m * columns), columns)
+                sums, ahead = load(T, targets) if slab else full(T, 0.0), (upcoming, g.prefetch_step)
+                store(targets, multiply(sums, patches, count - m, 1, filters, depth, ahead))
+                upcoming += depth * g.prefetch_step
+            filters += g.filter_plane
 
     @njit
     def transform_output(sums: Pointer, scales: Pointer, product: Pointer, count: int, g: Winograd) -> None:
@@ -198,27 +164,25 @@ def forward(shape: Shape, dtype: str, size: int, activation: str) -> Kernel:
     @njit
     def kernel(
         item: int, g: Winograd, x: Pointer, panels: Pointer, bias: Pointer, residual: Pointer, y: Pointer,
-        affine: Affine, weights: Pointer, even: Pointer, spoilt: Pointer, table: Pointer, packed: Pointer,
-        spectra: Pointer, products: Pointer,
+        affine: Affine, weights: Pointer, even: Pointer, spoilt: Pointer, table: Pointer,
+        packed: Pointer, spectra: Pointer, products: Pointer, room: Pointer,
     ) -> None:  # fmt: skip
         block, first_panel, end_panel = peel(item, g.panels)
         (begin, end), results, evens, unevens = block_of(g.patches, block), (bias, residual, y, affine), 0, 0
         peaks, sums, scales = local(HALF), local(SUMS), local(T)
         for patch in range(begin, end):
-            transform_input(patch, x, g.inputs, spectra + evens * g.pitch, g.plane, peaks, g)
+            store(strided(HALF, peaks, span * lanes), full(HALF, 0.0))
+            for slab in range(g.slabs.blocks):
+                first, last = block_of(g.slabs, slab)
+                spectrum = spectra + (slab * span * span * g.plane + evens * g.slabs.block)
+                transform_input(patch, x + first, last - first, spectrum, g.plane, peaks, g)
             if is_even(patch, peaks, g):
                 even[evens], evens = patch, evens + 1
             else:
                 spoilt[unevens], unevens = patch, unevens + 1
         for panel in range(first_panel, end_panel):
-            for coefficient in range(span * span):
-                filters = panels + (panel * span * span + coefficient) * g.inputs * columns
-                spectrum, product = spectra + coefficient * g.plane, products + coefficient * g.product_plane
-                for m in range(0, evens, rows):
-                    ahead = (filters + g.inputs * (columns + m // rows * g.prefetch_step), g.prefetch_step)
-                    patches = strided(T, spectrum + m * g.pitch, g.pitch, evens - m)
-                    values = multiply(full(T, 0.0), patches, evens - m, 1, filters, g.inputs, ahead)
-                    store(strided(T, product + m * columns, columns), values)
+            for slab in range(g.slabs.blocks):
+                multiply_slab(products, spectra, evens, panel, slab, (panels, weights, room), g)
             channel, count, redone = panel * columns, min(g.outputs - panel * columns, columns), unevens
             given = weights + channel * g.filters.output
             for i in range(evens):
@@ -249,9 +213,9 @@ def backward_weight(shape: Shape, dtype: str, size: int) -> Kernel:
     transforms, multiply = toom_cook(size), multiplier(T)
     transform_input = njit(inline="never")(_analyser(transforms.inputs, size, lanes, dtype, least=columns))
     transform_gradient = njit(inline="never")(
-        _analyser(_transposed(transforms.outputs), size, lanes, dtype, of_outputs=True)
+        _analyser(transposed(transforms.outputs), size, lanes, dtype, of_outputs=True)
     )
-    to_taps = row_transform(_transposed(transforms.filters))
+    to_taps = row_transform(transposed(transforms.filters))
     mend = gradient_mender(size, shape, dtype)
 
     @njit(inline="never")

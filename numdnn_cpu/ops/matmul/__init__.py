@@ -3,22 +3,25 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from dataclasses import replace
 from functools import partial
 from typing import Any
 
 from numdnn.backend import Candidate, Planner, Problem, Proposals, Refusal, Tensor, accumulator_dtype
+from numdnn.backend.problems.conv import Conv
 from numdnn.backend.problems.matmul import Matmul
 
 from ...device import CpuDevice
+from ...encoding import CACHE_LINE
 from ...launch import Absent, Private, Work, launch, threads_of
 from ...skeletons.blocking import ceil_div, channel_vector, cut, cut_into
 from ...skeletons.epilogue import epilogue
 from ...skeletons.geometry import Cut
 from ...variants import Shape, Variant
 from .. import conv
-from ..conv.gemm import tile_for
+from ..conv.gemm import packed_panels, tile_for
 from ..conv.geometry import CHAIN, Filters
 from .geometry import BAND, Product, Stack
 
@@ -29,6 +32,8 @@ _FEWEST_VECTORS = 4  # Of a dot product, whose lanes must then be added up.
 _DOT_COLUMNS = 64  # Of an item.
 _SWEPT_SUMS = 4096  # Of an item, which stay in the level 1 cache.
 _DEEPEST_SWEEP = 1 << 16  # A weight gradient's kernel shares out a longer sum.
+_STREAMED_BYTES = 1 << 18  # Smaller weights may well be in the cache.
+_STREAMED_DEPTH = 64  # Of a slab, which then stays in the level 1 cache.
 _WIDENING_COLUMNS = 128  # Each panel would convert a half-precision `a` again, which takes as long as its products.
 
 
@@ -40,7 +45,19 @@ def propose(problem: Problem, device: CpuDevice) -> Proposals:
         return [unpacked, Candidate(f"gemm/batch/{shape}", partial(_tiles, problem, shape))]
     # Unlike an image's channels, a linear layer's inputs are seldom zero for a whole tile.
     packed = sorted(conv.propose(convolution, device), key=lambda offer: offer.name.startswith("sparse"))
-    return [*packed, unpacked] if problem.b.constant else [unpacked, *packed]
+    if not problem.b.constant:
+        return [unpacked, *packed]
+    streaming = [_streaming(problem, convolution.weight, device.variant)] if isinstance(convolution, Conv) else []
+    return [*streaming, *packed, unpacked]
+
+
+def _streaming(problem: Matmul, weight: Tensor, variant: Variant) -> Candidate | Refusal:
+    """A convolution's tile fetches one cache line in each step, so a few wide ones use weights faster than that."""
+    shape = tile_for(variant, problem.y.shape[-1], accumulator_dtype(problem.y.dtype))
+    is_starved = ceil_div(problem.y.shape[-2], shape.rows) * CACHE_LINE < shape.vectors * variant.vector_bytes
+    if is_starved and problem.y.ndim == 2 and problem.b.nbytes >= _STREAMED_BYTES:
+        return Candidate(f"stream/{shape}", partial(_stream, problem, weight, shape))
+    return Refusal("stream", "needs a large b, and fewer tiles of rows than a tile has cache lines across")
 
 
 def _in_place(problem: Matmul, variant: Variant) -> Candidate | Refusal:
@@ -70,25 +87,41 @@ def _with_dense_rows(plan: Planner, problem: Matmul) -> AbstractContextManager[M
     return plan.staged(problem, **dict.fromkeys(apart))
 
 
-def _launch(plan: Planner, p: Matmul, kernel: str, options: Any, cuts: tuple[Cut, Cut, Cut], *room: Private) -> None:
-    """`cuts` are of the rows, the columns and the depth."""
+def _launch(
+    plan: Planner, p: Matmul, kernel: str, options: Any, cuts: Sequence[Cut], *room: Private, b: Tensor | None = None
+) -> None:
+    """`cuts` are of the rows, the columns and the depth. `b` is the problem's, packed."""
     (*batch, _, width), stacks = p.y.shape, map(_stack, (p.a, p.b, p.residual, p.y))
     filters = Filters(0, p.b.strides[-1] if width > 1 else 1, p.b.strides[-2], ())
     g = Product._make((*(1, 1, *batch)[-2:], *stacks, filters, epilogue(p), *cuts))
     work = Work(math.prod(batch) * g.rows.blocks * g.columns.blocks, p.bytes_moved, p.flops)
-    tensors = [p.a, p.b, channel_vector(plan, p.bias, p.y), p.residual or Absent(p.y.dtype), p.y]
+    tensors = [p.a, b or p.b, channel_vector(plan, p.bias, p.y), p.residual or Absent(p.y.dtype), p.y]
     launch(plan, kernel, (*options, accumulator_dtype(p.y.dtype), p.activation.formula), work, g, [*tensors, *room])
+
+
+def _widened(plan: Planner, problem: Matmul) -> Matmul:
+    dtype = accumulator_dtype(problem.y.dtype)
+    pays = problem.a.dtype != dtype and problem.y.shape[-1] >= _WIDENING_COLUMNS
+    return replace(problem, a=plan.copy(problem.a, dtype=dtype)) if pays else problem
 
 
 def _tiles(problem: Matmul, shape: Shape, plan: Planner) -> None:
     (*batch, height, width), dtype = problem.y.shape, accumulator_dtype(problem.y.dtype)
-    if problem.a.dtype != dtype and width >= _WIDENING_COLUMNS:
-        problem = replace(problem, a=plan.copy(problem.a, dtype=dtype))
     rows, slabs = cut(height, _BLOCK_TILES * shape.rows, shape.rows), cut(problem.a.shape[-1], CHAIN)
     wanted = ceil_div(_ITEMS_PER_THREAD * threads_of(plan), math.prod(batch) * rows.blocks)
     room = (Private(count * shape.columns, dtype) for count in (rows.block, slabs.block + shape.lanes))
-    with _with_dense_rows(plan, problem) as p:
-        _launch(plan, p, "matmul.tiles", [shape], (rows, cut_into(width, wanted, shape.columns), slabs), *room)
+    with _with_dense_rows(plan, _widened(plan, problem)) as p:
+        _launch(plan, p, "matmul.tiles", [shape, False], (rows, cut_into(width, wanted, shape.columns), slabs), *room)
+
+
+def _stream(problem: Matmul, weight: Tensor, shape: Shape, plan: Planner) -> None:
+    """`weight` is `b` as the convolution has it, whose packed form this shares."""
+    (height, width), depth, panels = problem.y.shape, problem.a.shape[1], packed_panels(plan, weight, shape.columns)
+    slabs = cut(depth, min(max(depth // CHAIN, _STREAMED_DEPTH), CHAIN))  # The slabs' sums are a chain too.
+    cuts = cut_into(height, 1, shape.rows), cut(width, shape.columns, shape.columns), slabs
+    room = Private(cuts[0].block * shape.columns, panels.dtype), Private(0, panels.dtype)
+    with _with_dense_rows(plan, _widened(plan, problem)) as p:
+        _launch(plan, p, "matmul.tiles", [shape, True], cuts, *room, b=panels)
 
 
 def _dots(problem: Matmul, rows: int, columns: int, lanes: int, plan: Planner) -> None:

@@ -28,6 +28,8 @@ from ...variants import Shape
 from ..conv.gemm_kernels import packer
 from .geometry import BAND, Product, Stack
 
+_SLABS_AHEAD = 2
+
 
 @njit
 def matrix_at(data: Pointer, stack: Stack, number: int, g: Product) -> Pointer:
@@ -35,14 +37,16 @@ def matrix_at(data: Pointer, stack: Stack, number: int, g: Product) -> Pointer:
     return data + (first * stack.first + second * stack.second + third * stack.third)
 
 
-def tiles(shape: Shape, dtype: str, activation: Any) -> Kernel:
+def tiles(shape: Shape, is_packed: bool, dtype: str, activation: Any) -> Kernel:
     """An item is a block of rows and of columns of one matrix. The FMA units bound it.
 
     It packs a slab of one panel of `b` at a time, which stays in cache for all the rows, and reads `a` where it lies.
     Between slabs the sums wait in `partial`.
+
+    If `b` `is_packed`, its panels are one stream, and each of a few tiles fetches an equal share of a later slab.
     """
     T, rows, columns = Tile(*shape, dtype), shape.rows, shape.columns
-    multiply, pack, finish = multiplier(T), packer(shape, dtype), epilogue(T, activation)
+    multiply, pack, finish = multiplier(T, hungry=is_packed), packer(shape, dtype), epilogue(T, activation)
 
     @njit
     def kernel(
@@ -53,16 +57,22 @@ def tiles(shape: Shape, dtype: str, activation: Any) -> Kernel:
         number, top, bottom = peel(rest, g.rows)
         a, b = matrix_at(a, g.a, number, g), matrix_at(b, g.b, number, g)
         residual, y = matrix_at(residual, g.residual, number, g), matrix_at(y, g.y, number, g)
+        pace = (columns * rows - 1) // g.rows.block + 1 if is_packed else 0
         for n in range(left, right, columns):
             for slab in range(g.slabs.blocks):
                 first, end = block_of(g.slabs, slab)
-                panel = b + (first * g.b.row + n * g.b.column)
-                pack(packed, panel, end - first, right - n, g.filters)
-                ahead = viewed(T, panel + columns * g.b.column), 0
+                if is_packed:
+                    panel = viewed(T, b + (n * g.slabs.size + first * columns))
+                    upcoming = panel + _SLABS_AHEAD * g.slabs.block * columns
+                else:
+                    panel, source = packed, b + (first * g.b.row + n * g.b.column)
+                    pack(packed, source, end - first, right - n, g.filters)
+                    upcoming = viewed(T, source + columns * g.b.column)
                 for m in range(top, bottom, rows):
                     sums = full(T, 0.0) if slab else load_or(T, 0.0, bias, n, right - n)
                     factors = strided(T, a + (m * g.a.row + first * g.a.column), g.a.row, bottom - m)
-                    sums = multiply(sums, factors, bottom - m, g.a.column, packed, end - first, ahead)
+                    sums = multiply(sums, factors, bottom - m, g.a.column, panel, end - first, (upcoming, pace))
+                    upcoming += (end - first) * pace
                     waiting = strided(T, partial + (m - top) * columns, columns)
                     if slab:  # Summing each slab alone keeps a long sum from drifting.
                         sums += load(T, waiting)

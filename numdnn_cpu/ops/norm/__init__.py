@@ -6,7 +6,17 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from numdnn.backend import CHANNELS_FIRST, CHANNELS_LAST, IDENTITY, Candidate, Planner, Problem, Proposals, Tensor
+from numdnn.backend import (
+    CHANNELS_FIRST,
+    CHANNELS_LAST,
+    IDENTITY,
+    Candidate,
+    Planner,
+    Problem,
+    Proposals,
+    Tensor,
+    coalesce,
+)
 from numdnn.backend.problems.norm import BatchNorm, BatchNormBackward
 
 from ...device import CpuDevice
@@ -32,9 +42,17 @@ def _image_orders(problem: BatchNorm | BatchNormBackward) -> dict[str, Any]:
     return all_in(order, (name for name, tensor in problem.tensors.items() if tensor.ndim == 5))
 
 
+def _gap(image: Tensor) -> int:
+    """If the image is some of the channels of a dense channels-last one, how many others there are."""
+    pixels, channels = coalesce(image.slice(1, 0, 1))[0], image.shape[1]
+    return max(pixels.strides[0] - channels, 0) if pixels.ndim == 1 and image.strides[1] == 1 else 0
+
+
 def _forward(problem: BatchNorm, plan: Planner) -> None:
     planar, dtype = not problem.x.channels_last, problem.mean.dtype
-    with plan.dense(problem, **_image_orders(problem)) as p:
+    gaps = {name: _gap(problem.tensors[name]) for name in (("y",) if problem.training else ("x", "y")) if not planar}
+    orders = {name: order for name, order in _image_orders(problem).items() if not gaps.get(name)}
+    with plan.dense(problem, **orders) as p:
         _statistics(plan, p, planar)
         shape = channel_tile(plan, dtype)
         layout = channel_layout(p.x.shape, planar, shape.columns, reduces=False)
@@ -44,7 +62,7 @@ def _forward(problem: BatchNorm, plan: Planner) -> None:
             "norm.forward",
             (shape, dtype, planar, p.activation.formula),
             Work(items_of(layout), p.bytes_moved),
-            Norm(layout, *p.activation.arguments, p.training),
+            Norm(layout, *p.activation.arguments, p.training, gaps.get("x", 0), gaps.get("y", 0)),
             [p.x, *affine, p.residual or Absent(p.y.dtype), p.y],
         )
 

@@ -10,6 +10,8 @@ class Norm(NamedTuple):
     a: float  # The activation's arguments.
     b: float
     training: bool
+    x_gap: int = 0  # The elements after each pixel, where a tensor is a part of a concatenation.
+    y_gap: int = 0
 
 
 class Statistics(NamedTuple):

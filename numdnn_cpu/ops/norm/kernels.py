@@ -91,7 +91,12 @@ def forward(shape: Shape, dtype: str, planar: bool, activation: str) -> Kernel:
             values += read(T, residual, at, count, g.layout)
         write(T, y, at, activate(values, g.a, g.b), count, g.layout)
 
-    map_block = mapper(T, planar, handle)
+    @njit
+    def in_row(operands: Any, row: int, g: Norm) -> Any:
+        x, affine, residual, y = operands
+        return x + row * g.x_gap, affine, residual, y + row * g.y_gap
+
+    map_block = mapper(T, planar, handle, in_row)
 
     @njit
     def kernel(

@@ -5,8 +5,19 @@ from __future__ import annotations
 import math
 from functools import partial
 
-from numdnn.backend import Candidate, Planner, Problem, Proposals, Tensor, Window, accumulator_dtype, sum_dtype
-from numdnn.backend.problems.elementwise import Transform
+from numdnn.backend import (
+    Candidate,
+    Planner,
+    Problem,
+    Proposals,
+    Tensor,
+    Tensors,
+    Window,
+    accumulator_dtype,
+    expr,
+    sum_dtype,
+)
+from numdnn.backend.problems.elementwise import Reduce, Transform
 from numdnn.backend.problems.pool import AvgPool, AvgPoolBackward, MaxPool, MaxPoolBackward, readers
 
 from ...device import CpuDevice
@@ -30,6 +41,8 @@ def propose(problem: Problem, device: CpuDevice) -> Proposals:
     if isinstance(problem, AvgPool) and _is_global(problem.x, problem.y, problem.window):
         if planar and not problem.x.channels_last:
             yield Candidate("pool/nchw/global", partial(_global_average, problem))
+        elif problem.x.channels_last:
+            yield Candidate("pool/nhwc/global", partial(_average_by_sums, problem))
     elif isinstance(problem, AvgPoolBackward) and _is_global(problem.dx, problem.dy, problem.window):
         yield Candidate("pool/broadcast", partial(_spread_evenly, problem))
     elif isinstance(problem, MaxPoolBackward) and planar and _suits_scatter(problem):
@@ -80,6 +93,16 @@ def _global_average(problem: AvgPool, plan: Planner) -> None:
     dtype, length = accumulator_dtype(x.dtype), x.size // y.size
     shape, g = variant_of(plan).shape(1, 2, dtype), Rows(cut(y.size, ITEM_ELEMENTS // length), length, 1 / length)
     launch(plan, "reduction.row_sums", (shape, dtype), Work(g.rows.blocks, x.nbytes), g, [x, y])
+
+
+def _average_by_sums(problem: AvgPool, plan: Planner) -> None:
+    """Threads share the pixels, where the general kernel would give a whole window to one."""
+    x, y = problem.x, problem.y
+    sums = x
+    if x.size > y.size:
+        sums = plan.scratch(y.shape, "float64")
+        plan.run(Reduce(inputs=Tensors([x]), results=Tensors([sums]), expr=expr.operand(0, x.dtype)))
+    plan.run(Transform(x=sums, y=y, scale=y.size / x.size))
 
 
 def _spread_evenly(problem: AvgPoolBackward, plan: Planner) -> None:

@@ -9,8 +9,8 @@ import math
 from dataclasses import replace
 from functools import partial
 
-from numdnn.backend import CHANNELS_LAST, Candidate, Order, Planner, Problem, Proposals, Refusal, Tensor
-from numdnn.backend.problems.quantized import Dequantize, Quantize, QuantizedConv, Rescale
+from numdnn.backend import CHANNELS_LAST, FLOAT8, Candidate, Order, Planner, Problem, Proposals, Refusal, Tensor
+from numdnn.backend.problems.quantized import RANGES, Dequantize, Quantize, QuantizedConv, Rescale
 
 from ...device import CpuDevice
 from ...launch import Absent, Work, launch, variant_of
@@ -28,6 +28,8 @@ def propose(problem: Problem, device: CpuDevice) -> Proposals:
     if isinstance(problem, Rescale):
         return [Candidate(problem.op, partial(_rescale, problem))]
     assert isinstance(problem, QuantizedConv)
+    if problem.x.dtype == FLOAT8:
+        return [Candidate("floats", partial(problem.plan_in_floats, precision="strict"))]
     tile = gemm.tile_for(device.variant, problem.weight.shape[1], "int32")
     dense = Candidate(f"gemm/nhwc/{tile}", partial(_dense, problem, tile))
     return [_propose_depthwise(problem, device.variant), dense]
@@ -93,7 +95,7 @@ def _rescale(problem: Rescale, plan: Planner) -> None:
         launch(
             plan,
             "quantized.rescale",
-            (shape, isinstance(p, Quantize)),
+            (shape, isinstance(p, Quantize), p.y.dtype in RANGES),
             Work(rows.blocks * columns.blocks, p.x.nbytes + p.y.nbytes),
             Rescaling(rows, columns, channels, by_column, p.scale, p.zero_point),
             [p.x, *map(line, vectors), p.y],

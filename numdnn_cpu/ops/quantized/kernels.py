@@ -9,7 +9,7 @@ from ...variants import Shape
 from .geometry import Rescaling, Widening
 
 
-def rescale(shape: Shape, to_bytes: bool) -> Kernel:
+def rescale(shape: Shape, divides: bool, rounds: bool) -> Kernel:
     """Quantise or dequantise. An item is a block of a dense matrix, whose rows or columns are the channels."""
     T, columns = Tile(*shape, "float32"), shape.columns
 
@@ -29,8 +29,8 @@ def rescale(shape: Shape, to_bytes: bool) -> Kernel:
                 values, count = load(T, x + (start + c), right - c), right - c
                 scale = parameter(scales, 1.0, channel, c, count, g) * g.scale
                 zero_point = parameter(zero_points, 0.0, channel, c, count, g) + g.zero_point
-                values = rounded(values / scale, zero_point) if to_bytes else (values - zero_point) * scale
-                store(y + (start + c), values, count)
+                values = values / scale if divides else (values - zero_point) * scale
+                store(y + (start + c), rounded(values, zero_point) if rounds else values, count)
 
     return kernel
 

@@ -8,7 +8,7 @@ from numdnn.backend import Candidate, Planner, Problem, Proposals
 from numdnn.backend.problems.scan import Extreme, Scan
 
 from ...device import CpuDevice
-from ...launch import Work, launch
+from ...launch import Work, launch, variant_of
 from ...skeletons.blocking import ITEM_ELEMENTS, cut
 from .geometry import Scans, Spacing
 
@@ -22,5 +22,6 @@ def _along_lines(problem: Scan | Extreme, plan: Planner) -> None:
     (outer, size, inner), tensors = problem.x.shape, list(problem.tensors.values())
     x, y, indices = (Spacing(*tensor.strides) for tensor in (problem.x, problem.y, tensors[-1]))
     g = Scans(cut(outer * inner, ITEM_ELEMENTS // size), size, inner, x, y, indices)
-    options = (problem.product, problem.x.dtype != "int64") if isinstance(problem, Scan) else (problem.smallest,)
+    dtype, lanes = problem.x.dtype, variant_of(plan).lanes(problem.x.dtype)
+    options = (problem.product, dtype != "int64") if isinstance(problem, Scan) else (problem.smallest, lanes, dtype)
     launch(plan, f"scan.{problem.op}", options, Work(g.lines.blocks, problem.bytes_moved), g, tensors)

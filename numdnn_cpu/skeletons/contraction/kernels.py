@@ -13,16 +13,17 @@ Ahead = tuple[Pointer, int]  # What will be needed next, and how many of its ele
 
 
 @functools.cache
-def multiplier(T: Tile, listed: bool = False) -> Callable[..., Values]:
+def multiplier(T: Tile, listed: bool = False, hungry: bool = False) -> Callable[..., Values]:
     """The inner loop of every dense convolution. With its operands in cache, the FMA units bound it.
 
     If `listed`, the depth is given as a list of the steps to take, which begins with their number.
+    A step fetches one cache line of what is ahead, or if `hungry` as many as it uses.
     """
-    in_pairs = T.element == "int32"
+    in_pairs, FETCHED = T.element == "int32", T.with_rows(1) if hungry else Tile(1, 1, 1, T.element)
     columns, fewer = T.columns, T.rows - _SUMS_IN_FLIGHT // T.vectors
     can_shrink = fewer * T.vectors >= _SUMS_IN_FLIGHT
     SHORT = T.with_rows(fewer) if can_shrink else T
-    multiply_short: Any = multiplier(SHORT, listed) if can_shrink else None
+    multiply_short: Any = multiplier(SHORT, listed, hungry) if can_shrink else None
 
     @njit
     def multiply(
@@ -38,7 +39,7 @@ def multiplier(T: Tile, listed: bool = False) -> Callable[..., Values]:
                 sums += pair_products(load(T, panel + k * columns), splat(T, rows + k * step))
             else:
                 sums += load(T, panel + k * columns) * splat(T, rows + k * step)
-            prefetch(upcoming + k * pace)
+            prefetch(upcoming + k * pace, FETCHED)
         return settled(sums)
 
     return multiply

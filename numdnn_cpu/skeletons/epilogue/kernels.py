@@ -9,16 +9,28 @@ from numba import njit
 from numdnn.backend import Arithmetic, Expr, Formula, formula
 from numdnn.backend.problems.quantized import ROUNDER
 
-from ...language import Pointer, Tile, Values, cast, exp, full, load, polynomial, splat, store, strided, where
+from ...language import Pointer, Tile, Values, cast, exp, full, load, local, polynomial, splat, store, strided, where
 from ...language.expressions import evaluator
 from .geometry import Epilogue
+
+_SHORT = ("clamp", "leaky_relu", "hardswish", "hardsigmoid", "sigmoid", "silu")
+_TOGETHER = 7  # The most vectors that a longer formula takes at once.
 
 Affine = tuple[Pointer, Pointer]  # Any scales, and then the bias. Without scales the sums begin as the bias instead.
 
 
+@njit
+def _silu_gradient(dy: Values, x: Values, a: float, b: float) -> Values:
+    """The shared formula, with the sigmoids of `x` and `-x` from one exponential, which no instruction gives here."""
+    e = exp(-abs(x))
+    high = 1.0 / (1.0 + e)
+    return dy * where(x < 0.0, e * high, high) * (1.0 + x * where(x < 0.0, high, e * high))
+
+
 @functools.cache
 def activation_formula(name: str, dtype: str) -> Formula:
-    return formula(name, Arithmetic(dtype, njit, where, exp, polynomial))
+    shared = formula(name, Arithmetic(dtype, njit, where, exp, polynomial))
+    return shared._replace(gradient=_silu_gradient) if name == "silu" else shared
 
 
 @njit
@@ -50,14 +62,33 @@ def epilogue(T: Tile, activation: Any) -> Callable[..., None]:
 
     `activation` is a formula: a name, or the structure of a function.
     """
-    is_function = isinstance(activation, Expr)
-    activate: Any = evaluator(activation, T) if is_function else activation_formula(activation, T.element).value
+    is_function, count = isinstance(activation, Expr), T.rows * T.vectors
+    is_short = (not is_function and activation in _SHORT) or count <= _TOGETHER
+    PART = T if is_short else Tile(1, max(n for n in range(1, _TOGETHER + 1) if not count % n), T.lanes, T.element)
+    formula: Any = evaluator(activation, PART) if is_function else activation_formula(activation, T.element).value
+    columns, step = T.columns, PART.columns
+    size = T.rows * columns
+
+    @njit
+    def apply(values: Values, e: Epilogue) -> Values:
+        return formula((values,), e.numbers)[0] if is_function else formula(values, e.a, e.b)
+
+    @njit
+    def activate(sums: Values, e: Epilogue) -> Values:
+        """A long formula takes a few vectors at a time, which leaves registers for its terms and constants."""
+        if is_short:
+            return apply(sums, e)
+        waiting = local(T)
+        store(strided(T, waiting, columns), sums)
+        for i in range(0, size, step):
+            store(waiting + i, apply(load(PART, waiting + i), e))
+        return load(T, strided(T, waiting, columns))
 
     @njit
     def finish(sums: Values, y: Pointer, residual: Pointer, count: int, e: Epilogue) -> None:
         if e.has_residual:
             sums += load(T, residual, count)
-        sums = activate((sums,), e.numbers)[0] if is_function else activate(sums, e.a, e.b)
+        sums = activate(sums, e)
         if e.accumulate:
             sums += load(T, y, count)
         store(y, sums, count)

@@ -61,7 +61,7 @@ def channel_layout(shape: tuple[int, ...], planar: bool, columns: int, reduces: 
     height = ITEM_ELEMENTS // blocks.block
     if reduces:
         height = max(height, rows * (blocks.blocks if planar else 1) // _MOST_PARTS, 1 if planar else _FEWEST_ROWS)
-    ahead = max(FETCH_AHEAD, SHORT_SUM * width if reduces and not planar else 0)
+    ahead = FETCH_AHEAD + (SHORT_SUM * width if reduces and not planar else 0)
     return Channels(cut(rows, height), planes, blocks, channels, ahead)
 
 

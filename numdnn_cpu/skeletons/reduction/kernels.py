@@ -60,7 +60,13 @@ def channel_reader(T: Tile, planar: bool) -> Callable[..., Values]:
     return per_channel
 
 
-def mapper(T: Tile, planar: bool, handle: Callable[..., None]) -> Callable[..., None]:
+@njit
+def _as_given(operands: Any, row: int, g: Any) -> Any:
+    return operands
+
+
+def mapper(T: Tile, planar: bool, handle: Callable[..., None], in_row: Any = _as_given) -> Callable[..., None]:
+    """`in_row` gives the operands for a row, and so may skip gaps between the rows."""
     columns = T.columns
 
     @njit
@@ -69,9 +75,9 @@ def mapper(T: Tile, planar: bool, handle: Callable[..., None]) -> Callable[..., 
         block, plane = divmod(rest, layout.planes)
         top, bottom = block_of(layout.rows, block)
         for row in range(top, bottom):
-            start = (row * layout.planes + plane) * layout.columns.size
+            start, moved = (row * layout.planes + plane) * layout.columns.size, in_row(operands, row, g)
             for c in range(left, right, columns):
-                handle(start + c, plane if planar else c, right - c, g, operands)
+                handle(start + c, plane if planar else c, right - c, g, moved)
 
     return map_block
 
