@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._ops.attention.problems import DRAW_BITS, KEY_MIXING, KEY_STEP, ROW_MIXING, ROW_STEP
+from .._ops.attention.problems import DRAW_BITS, KEY_MIXING, KEY_RUN, KEY_STEP, ROW_MIXING, ROW_STEP
 
 SEEDS = 2**62
 WIDEST_ON_GPU = 256  # Larger heads have only a slow kernel there.
@@ -28,15 +28,15 @@ def unsuited(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, causal: Any, 
     return None
 
 
-def _draw(words: Any, mixing: Any, width: int, bits: int) -> Tensor:
-    """In int64, whose shifts keep the sign."""
+def _draw(words: Any, mixing: Any, width: int) -> Tensor:
+    """Odd words of 32 bits. In int64, whose shifts keep the sign."""
 
     def top(words: Tensor, count: int) -> Tensor:
         return words >> width - count & (1 << count) - 1
 
     for shift, factor in mixing:
         words = (words ^ top(words, width - shift)) * _signed(factor)
-    return top(words, bits)
+    return top(words, 32) | 1
 
 
 def _signed(word: int) -> int:
@@ -65,8 +65,9 @@ def dropped(x: Tensor, seed: Tensor | None, dropout: float) -> Tensor:
     if seed is None or not dropout:
         return x
     rows, keys = (torch.arange(count, device=x.device) for count in (x.shape[:-1].numel(), x.shape[-1]))
-    words = _draw((rows + 1) * _signed(ROW_STEP) + seed, ROW_MIXING, 64, 32)[:, None] + keys * KEY_STEP
-    kept = _draw(words, KEY_MIXING, 32, DRAW_BITS) >= round(dropout * 2**DRAW_BITS)
+    run, place = (_draw(count * KEY_STEP, KEY_MIXING, 32) for count in (keys // KEY_RUN + KEY_RUN, keys % KEY_RUN))
+    words = _draw((rows + 1) * _signed(ROW_STEP) + seed, ROW_MIXING, 64)[:, None] * (run * place)
+    kept = words % 2**32 >> 32 - DRAW_BITS >= round(dropout * 2**DRAW_BITS)
     return x * kept.view(x.shape) * (1 / (1 - dropout) if dropout < 1 else 0.0)
 
 

@@ -18,6 +18,7 @@ from torch.nn import functional as F
 
 from .attending import attend, is_served
 from .attention_calls import replace_call
+from .attention_masks import drop_plain_masks
 from .idioms import example
 
 _WORDS = {
@@ -175,7 +176,7 @@ def _replace_chain(module: GraphModule, chain: list[Node]) -> bool:
 
 
 def recognise_attention(module: GraphModule) -> None:
-    changed = False
+    changed = drop_plain_masks(module)
     for node in list(module.graph.nodes):
         if _word(node) == "softmax" and (chain := _chain(node)):
             changed |= _replace_chain(module, chain)

@@ -20,7 +20,7 @@ from ...backend.planner import SCRATCH_ALIGNMENT, Scratch
 from ...backend.problems.group_norm import GroupNorm
 from ...backend.problems.norm import BatchNorm
 from .lowering import Lowering
-from .steps import Call, Carve, Launch, Slot, Step
+from .steps import Call, Carve, Launch, Room, Slot, Step
 
 _choose = partial(choose, tune=_tune)
 
@@ -47,7 +47,7 @@ def _launches(lowering: Lowering, stages: list[list[Task]]) -> list[list[Step]]:
     graph = Graph([Stage(tasks, readable) for tasks in stages], device)
     pieces, blocks = placed(optimised(graph))
     slots: dict[Hashable, Slot] = {block: lowering.slot() for block in blocks}
-    fresh = dict(lowering.homes.values()) | {slots[b]: Layout((n,), (1,), "uint8") for b, n in blocks.items()}
+    fresh = dict(lowering.homes.values()) | {slots[b]: Room((n,), (1,), "uint8") for b, n in blocks.items()}
     pieces = [[[_unforced(task, device) for task in piece] for piece in stage if piece] for stage in pieces]
     _compile_together([piece for stage in pieces for piece in stage], device)
     steps: list[list[Step]] = []
@@ -75,7 +75,7 @@ def _pool(
             part = Tensor(*fresh[slot], buffer=block, offset=end)
             homes[slot], parts[slot] = part, (fresh.pop(slot), end // part.itemsize)
             end += part.nbytes + -part.nbytes % SCRATCH_ALIGNMENT
-        fresh[block] = Layout((end // ITEMSIZES[dtype],), (1,), dtype)
+        fresh[block] = Room((end // ITEMSIZES[dtype],), (1,), dtype)
         carves.append(Carve(block, parts))
     return carves
 

@@ -33,6 +33,19 @@ def _boxed(function: Callable[..., Any]) -> Any:
     return function
 
 
+def _is_batched(value: Any) -> bool:
+    return isinstance(value, torch.Tensor) and torch._C._functorch.is_legacy_batchedtensor(value)
+
+
+def _in_turn(inputs: list[Any]) -> list[Any]:
+    """Under `is_grads_batched`, a backward pass for each item. The batch is the only level of PyTorch's old `vmap`."""
+    batches = {at: torch._remove_batch_dim(x, 1, 0, 0) for at, x in enumerate(inputs) if _is_batched(x)}
+    items = (dict(zip(batches, item, strict=True)) for item in zip(*batches.values(), strict=True))
+    passes = [Program.backward([item.get(at, x) for at, x in enumerate(inputs)]) for item in items]
+    columns = zip(*passes, strict=True)
+    return [None if each[0] is None else torch._add_batch_dim(torch.stack(each), 0, 1) for each in columns]
+
+
 class Region:
     def __init__(self, traced: Traced, fixed: Mapping[str, Any]) -> None:
         self._traced, self._fixed = traced, fixed
@@ -48,6 +61,8 @@ class Region:
 
     @_boxed
     def backward(self, inputs: list[Any]) -> list[Any]:
+        if any(map(_is_batched, inputs[len(inputs) - len(self._traced.tangents) :])):
+            return _in_turn(inputs)
         return Program.backward(inputs)
 
     def _plan(self, settings: Settings, *values: int) -> Program:

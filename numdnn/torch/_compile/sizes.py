@@ -12,11 +12,12 @@ from torch import SymBool, SymFloat, SymInt
 from torch._subclasses import FakeTensor
 
 from ..._errors import UnsupportedError
-from ...backend import ITEMSIZES, Tensor
+from ...backend import Tensor
 from ...backend.planner import Scratch
+from ...backend.tensor import COMPUTED
 
 SYMBOLIC = {SymInt: int, SymFloat: float, SymBool: bool}
-DTYPES = {getattr(torch, name): name for name in ITEMSIZES}
+DTYPES = {getattr(torch, name): name for name in COMPUTED}
 
 
 class Sizes:

@@ -13,17 +13,25 @@ from torch._C._dynamo.guards import _reinterpret_tensor  # type: ignore[attr-def
 from torch.fx.node import map_aggregate
 from torch.utils._pytree import tree_leaves
 
+from ..._arrays.library import Allocator
 from ..._arrays.torch import PyTorch
 from ..._errors import ArgumentTypeError
 from ..._integration import Layout
 from ...backend import Device, Plan
 from ...backend.tensor import MAX_ALIGNMENT
+from .recycling import recycler
 
 _LIBRARY = PyTorch()
 _address = Tensor.data_ptr
 
 
 class Slot(int):
+    __slots__ = ()
+
+
+class Room(Layout):
+    """Of a vector in which tensors are kept, and which the caller never sees."""
+
     __slots__ = ()
 
 
@@ -77,6 +85,16 @@ class Carve:
             values[slot] = part
 
 
+def _allocator(layout: Layout, device: Device) -> Allocator:
+    fresh, recycles = _LIBRARY.allocator(*layout, device), device.name == "cpu" and isinstance(layout, Room)
+    return recycler().allocator(layout.shape[0], layout.dtype, fresh) if recycles else fresh
+
+
+def _workspace(nbytes: int, device: Device) -> Allocator:
+    fresh = _LIBRARY.workspace(nbytes, device)
+    return recycler().allocator(nbytes, "uint8", fresh, brief=True) if device.name == "cpu" else fresh
+
+
 class Launch:
     """A plan over the tensors in `slots`, of which it allocates the `fresh` ones."""
 
@@ -87,8 +105,8 @@ class Launch:
         self.launches, self.problems = len(plan.steps), list[str]()  # For `explain`.
         self._given = picker(self.reads)
         self._written = [slot in written for slot in self.reads]
-        self._allocators = [(slot, _LIBRARY.allocator(*layout, device)) for slot, layout in fresh.items()]
-        self._workspace = _LIBRARY.workspace(plan.workspace, device) if plan.workspace else None
+        self._allocators = [(slot, _allocator(layout, device)) for slot, layout in fresh.items()]
+        self._workspace = _workspace(plan.workspace, device) if plan.workspace else None
         self._run, self._stream = device.prepare(plan.steps), _LIBRARY.stream(device)
 
     def __call__(self, values: list[Any]) -> None:

@@ -21,6 +21,8 @@ from .attending import as_step
 from .attention_idioms import recognise_attention
 from .decompositions import DECOMPOSITIONS, composites
 from .idioms import recognise
+from .literals import with_numbers
+from .projections import join_projections
 from .randomness import seeded
 from .region import Region
 from .traced import Traced, outputs_of
@@ -35,7 +37,9 @@ def compiled(module: GraphModule, inputs: Sequence[Any], fixed: Mapping[str, Any
         # Only the second partitioner honours checkpoints in a graph that updates buffers.
         tagged = partitioners.has_recomputable_ops(joint)
         split = partitioners.min_cut_rematerialization_partition if tagged else partitioners.default_partition
-        forward, backward = split(_keeping_compared(seeded(joint)), examples, num_fwd_outputs=num_fwd_outputs, **others)
+        forward, backward = split(
+            _keeping_compared(seeded(with_numbers(joint))), examples, num_fwd_outputs=num_fwd_outputs, **others
+        )
         if not may_join:
             return forward, backward
         parameters = set(others.get("static_lifetime_input_indices") or ())
@@ -52,7 +56,7 @@ def compiled(module: GraphModule, inputs: Sequence[Any], fixed: Mapping[str, Any
         partition_fn=partition,
         fw_compiler=forward,
         bw_compiler=backward,
-        inference_compiler=lambda graph, examples: forward(seeded(graph), examples),
+        inference_compiler=lambda graph, examples: forward(seeded(with_numbers(graph)), examples),
         decompositions=DECOMPOSITIONS,
         keep_inference_input_mutations=True,
     )
@@ -60,6 +64,7 @@ def compiled(module: GraphModule, inputs: Sequence[Any], fixed: Mapping[str, Any
     for part in module.modules():
         if isinstance(part, GraphModule):
             recognise(part)
+            join_projections(part)
             recognise_attention(part)
     with composites():
         return trace(module, inputs)

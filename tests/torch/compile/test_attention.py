@@ -70,6 +70,40 @@ def test_it_is_one_op_only_where_that_changes_nothing(name, solved):
     assert {"attention", "attention_backward"} <= set(solved) if name in FUSED else "attention" not in solved
 
 
+def written(places, _):
+    kept = places >= places.view(1, 5)
+    kept[0, 1] = True
+    return kept
+
+
+def zeroed(places, _):
+    kept = places >= places.view(1, 5)
+    torch._foreach_zero_([kept[1:, 0]])
+    return kept
+
+
+MASKS = {  # With whether each stays a mask, and its band.
+    "all true": (lambda places, _: (places >= 0).expand(4, 1, 5, 5), False, None),
+    "causal": (lambda places, _: places.view(1, 5) <= places, False, 0),
+    "nearly causal": (lambda places, _: places.view(1, 5) <= places + 1, True, None),
+    "written to": (written, True, None),
+    "written to with no new version": (zeroed, True, None),
+    "of an input": (lambda _, bias: bias == bias, True, None),
+}
+
+
+@pytest.mark.parametrize("name", MASKS)
+def test_a_constant_mask_goes_if_it_is_causal_or_hides_nothing(name, monkeypatch):
+    (make, *expected), seen, propose = MASKS[name], [], reference.Backend.propose
+    monkeypatch.setattr(reference.Backend, "propose", lambda self, p, to: seen.append(p) or propose(self, p, to))
+
+    def model(q, k, v, bias):
+        return F.scaled_dot_product_attention(q, k, v, make(torch.arange(5)[:, None], bias))
+
+    assert_as_eager(model, *inputs(), stays=["_foreach_zero"] * (make is zeroed))
+    assert {(bool(p.mask), p.right) for p in seen if p.op == "attention"} == {tuple(expected)}
+
+
 def test_a_softmax_over_the_queries_is_not_attention():
     q, k, v = torch.tensor([[0], [math.log(3)]]), torch.tensor([[1.0], [0]]), torch.tensor([[4.0], [0]])
     torch.testing.assert_close(compiled(lambda: (q @ k.T).softmax(0) @ v)(), torch.tensor([[1.0], [3]]))

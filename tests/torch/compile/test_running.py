@@ -149,6 +149,11 @@ class TestOnTheReference:
         torch.testing.assert_close(first, second, rtol=0, atol=0)
         assert [gradient.stride() for gradient in first] == [parameter.stride() for parameter in model.parameters()]
 
+    def test_a_batch_of_gradients_gives_a_jacobian(self):
+        model, x = Network().double().to(memory_format=torch.channels_last), random(2, 3, 8, 8)
+        got, expected = (torch.autograd.functional.jacobian(m, x, vectorize=True) for m in (compiled(model), model))
+        torch.testing.assert_close(got, expected)
+
     def test_autograd_takes_the_gradients_as_they_are(self):
         model = compiled(unit(3, 4))
         model(torch.randn(2, 3, 4, 4)).square().sum().backward()

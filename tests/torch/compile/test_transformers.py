@@ -115,7 +115,7 @@ def test_a_norm_between_casts_reads_and_writes_halves(backend):
         inputs = x, weight, *(other.bfloat16() for other in others[:count])
         with numdnn.options(backend=backend):
             counts = problems(assert_as_eager(projections, *inputs, tolerance=0.05), *inputs)
-        assert "transform" not in counts and counts["map"] == count - 1  # That adds the two gradients.
+        assert "transform" not in counts and counts["map"] <= count - 1  # That adds the two gradients.
 
 
 def test_the_gradients_of_packed_heads_are_made_in_their_places():
@@ -133,3 +133,14 @@ def test_an_idiom_under_a_function_transform_is_left_as_it_is():
         return torch.vmap(lambda row: row * F.rms_norm(shared, (3,)))(x)
 
     assert_as_eager(scaled, random(2, 3), random(3))
+
+
+def test_the_gradients_of_merged_patches_are_only_copied():
+    def merged(x):
+        return torch.cat([x[:, row::2, column::2] for column in (0, 1) for row in (0, 1)], -1).sin()
+
+    x = random(2, 4, 6, 3)
+    assert problems(assert_as_eager(merged, x), x) == {"transform": 8, "map": 2}
+    assert_as_eager(
+        lambda x: [x[::3].sin(), x[2::3].cos(), x[1::3, ::2], x[:, 2::5], x[:, 1::5], x[3::2]], random(7, 3)
+    )

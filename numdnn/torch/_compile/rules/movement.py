@@ -12,6 +12,8 @@ from ....backend.planner import Scratch
 from ..site import RULES, Site, require, rule
 from ..traced import value_of
 
+MOST_PARTS = 8  # Of an axis, that are worth a copy each.
+
 
 @rule("alias detach")
 def same(site: Site, x: Tensor) -> None:
@@ -90,13 +92,23 @@ def pad(site: Site, x: Tensor, padding: list[int], value: float) -> None:
     site.pad(x, sides[::-1], value, site.result)
 
 
+def every(x: Tensor, axis: int, start: int, step: int) -> Tensor:
+    """`x[start::step]` along an axis."""
+    count = len(range(start, x.shape[axis], step))
+    return x.slice(axis, start if count else 0, count, step)
+
+
 def _scatter(site: Site, x: Tensor | None, source: Tensor, axis: int, chosen: slice) -> None:
-    """`x`, or zeros, with `source` at the chosen indices. No element is written twice unless those have gaps."""
+    """`x`, or zeros, with `source` at the chosen indices. No element is written twice unless those have long gaps."""
     size = site.result.shape[axis]
     indices = range(size)[chosen]
-    for start, stop in ((0, indices.start), (indices.stop, size)) if indices and indices.step == 1 else [(0, size)]:
-        rest = site.result.slice(axis, start, stop - start)
-        site.copy(x.slice(axis, start, stop - start), rest) if x else _fill(site, 0, rest)
+    others, step = [range(size)], indices.step
+    if indices and step == 1:
+        others = [range(indices.start), range(indices.stop, size)]
+    elif indices and step <= MOST_PARTS and indices == range(indices.start % step, size, step):
+        others = [range(start, size, step) for start in range(min(step, size)) if start != indices.start]
+    for rest in ((axis, other.start, len(other), other.step) for other in others):
+        site.copy(x.slice(*rest), site.result.slice(*rest)) if x else _fill(site, 0, site.result.slice(*rest))
     site.copy(source, site.result.slice(axis, indices.start, len(indices), indices.step))
 
 
