@@ -16,7 +16,7 @@ from .._errors import ArgumentError, ArgumentTypeError
 from ..backend import ITEMSIZES, Tensor
 from ._folding import known
 
-_ALIASES = {"float": "float32", "double": "float64"}
+_ALIASES = {"float": "float32", "double": "float64", "float8e4m3fn": "float8_e4m3fn"}
 _LFS_POINTER = b"version https://git-lfs"
 
 

@@ -15,7 +15,7 @@ from .._errors import ArgumentError, ArgumentTypeError, Error, UnsupportedError
 from .._graph.builder import Builder
 from .._runtime.description import Op, argument_names, describe, relocate
 from .._runtime.options import current
-from ..backend import Problem, Tensor
+from ..backend import FLOAT8, Problem, Tensor
 from ..backend.planner import Scratch
 from ..backend.tensor import is_addressable
 from ._folding import Folder
@@ -144,6 +144,8 @@ def _check_types(node: Node, inputs: list[Any]) -> None:
     bound: dict[str, str] = {}
     formals = itertools.chain(node.types, itertools.cycle(node.types[-1:]))
     for name, x, (variable, allowed) in zip(node.inputs, inputs, formals, strict=False):
+        if x and x.dtype == FLOAT8 and FLOAT8 not in allowed:
+            raise UnsupportedError(f"its input {name!r} is {FLOAT8}, which only goes to DequantizeLinear")
         if x and (x.dtype not in allowed or bound.setdefault(variable, x.dtype) != x.dtype):
             wanted = bound.get(variable) or " or ".join(sorted(allowed))
             raise ArgumentTypeError(f"its input {name!r} is {x.dtype}, and must be {wanted or 'no tensor'}")

@@ -38,7 +38,7 @@ class Program:
         libraries: list[Library] = [LIBRARIES[type(array)].serving(array) for array in arrays]
         buffers = [f"input {name}" for name in names]
         facts = [LIBRARIES[type(array)].inspect(array, buffer) for array, buffer in zip(arrays, buffers, strict=True)]
-        inputs = {name: entry.tensor for name, entry in zip(names, facts, strict=True)}
+        inputs = {name: replace(entry.tensor, constant=False) for name, entry in zip(names, facts, strict=True)}
         self.device = device_named(facts[0].device)
         self.peeked: set[str] = set()
         self.used = 0  # When it last ran, in its model's count of runs.
@@ -58,7 +58,14 @@ class Program:
             libraries.append(LIBRARIES[Array])
         self.buffers = (*buffers, *constants)
         self.results = [Tensor(fresh.shape, fresh.strides, fresh.dtype, buffer=fresh.buffer) for fresh in call.fresh]
-        op = Op("onnx", _undescribed, self.buffers, lambda *results: list(results), keeps_workspace=True)
+        op = Op(
+            "onnx",
+            _undescribed,
+            self.buffers,
+            lambda *results: list(results),
+            keeps_workspace=True,
+            keeps_constants=True,
+        )
         self.launcher = Launcher(op, (), call, facts, libraries)
 
     def run(self, arrays: list[Any], addresses: list[int]) -> list[Any]:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections import ChainMap
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -12,6 +12,7 @@ import onnx
 
 from .._errors import ArgumentError, Error, UnsupportedError
 from ..backend import ITEMSIZES, Tensor
+from ..backend.tensor import COMPUTED
 from . import _operators  # noqa: F401
 from ._files import dtype_named, dtype_of, tensor_of, type_name
 from ._lowering import lowering
@@ -103,7 +104,10 @@ class _Reader:
             varies = proto.op_type not in _BLIND and not proto.domain and any(names[name] for name in proto.input)
             if varies and proto.op_type == "NonZero":
                 self._lacking.add("NonZero of values that depend on the inputs")
-            names.update(dict.fromkeys(filter(None, proto.output), varies))
+            for name in filter(None, proto.output):
+                if name in names.maps[0]:
+                    raise ArgumentError(f"{proto.op_type} {proto.name!r} makes {name!r}, which is already made")
+                names[name] = varies
         for name in (name for name in outputs if not name or name not in names):
             raise ArgumentError(f"nothing makes the output {name!r}")
         return Body(inputs, constants, nodes, outputs)
@@ -126,7 +130,9 @@ class _Reader:
             return node
         _check(proto, opset)
         attributes |= {
-            name: self._dtype(code) for name, code in attributes.items() if name in _DTYPE_ATTRIBUTES and code
+            name: self._dtype(code, _dtypes_of(op))
+            for name, code in attributes.items()
+            if name in _DTYPE_ATTRIBUTES and code
         }
         node = node._replace(types=_types(op, opset))
         given = [formal.name for formal, name in zip(schema.inputs, proto.input, strict=False) if name]
@@ -156,8 +162,8 @@ class _Reader:
     def _tensor(self, proto: onnx.TensorProto) -> Tensor | None:
         return tensor_of(proto, self._path) if self._dtype(proto.data_type) in ITEMSIZES else None
 
-    def _dtype(self, code: int) -> str:
-        if (dtype := dtype_of(code)) not in ITEMSIZES:
+    def _dtype(self, code: int, known: Collection[str] = ITEMSIZES) -> str:
+        if (dtype := dtype_of(code)) not in known:
             self._lacking.add(f"the dtype {dtype}")
         return dtype
 
@@ -211,10 +217,14 @@ def _check(proto: onnx.NodeProto, opset: int) -> None:
             raise ArgumentError(f"{proto.op_type} {proto.name!r} is invalid: {str(error).splitlines()[0]}") from None
 
 
+def _dtypes_of(op: str) -> Collection[str]:
+    return ITEMSIZES if op in ("QuantizeLinear", "DequantizeLinear") else COMPUTED
+
+
 @functools.cache
 def _types(op: str, opset: int) -> Sequence[tuple[str, frozenset[str]]]:
     inputs = _schema(op, opset).inputs
-    return [(each.type_str, frozenset(map(dtype_named, each.types)).intersection(ITEMSIZES)) for each in inputs]
+    return [(each.type_str, frozenset(map(dtype_named, each.types)).intersection(_dtypes_of(op))) for each in inputs]
 
 
 def _no_rule(*inputs: Any, **attributes: Any) -> Any:

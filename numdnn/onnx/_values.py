@@ -12,7 +12,7 @@ import numpy as np
 import numdnn
 
 from .._errors import ArgumentError
-from .._numbers import decode
+from .._numbers import AS_BITS, decode
 from ..backend import FLOATS, Expr, Order, Tensor, accumulator_dtype
 from ..backend.expr import number
 from ..backend.planner import scratch
@@ -37,7 +37,7 @@ def values(x: Numbers | float) -> np.ndarray:
     if not isinstance(x, Tensor):
         return np.asarray(x)
     stored = lowering().folder.values(x)
-    return decode(stored, x.dtype) if x.dtype == "bfloat16" else stored
+    return decode(stored, x.dtype) if x.dtype in AS_BITS else stored
 
 
 def listed(x: Numbers | None) -> list[Any]:

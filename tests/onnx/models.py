@@ -54,8 +54,9 @@ def agreeing(model, tolerance=1e-5, **feed):
 
 
 def problems(model):
-    """Those of the plan that ran last."""
-    return [task.problem for task in model._latest.tasks]
+    """Those of the plan that ran last. A chain counts as its two."""
+    found = [task.problem for task in model._latest.tasks]
+    return [part for one in found for part in ((one.first, one.then) if one.op == "chain" else (one,))]
 
 
 def ops(found):

@@ -77,6 +77,7 @@ def test_a_git_lfs_pointer_is_named():
     [
         ("y = Add(x, z)", "reads 'z', which nothing before it makes"),
         ("z = Relu(x)", "nothing makes the output 'y'"),
+        ("y = Relu(x)  y = Neg(x)", "makes 'y', which is already made"),
         ("y = Relu(x, x)", "Relu.* is invalid.*input size 2"),
         ("y = Concat(x, x)", "Concat.* is invalid.*'axis' is missing"),
         ("y = Softmax<axis=1.5>(x)", "Softmax.* is invalid"),
@@ -106,7 +107,7 @@ def test_all_that_is_lacking_is_named_at_once():
         loaded(text, 19, twice)
     assert str(caught.value).partition("lacks ")[2].split("; ") == [
         "Bernoulli", "Det", "MaxPool with storage_order=1", "NonZero of values that depend on the inputs",
-        "own.Magic", "the dtype float8e4m3fn",
+        "own.Magic", "the dtype float8_e4m3fn",
     ]  # fmt: skip
 
 

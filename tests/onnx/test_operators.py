@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from .models import agreeing, loaded, ops, written
+from .models import agreeing, loaded, ops, problems, written
 
 pytestmark = pytest.mark.usefixtures("reference")
 
@@ -85,6 +85,18 @@ def test_recurrent_layers(op, gates, attribute, direction, normal):
     for lengths in ([6, 1, 1], [1, -1, 1]):
         with pytest.raises(ValueError, match="must be from"):
             agreeing(model, x=normal(5, 3, 2), n=np.int32(lengths))
+
+
+@pytest.mark.parametrize(("dtype", "zero", "is_layer"), [("uint8", 0, True), ("int8", 0, True), ("uint8", 3, False)])
+def test_a_product_of_bytes_is_exact(dtype, zero, is_layer):
+    """Its sums are too long for float32."""
+    random, low = np.random.default_rng(0), np.iinfo(dtype).min
+    a, b = (low + random.integers(0, 3, (2, 3, 2500))).astype(dtype), random.integers(-128, -125, (2500, 4), "int8")
+    nodes = f"({dtype}[2,3,2500] a, {dtype} z) => (int32[] y) {{ y = MatMulInteger(a, b, z, k) }}"
+    model = loaded(nodes, b=b, k=np.int8(zero))
+    (y,) = model.run(None, {"a": a, "z": np.array(100, dtype)})
+    np.testing.assert_array_equal(y, (a.astype(int) - 100) @ (b.astype(int) - zero))
+    assert ("quantized_conv" in ops(problems(model))) == is_layer
 
 
 def test_a_range_as_opset_9_spells_it():

@@ -3,6 +3,8 @@
 import numpy as np
 import pytest
 
+from numdnn._graph.maps import copied
+
 from .models import agreeing, ops, written
 
 pytestmark = pytest.mark.usefixtures("reference")
@@ -65,7 +67,7 @@ def spelt_norm(first, second, source="d"):
     ],
 )
 def test_layer_and_rms_norms(nodes, shape, expected, normal):
-    found = [op for op in ops(planned(nodes, normal, w=normal(*shape), b=normal(*shape))) if op != "transform"]
+    found = ops(one for one in planned(nodes, normal, w=normal(*shape), b=normal(*shape)) if not copied(one))
     assert found == expected if expected else "reduce" in found
 
 
@@ -109,6 +111,16 @@ def test_a_layer_between_bytes(layer, shape, axis, shift, expected, normal):
     assert found == [expected] * bool(expected)
 
 
+def test_a_layer_between_float8(normal):
+    nodes = """q = QuantizeLinear(x, step, zero)  d = DequantizeLinear(q, step, zero)
+        v = QuantizeLinear(w, step, zero)  f = DequantizeLinear(v, step)  c = Conv(d, f)  r = Relu(c)
+        p = QuantizeLinear(r, step, zero)  y = DequantizeLinear(p, step, zero)"""
+    zero = np.zeros((), pytest.importorskip("ml_dtypes").float8_e4m3fn)
+    model = written(f"(float[2,4,4,4] x) => (float[] y) {{ {nodes} }}", 21, w=normal(4, 4, 1, 1), step=2**-7, zero=zero)
+    problems = agreeing(model, x=normal(2, 4, 4, 4))
+    assert [problem.y.dtype for problem in problems if problem.op == "quantized_conv"] == ["float8_e4m3fn"]
+
+
 SCORES = "t = Transpose<perm=[0,1,3,2]>(k)  p = MatMul(x, t)"
 
 
@@ -120,9 +132,10 @@ SCORES = "t = Transpose<perm=[0,1,3,2]>(k)  p = MatMul(x, t)"
         (13, f"{SCORES}  w = Softmax<axis=2>(p)", False),
         (13, f"{SCORES}  d = Add(mask, p)  s = Mul(d, two)  w = Softmax(s)", False),
         (13, f"{SCORES}  d = Div(two, p)  w = Softmax(d)", False),
-        (13, f"{SCORES}  d = Where(kept, p, lowest)  s = Add(mask, d)  w = Softmax(s)", True),
-        (13, f"{SCORES}  d = Add(mask, p)  s = Where(kept, d, lowest)  w = Softmax(s)", True),
-        (13, f"{SCORES}  s = Where(kept, lowest, p)  w = Softmax(s)", True),
+        (13, f"{SCORES}  d = Where(keys, p, lowest)  s = Add(mask, d)  w = Softmax(s)", True),
+        (13, f"{SCORES}  d = Add(mask, p)  s = Where(keys, d, lowest)  w = Softmax(s)", True),
+        (13, f"{SCORES}  d = Where(kept, p, lowest)  s = Add(mask, d)  w = Softmax(s)", False),
+        (13, f"{SCORES}  d = Add(mask, p)  s = Where(kept, d, lowest)  w = Softmax(s)", False),
         (13, f"{SCORES}  s = Where(kept, zero, p)  w = Softmax(s)", False),
         (13, "a = Mul(x, half)  b = Mul(three, k)  p = MatMul(a, b)  s = Add(p, mask)  w = Softmax(s)", True),
         (13, f"{SCORES}  s = Add(p, mask)  u = Softmax(s)  n = IsNaN(u)  w = Where(n, zero, u)", True),
@@ -130,11 +143,26 @@ SCORES = "t = Transpose<perm=[0,1,3,2]>(k)  p = MatMul(x, t)"
 )
 def test_attention(opset, nodes, is_attention, normal):
     """One row has only -inf, and so gives NaN unless it is guarded. Another has only the lowest float."""
-    mask, kept = normal(2, 1, 4, 4), np.tri(4, k=-1, dtype=bool)
+    mask, kept = normal(2, 1, 4, 4), np.tri(4, dtype=bool)
     mask[0, 0, 1], mask[1, 0, :, 2] = -np.inf, -np.inf
     weights = {"k": normal(2, 3, 4, 4), "mask": mask, "kept": kept, "lowest": np.finfo("float32").min}
+    weights["keys"] = np.array([[0, 1, 0, 1], [0, 0, 0, 0]], bool)[:, None, None]
     model = written(f"(float[2,3,4,4] x) => (float[] y) {{ {nodes}  y = MatMul(w, x) }}", opset, **NUMBERS | weights)
     assert ("attention" in ops(agreeing(model, x=normal(2, 3, 4, 4)))) == is_attention
+
+
+@pytest.mark.parametrize("choice", ["shown, p, lowest", "hidden, lowest, p"])
+@pytest.mark.parametrize(
+    ("shown", "is_attention"),
+    [(np.arange(5) < 4, True), (np.tri(3, 5), True), (np.tri(3, 5, 1), True), (np.tri(3, 5, -1), False)],
+)
+def test_what_a_where_hides_does_nothing(choice, shown, is_attention, normal):
+    q, k, v, shown = normal(2, 3, 4), normal(2, 4, 5), normal(2, 5, 4), shown.astype(bool)
+    k[:, :, 4] = [[np.nan], [1e35]]
+    nodes = f"p = MatMul(q, k)  s = Where({choice})  w = Softmax(s)  y = MatMul(w, v)"
+    weights = {"v": v, "shown": shown, "hidden": ~shown, "lowest": -1e30}
+    model = written(f"(float[2,3,4] q, float[2,4,5] k) => (float[] y) {{ {nodes} }}", **weights)
+    assert ("attention" in ops(agreeing(model, q=q, k=k))) == is_attention
 
 
 def test_only_the_same_work_is_done_once(normal):

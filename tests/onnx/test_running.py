@@ -1,8 +1,6 @@
 """Running a model: its plans, what they share, and what a run refuses."""
 
-import cProfile
 import gc
-import pstats
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 
@@ -12,6 +10,7 @@ import pytest
 import numdnn
 from numdnn._runtime import reference as reference_backend
 
+from ..growth import planning_cost, work_of
 from .models import assert_close, loaded, ops, peer, problems, written
 
 # A weight that is folded, a convolution that packs it, and a Reshape to a shape that is computed.
@@ -43,6 +42,13 @@ def test_plans_and_threads_share_the_packed_weights(network, normal):
     assert len(model._programs) == 4
     (weight,) = {id(array): array for program in model._programs.values() for array in program._constants}.values()
     assert [len(packs) for packs in weight._packs.values()] == [1]
+
+
+def test_an_input_that_is_a_constant_may_be_another_next_time(normal):
+    proto = written("(float[1,8,5,5] x, float[16,8,3,3] w) => (float[] y) { y = Conv<pads=[1,1,1,1]>(x, w) }")
+    model, x = numdnn.onnx.load(proto), normal(1, 8, 5, 5)
+    for w in normal(2, 16, 8, 3, 3):
+        assert_close(model.run(None, {"x": x, "w": numdnn.constant(w)}), peer(proto, {"x": x, "w": w}))
 
 
 def test_a_run_is_one_native_call(normal, monkeypatch):
@@ -138,6 +144,7 @@ def test_a_wrong_call(network, device, outputs, feed, error, message):
         ("Concat<axis=0>(x, k)", [[1.0]], "cannot be joined"),
         ("Tile(x, k)", [2], "disagree"),
         ("Pad(x, k)", [0, -4, 0, 0], "crop more"),
+        ("Conv<kernel_shape=[2]>(x, k)", [[[1.0]]], r"kernel_shape=\(2,\) is not that of its weight"),
         ("Softmax<axis=2>(x)", [0], "out of range"),
     ],
 )
@@ -182,17 +189,17 @@ def test_a_long_chain_of_shape_arithmetic_is_exact(reference):
     assert model.run(None, {})[0].item() == 2**62 + 1100 and ops(problems(model)) == ["transform"]
 
 
-def test_planning_grows_with_the_graph_and_no_faster(reference, normal):
-    """Counted in Python's calls, which a busy machine does not change."""
+def test_the_cost_grows_with_the_graph_and_the_batch_and_no_faster(reference, normal):
+    block = """c{0} = Conv(x{0}, w)  a{0} = Add(c{0}, x{0})  s{0} = Shape(a{0})  r{0} = Reshape(a{0}, s{0})
+        p{0} = MatMul(r{0}, r{0})  u{0} = Softmax(p{0})  v{0} = MatMul(u{0}, r{0})  x{1} = Relu(v{0})"""
 
-    def calls(blocks):
-        block = """c{0} = Conv(x{0}, w)  a{0} = Add(c{0}, x{0})  s{0} = Shape(a{0})  r{0} = Reshape(a{0}, s{0})
-            x{1} = Relu(r{0})"""
+    def cost(blocks, batch):
         nodes = " ".join(block.format(k, k + 1) for k in range(blocks))
-        model = loaded(f"(float[1,2,2,2] x0) => (float[] x{blocks}) {{ {nodes} }}", w=normal(2, 2, 1, 1))
-        with cProfile.Profile() as profile:
-            model._prepared(None, {"x0": normal(1, 2, 2, 2)})
-        return pstats.Stats(profile).total_calls
+        proto = written(f"(float[n,2,8,8] x0) => (float[] x{blocks}) {{ {nodes} }}", w=normal(2, 2, 1, 1))
+        feed = {"x0": normal(batch, 2, 8, 8)}
+        with planning_cost() as planning:
+            program = numdnn.onnx.load(proto)._prepared(None, feed)[0]
+        return np.array([*planning, program.launcher._plan.workspace, *work_of(program.tasks)])
 
-    calls(1)
-    assert calls(80) <= 12 * calls(8)
+    _, small, long, wide = cost(1, 2), cost(3, 2), cost(30, 2), cost(3, 20)
+    assert all(long <= 12 * small) and all(wide <= 12 * small), (long / small, wide / small)

@@ -23,17 +23,19 @@ def run(node, x, device):
     return numdnn.onnx.load(model, device).run(None, {"x": x})[0]
 
 
-@pytest.mark.parametrize("size", [1, 7, 150])
-def test_the_first_extreme_wins_and_a_nan_before_all(size, device):
+@pytest.mark.parametrize(("size", "order"), [(1, "C"), (7, "C"), (150, "C"), (150, "lines")])
+def test_the_first_extreme_wins_and_a_nan_before_all(size, order, device):
     x = np.random.default_rng(0).integers(-9, 9, (3, size, 4)).astype("float32")
     x[0, size // 2 :, 0], x[1, :, 1], x[2, -1, 2] = np.nan, -np.inf, np.inf
+    x[1, size // 2, 0], x[1, size // 2, 3] = 10, -10
+    x = x if order == "C" else x.mT.copy().mT
     np.testing.assert_array_equal(run("ArgMax<axis=1, keepdims=0>(x)", x, device), x.argmax(1))
     np.testing.assert_array_equal(run("ArgMin<axis=1, keepdims=0>(x)", x, device), x.argmin(1))
     np.testing.assert_array_equal(run("ReduceMax<axes=[1], keepdims=0>(x)", x, device), x.max(1))
 
 
 def test_integers_keep_all_their_bits(device):
-    x = 2**60 + np.random.default_rng(0).integers(0, 99, (2, 5, 3))
+    x = 2**60 + np.random.default_rng(0).integers(0, 99, (2, 50, 1))
     np.testing.assert_array_equal(run("ReduceMin<axes=[1], keepdims=0>(x)", x, device), x.min(1))
     np.testing.assert_array_equal(run("CumSum(x, one)", x, device), x.cumsum(1))
 

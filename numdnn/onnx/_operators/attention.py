@@ -2,22 +2,27 @@
 
 from __future__ import annotations
 
-from typing import Any
+from operator import invert
+from typing import Any, NamedTuple
+
+import numpy as np
 
 import numdnn
 
 from ..._ops import registry
 from ..._runtime.calling import execute
 from ...backend import Tensor, accumulator_dtype
+from ...backend.expr import where
 from .._lowering import Origin, lowering
 from .._patterns import pattern
 from .._table import operator
-from .._values import converted, filled, joined, origin_of, reshaped, scalar
+from .._values import computed, converted, filled, is_constant, joined, origin_of, reshaped, scalar, values
 from .products import transposed
 
 _WIDEST = 256  # With longer heads, the products are quicker apart.
 _HIDING = -1e30  # A score that is added to it is lost in the rounding.
 _SCALES = 1e-30, 1e30
+_MOST_MASKS = 2
 
 
 def _by_head(x: Tensor, heads: int) -> Tensor:
@@ -76,22 +81,51 @@ def _unscaled(x: Tensor) -> tuple[Tensor, float]:
     return x, 1.0
 
 
-def _scores(x: Tensor, depth: int = 2) -> tuple[Origin, float, Tensor | None] | None:
-    """The product that `x` is, its scale, and one mask to add in place of up to so many."""
+class _Scores(NamedTuple):
+    """`q @ k * scale + mask`, of which a query sees the keys up to `reach` places after its own."""
+
+    q: Tensor
+    k: Tensor
+    scale: float
+    mask: Tensor | None = None
+    reach: int | None = None
+
+
+def _reach(shown: Tensor) -> int | None:
+    """Of a constant that is one lower triangle."""
+    if any(shown.strides[:-2]) or not is_constant(shown):
+        return None
+    square = values(shown.view(shown.shape[-2:], shown.strides[-2:]))
+    (queries, keys), reach = square.shape, int(np.count_nonzero(square[0])) - 1
+    return reach if reach >= 0 and np.array_equal(square, np.tri(queries, keys, reach, bool)) else None
+
+
+def _scores(x: Tensor, masks: int = _MOST_MASKS) -> _Scores | None:
+    """What `x` is, with one mask to add in place of up to so many.
+
+    A Where hides even a NaN, and a sum does not. So it must hide whole keys, which become zeros, or be causal.
+    """
     y, scale = _unscaled(x)
     if product := origin_of(y, "MatMul"):
-        return product, scale, None
-    if scale != 1 or not depth or not (node := origin_of(y, "Add", "Where")):
+        (q, q_scale), (k, k_scale) = map(_unscaled, product.inputs)
+        return _Scores(q, k, scale * q_scale * k_scale) if q.ndim == k.ndim > 1 and q.size and k.size else None
+    if scale != 1 or not masks or not (node := origin_of(y, "Add", "Where")):
         return None
     for place, (source, other) in enumerate((node.inputs[-2:], node.inputs[:-3:-1])):
         is_mask = node.op == "Add" or (isinstance(fill := scalar(other), float) and fill <= _HIDING)
-        if is_mask and source.shape == x.shape and (found := _scores(source, depth - 1)):
-            product, scale, earlier = found
-            if node.op == "Add" and not earlier:
-                return product, scale, other
-            inputs = list(node.inputs)  # The same node, on the earlier mask in place of the scores.
-            inputs[place - 2] = converted(earlier, y.dtype) if earlier else filled(0, (), y.dtype)
-            return product, scale, node.function(*inputs)
+        if not (is_mask and source.shape == x.shape and (found := _scores(source, masks - 1))):
+            continue
+        if node.op == "Add" and not found.mask:
+            return found._replace(mask=other)
+        if node.op == "Where":
+            shown = (computed(invert, node.inputs[0]) if place else node.inputs[0]).broadcast(x.shape)
+            if shown.strides[-2]:
+                reach = _reach(shown) if masks == _MOST_MASKS and not found.mask else None
+                return None if reach is None else found._replace(reach=reach)
+            found = found._replace(k=computed(lambda k, shown: where(shown, k, 0.0), found.k, shown.slice(-2, 0, 1)))
+        inputs = list(node.inputs)  # The same node, on the earlier mask in place of the scores.
+        inputs[place - 2] = converted(found.mask, y.dtype) if found.mask else filled(0, (), y.dtype)
+        return found._replace(mask=node.function(*inputs))
     return None
 
 
@@ -102,13 +136,11 @@ def _spelt_out(node: Origin, weights: Tensor, v: Tensor) -> Tensor | None:
     found = softmax and softmax.attribute("axis") in (-1, weights.ndim - 1) and _scores(softmax.inputs[0])
     if not found:
         return None
-    product, scale, mask = found
-    (q, q_scale), (k, k_scale) = map(_unscaled, product.inputs)
-    is_alike = len({(x.shape[:-2], x.ndim, x.dtype) for x in (q, k, v)}) == 1 and q.ndim > 1
-    if not is_alike or not (q.size and k.size) or max(q.shape[-1], v.shape[-1]) > _WIDEST:
-        return None
-    if not _is_scale(scale := scale * q_scale * k_scale):
+    q, k, scale, mask, reach = found
+    is_alike = len({(x.shape[:-2], x.ndim, x.dtype) for x in (q, k, v)}) == 1
+    if not is_alike or not _is_scale(scale) or max(q.shape[-1], v.shape[-1]) > _WIDEST:
         return None
     mask = converted(mask, accumulator_dtype(q.dtype)) if mask and mask.dtype != q.dtype else mask
-    attributes = False, scale, None, 0.0, None, weights is node.inputs[0]  # As `attention` has them, and "unguarded".
+    window, unguarded = None if reach is None else (None, reach), weights is node.inputs[0]
+    attributes = False, scale, window, 0.0, None, unguarded  # As `attention` has them, and one more.
     return execute(registry.entry("attention").op, (q, transposed(k), v, mask, None), attributes)

@@ -46,6 +46,11 @@ def window(
     return {"stride": strides, "dilation": dilations, "padding": padding}
 
 
+def _kernel(weight: Tensor, stated: Sizes) -> Sizes:
+    require(stated in ((), weight.shape[2:]), f"kernel_shape={stated} is not that of its weight, {weight.shape}")
+    return weight.shape[2:]
+
+
 def ordered_for(x: Tensor, weight: Tensor) -> Tensor:
     """A depthwise convolution takes its input as it comes."""
     return x if weight.shape[1:2] == (1,) else channels_last(x)
@@ -63,7 +68,7 @@ def Conv(
     pads: Sizes = (),
     strides: Sizes = (),
 ) -> Tensor:
-    geometry = window(x, weight.shape[2:], auto_pad, pads, strides, dilations)
+    geometry = window(x, _kernel(weight, kernel_shape), auto_pad, pads, strides, dilations)
     return numdnn.conv(ordered_for(x, weight), weight, bias, groups=group, **geometry)
 
 
@@ -98,7 +103,7 @@ def ConvTranspose(
     pads: Sizes = (),
     strides: Sizes = (),
 ) -> Tensor:
-    extent, kernel = x.shape[2:], weight.shape[2:]
+    extent, kernel = x.shape[2:], _kernel(weight, kernel_shape)
     strides, dilations, padding = window(x, kernel, auto_pad, pads, strides, dilations).values()
     extras = output_padding or (0,) * len(extent)
     if output_shape or auto_pad.startswith("SAME"):
