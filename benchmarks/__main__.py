@@ -7,7 +7,7 @@ import importlib
 import sys
 from collections.abc import Sequence
 
-SUITES = ("compiled", "training", "inference", "layers", "first_guess", "overheads")
+SUITES = ("compiled", "training", "inference", "layers", "drawn", "first_guess", "overheads")
 
 
 def main(words: Sequence[str]) -> int:

@@ -16,7 +16,7 @@ from benchmarks.operations import BatchNormRelu, Call
 from benchmarks.record import Row, failure_of
 from benchmarks.recurrent import Recurrent, eager_seconds
 from benchmarks.sampling import CtcLoss, Warp
-from benchmarks.sets import SETS, Case
+from benchmarks.sets import Case
 from numdnn._bench import timing
 from numdnn._bench.alternation import alternate
 from numdnn._bench.limits import LAYER_TOLERANCES, Limits
@@ -32,12 +32,16 @@ _CACHE_MULTIPLE = 3  # An input is read again only after this many times the L2 
 
 
 @functools.cache
-def limits_of(device: str, dtype: str) -> Limits:
-    """cuBLAS is a GPU's peak, but on some processors PyTorch's BLAS is far from theirs."""
-    if dtype == "int8":  # Tensor cores take twice as many bytes as halves.
-        halves = limits_of(device, "float16")
+def limits_of(device: str, dtype: str, tier: str | None = None) -> Limits:
+    """cuBLAS is a GPU's peak, but `mma.sync` has its own. On some processors PyTorch's BLAS is far from theirs."""
+    if dtype in ("int8", "float8_e4m3fn"):  # Tensor cores take twice as many bytes as halves.
+        halves = limits_of(device, "float16", tier)
         return halves._replace(flops_per_second=2 * halves.flops_per_second)
     limits = measure_limits(device, dtype)
+    if tier == "mma" and dtype != "float32":
+        from benchmarks.peak import mma_flops_per_second  # It imports Numba.
+
+        return limits._replace(flops_per_second=mma_flops_per_second(device, dtype))
     return limits.best_with(timing.measure_limits(device, dtype)) if device == "cpu" else limits
 
 
@@ -80,7 +84,7 @@ class Comparison:
         self.is_recurrent = isinstance(case.operation, Recurrent)
         is_several = isinstance(case.operation, Recurrent | Warp) or case.kind == "both"
         timed = problems_of(case, device) if is_several else [self.problem]
-        self.limit = sum(map(limits_of(device, case.dtype).seconds, timed))
+        self.limit = sum(map(limits_of(device, case.dtype, case.tier).seconds, timed))
         allow_tf32(case.dtype == "tf32")
         self.inputs = [case.tensors(device) for _ in range(self._copies())]
         with reference_settings():
@@ -137,7 +141,7 @@ class Comparison:
             return [ours(self.case.kind, *inputs) for inputs in self.inputs]
 
     def _peer_calls(self) -> dict[str, list[Call]]:
-        case, layers = self.case, SETS[self.case.set]
+        case, layers = self.case, self.case.layers
         if isinstance(case.operation, Attention):
             return case.operation.rivals(case.kind, self.inputs)
         calls = {case.layout: [case.operation.peer(case.kind, *inputs) for inputs in self.inputs]}
@@ -157,7 +161,7 @@ class Comparison:
 def compare(case: Case, device: str, candidates: bool, faulted: Collection[str], row: Row) -> None:
     """`faulted` names the algorithms that have ruined the device in earlier rows."""
     row["algorithm"] = choose(problems_of(case, device)[-1], device_named(device), Options()).name
-    row["run"].setdefault("limits", {})[case.dtype] = limits_of(device, case.dtype)._asdict()
+    row["run"].setdefault("limits", {})[case.dtype] = limits_of(device, case.dtype, case.tier)._asdict()
     comparison = Comparison(case, device, row)
     try:
         if row["algorithm"] in faulted:

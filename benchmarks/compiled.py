@@ -1,7 +1,8 @@
 """Unedited models in an ordinary loop: `torch.compile(backend="numdnn")` against the best that one line gives.
 
 The peer is the faster of eager PyTorch and `torch.compile(mode="reduce-overhead")`. Each model and runner has a
-process of its own. All warm up side by side, and are then timed in turn. BERT, GPT-2 and Whisper need `transformers`.
+process of its own. They warm up side by side, and are then timed in turns: on a GPU all the models of a runner, and on
+the CPU all the runners of a model. BERT, GPT-2 and Whisper need `transformers`.
 """
 
 from __future__ import annotations
@@ -10,6 +11,7 @@ import argparse
 import functools
 import multiprocessing
 import re
+import statistics
 from multiprocessing.connection import Connection
 
 from benchmarks import loop
@@ -34,12 +36,24 @@ GPU_WORKLOADS = [
     Workload("bert", 32),
     Workload("gpt2", 4),
     Workload("whisper", 16),
+    Workload("unet3d", 2),
+    Workload("r3d_18", 8),
     Workload("resnet50", 1, training=False),
     Workload("resnet50", 128, training=False),
 ]
-CPU_WORKLOADS = [Workload("mobilenet_v1", 1), Workload("mobilenet_v1", 40), Workload("unet2d", 8)]
+CPU_WORKLOADS = [
+    Workload("mobilenet_v1", 1),
+    Workload("mobilenet_v1", 40),
+    *(Workload(name, 8) for name in ("resnet18", "mobilenet_v2", "efficientnet_b0", "convnext_tiny", "unet2d")),
+    *(Workload(name, 2) for name in ("vit_b_16", "bert", "whisper")),
+]
 
-_workers: dict[tuple[Workload, str], Connection] = {}
+Entry = tuple[Workload, str]  # And its runner.
+
+_ROUNDS = 3
+_EAGER_AT_ONCE = 4  # Processes that warm up or check with eager PyTorch, which takes the most memory.
+
+_answers: dict[Entry, list[Row]] = {}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -62,40 +76,57 @@ def select(arguments: argparse.Namespace) -> list[Job]:
 
 
 def prepare(jobs: list[Job], arguments: argparse.Namespace) -> None:
-    context = multiprocessing.get_context("spawn")
-    for runner in (OURS, *arguments.peers):  # One runner at a time, or their first steps would fill the card.
-        for job in jobs:
-            _workers[job.subject, runner], theirs = context.Pipe()
-            settings = theirs, job.subject, runner, arguments.device, arguments.threads
-            context.Process(target=loop.serve, args=settings).start()
-            theirs.close()
-        for job in jobs:
-            _workers[job.subject, runner].poll(None)
+    """On a GPU, one runner at a time: all their processes would fill the memory of the card and of the host."""
+    for runner in () if arguments.device == "cpu" else (OURS, *arguments.peers):
+        _run([(job.subject, runner) for job in jobs], arguments)
+
+
+def _run(entries: list[Entry], arguments: argparse.Namespace) -> None:
+    """Warm them up side by side, and then time them in turns."""
+    context, workers = multiprocessing.get_context("spawn"), dict[Entry, Connection]()
+
+    def hear(entry: Entry, request: str | None = None) -> None:
+        try:
+            if request:
+                workers[entry].send(request)
+            answer = workers[entry].recv()
+        except (EOFError, OSError):
+            answer = {"failure": "its process died"}
+        _answers.setdefault(entry, []).append(answer)
+        if "failure" in answer:
+            workers.pop(entry).close()
+
+    room = context.Semaphore(_EAGER_AT_ONCE)
+    for entry in entries:
+        workers[entry], theirs = context.Pipe()
+        context.Process(target=loop.serve, args=(theirs, room, *entry, arguments.device, arguments.threads)).start()
+        theirs.close()
+    for request in (None, *["time"] * _ROUNDS, *["profile"] * arguments.profile):
+        for entry in [entry for entry in workers if request != "profile" or entry[1] == OURS]:
+            hear(entry, request)
+    for worker in workers.values():
+        worker.close()
+    for process in context.active_children():
+        process.join()
+
+
+def _summary(entry: Entry) -> Row:
+    warm, *rest = answers = _answers.pop(entry)
+    if "failure" in answers[-1]:
+        raise RuntimeError(f"{entry[1]}: {answers[-1]['failure']}")
+    rounds = [answer for answer in rest if "seconds" in answer]
+    if "kernels" in rest[-1]:
+        print_table(kernel_table(str(entry[0]), rest[-1]["kernels"]))
+    return warm | {"seconds": statistics.median(r["seconds"] for r in rounds), "host": min(r["host"] for r in rounds)}
 
 
 def measure(workload: Workload, arguments: argparse.Namespace, row: Row) -> None:
-    def ask(runner: str) -> Row:
-        with _workers.pop((workload, runner)) as worker:
-            if "failure" not in (answer := worker.recv()):
-                worker.send(arguments.profile and runner == OURS)
-                answer |= worker.recv()
-        return answer
-
-    answers = {runner: ask(runner) for runner in (OURS, *arguments.peers)}
-    if failures := [f"{runner}: {answer['failure']}" for runner, answer in answers.items() if "failure" in answer]:
-        raise RuntimeError(failures[0])
-    ours = answers.pop(OURS)
-    if kernels := ours.pop("kernels"):
-        print_table(kernel_table(row["name"], kernels))
+    if arguments.device == "cpu":
+        _run([(workload, runner) for runner in (OURS, *arguments.peers)], arguments)
+    ours, answers = _summary((workload, OURS)), {peer: _summary((workload, peer)) for peer in arguments.peers}
     row |= {"ours": ours.pop("seconds"), **ours}
     if answers:
         best = min(answers.values(), key=lambda answer: answer["seconds"])
         row |= {"peer_name": "Best peer", "peer": best["seconds"], "ratio": best["seconds"] / row["ours"]}
         row |= {"others": {name: answer["seconds"] for name, answer in answers.items()}}
         row |= {"peer_peak_bytes": best["peak_bytes"], "peer_first_step": best["first_step"]}
-
-
-def finish(jobs: list[Job], arguments: argparse.Namespace) -> None:
-    """A worker whose row was not reached ends when its pipe does."""
-    while _workers:
-        _workers.popitem()[1].close()

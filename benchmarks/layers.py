@@ -40,7 +40,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--dtype", nargs="+", default=LAYER_TOLERANCES, choices=LAYER_TOLERANCES)
     add("--match", type=re.compile, default="", metavar="REGEX", help="only the rows with this in their name")
     add("--batch", type=positive, help="in place of each set's own")
-    add("--ceiling", choices=_TIERS, help="on a GPU, keep our side to this architecture's instructions")
+    add("--ceiling", choices=_TIERS, help="on a GPU, keep our side and the limit to this architecture's instructions")
     add("--candidates", action="store_true", help="also check and time every algorithm that we propose")
     add("--no-kernel-names", action="store_true", help="do not profile the peer at the end")
 

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import contextlib
 import copy
-import statistics
 import time
 import traceback
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from multiprocessing.connection import Connection
 from typing import NamedTuple
 
@@ -17,6 +17,7 @@ from torch import nn
 from benchmarks import models, tracing
 from benchmarks.checking import check, reference_settings, relative_error
 from benchmarks.record import Row, failure_of
+from numdnn.torch._compile.recycling import recycler
 
 OURS, EAGER, INDUCTOR = "numdnn", "eager", "reduce-overhead"
 
@@ -25,8 +26,10 @@ _RUNNERS: dict[str, Callable[[nn.Module], nn.Module]] = {
     EAGER: lambda model: model,
     INDUCTOR: lambda model: torch.compile(model, mode="reduce-overhead"),
 }
-_WARM_STEPS, _ROUNDS, _ROUND_SECONDS = 4, 5, 0.1
-# Against float32, our output and our gradients may err by this much, or by this multiple of the stock model's error.
+_WARM_STEPS = {False: 4, True: 1}  # By whether it is the CPU.
+_ROUND_SECONDS = {False: 0.1, True: 0.5}
+_PAUSE = 0.05  # Seconds, for the threads of the runner before to stop spinning.
+# Against the next precision up, our output and gradients may err by this much, or by this multiple of eager PyTorch's.
 _TOLERANCES, _STOCK_MULTIPLE = (1e-3, 2e-2), 2
 
 
@@ -45,12 +48,14 @@ class Loop:
 
     def __init__(self, workload: Workload, device: str) -> None:
         model, x = models.unedited(workload.network, workload.batch, workload.side)
-        self.model = model.to(device, memory_format=torch.channels_last).train(workload.training)
-        self._x = x.to(device, memory_format=torch.channels_last if x.ndim == 4 else torch.preserve_format)
+        order = torch.channels_last_3d if x.ndim == 5 else torch.channels_last
+        self.model = model.to(device, memory_format=order).train(workload.training)
+        self._x = x.to(device, memory_format=order if x.ndim > 3 else torch.preserve_format)
         self._device, self._slopes = device, None
 
     def stepper(self, model: nn.Module, autocast: bool = True) -> Callable[[], torch.Tensor]:
         parameters, x, training = list(model.parameters()), self._x, self.model.training
+        x = x.to(parameters[0].dtype) if x.is_floating_point() else x
 
         def step() -> torch.Tensor:
             with torch.autocast("cuda", torch.bfloat16, autocast and x.is_cuda), torch.set_grad_enabled(training):
@@ -66,20 +71,25 @@ class Loop:
 
         return step
 
-    def verify(self) -> Row:
+    def verify(self, room: AbstractContextManager[object]) -> Row:
         """On a copy without dropout or stochastic depth, whose masks no two runners share."""
 
-        def outcome(runner: str, autocast: bool = True) -> list[torch.Tensor]:
+        def outcome(runner: str, precise: bool = False) -> list[torch.Tensor]:
             model = copy.deepcopy(self.model)
+            model = model.double() if precise and self._device == "cpu" else model
             for module in (module for module in model.modules() if hasattr(module, "p")):
                 module.p = 0.0
-            output = self.stepper(_RUNNERS[runner](model), autocast)().detach().float()
+            output = self.stepper(_RUNNERS[runner](model), not precise)().detach().float()
             gradients = [parameter.grad.flatten() for parameter in model.parameters() if parameter.grad is not None]
             return [output, torch.cat(gradients)] if gradients else [output]
 
-        found = zip(("output", "gradients"), _TOLERANCES, outcome(OURS), outcome(EAGER), strict=False)
-        with reference_settings():
-            expected = outcome(EAGER, autocast=False)
+        ours = outcome(OURS)
+        torch.cuda.empty_cache()
+        with room:
+            found = zip(("output", "gradients"), _TOLERANCES, ours, outcome(EAGER), strict=False)
+            with reference_settings():
+                expected = outcome(EAGER, precise=True)
+            torch.cuda.empty_cache()
         errors, peer_errors = {}, {}
         for (name, tolerance, result, stock), wanted in zip(found, expected, strict=True):
             peer_errors[name] = relative_error(stock, wanted)
@@ -104,27 +114,40 @@ class Loop:
         """A runner that keeps a pool of its own allocates only in its first steps, so the peak is that of them all."""
         first = self.seconds(step, 1)[0]
         self.model.zero_grad()
-        peak = tracing.peak_bytes(lambda: self.seconds(step, _WARM_STEPS), self._device)
-        return {"first_step": first, "peak_bytes": peak}
+        peak = tracing.peak_bytes(lambda: self.seconds(step, _WARM_STEPS[self._device == "cpu"]), self._device)
+        return {"first_step": first, "peak_bytes": peak + recycler().nbytes}
 
     def time(self, step: Callable[[], object]) -> Row:
-        count = max(round(_ROUND_SECONDS / self.seconds(step, _WARM_STEPS)[0]), 2)
-        wall = statistics.median(self.seconds(step, count)[0] for _ in range(_ROUNDS))
-        return {"seconds": wall, "host": min(self.seconds(step, 2)[1] for _ in range(_ROUNDS))}
+        """One round. Its first step wakes threads and caches, and counts only on a CPU, if it fills the round."""
+        time.sleep(_PAUSE * (self._device == "cpu"))
+        (wall, host), length = self.seconds(step, 1), _ROUND_SECONDS[self._device == "cpu"]
+        if self._device != "cpu" or wall < length:
+            estimate, host = self.seconds(step, 2)
+            wall = self.seconds(step, max(round(length / estimate), 2))[0]
+        return {"seconds": wall, "host": host}
 
 
-def serve(parent: Connection, workload: Workload, runner: str, device: str, threads: int) -> None:
-    """Warm up and say so. When the parent answers, with whether it wants a profile, time the loop."""
+def serve(
+    parent: Connection, room: AbstractContextManager[object], workload: Workload, runner: str, device: str, threads: int
+) -> None:
+    """Warm up and say so. Then time a round, or profile a step, whenever the parent asks."""
     torch.set_num_threads(threads)
     try:
         loop = Loop(workload, device)
         torch.backends.cudnn.benchmark = runner != OURS  # For numdnn it would turn tuning on.
         step = loop.stepper(_RUNNERS[runner](loop.model))
-        row = loop.warm(step) | (loop.verify() if runner == OURS else {})
-        torch.cuda.empty_cache()
+        with room if runner == EAGER else contextlib.nullcontext():
+            row = loop.warm(step)
+            torch.cuda.empty_cache()
+        if runner == OURS:
+            row |= loop.verify(room)
+            step()  # The first after the check is slow.
         parent.send(row)
-        wants_profile = parent.recv()
-        parent.send(loop.time(step) | {"kernels": tracing.kernel_summary(step, device) if wants_profile else []})
+        with contextlib.suppress(EOFError):
+            while request := parent.recv():
+                parent.send(loop.time(step) if request == "time" else {"kernels": tracing.kernel_summary(step, device)})
+                if runner == EAGER:  # Other models have their turns next. New addresses would cost the others a graph.
+                    torch.cuda.empty_cache()
     except Exception as error:
         traceback.print_exc()
         with contextlib.suppress(OSError):

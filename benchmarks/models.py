@@ -51,25 +51,23 @@ def resnet50() -> nn.Module:
 
 
 class UNet(nn.Module):
-    """Two normed convolutions at each of five scales, on the way down and on the way up."""
+    """Two normed convolutions at each scale, on the way down and on the way up. Volumes have instance norms."""
 
-    def __init__(self, widths: tuple[int, ...] = (32, 64, 128, 256, 512), classes: int = 3) -> None:
+    def __init__(self, axes: int, widths: tuple[int, ...], classes: int = 3) -> None:
         super().__init__()
+        conv, enlarger, pool = (getattr(nn, f"{name}{axes}d") for name in ("Conv", "ConvTranspose", "MaxPool"))
+        norm = nn.BatchNorm2d if axes == 2 else nn.InstanceNorm3d
 
         def twice(inputs: int, outputs: int) -> nn.Module:
             layers = []
             for channels in (inputs, outputs):
-                layers += (
-                    nn.Conv2d(channels, outputs, 3, padding=1),
-                    nn.BatchNorm2d(outputs),
-                    nn.LeakyReLU(inplace=True),
-                )
+                layers += conv(channels, outputs, 3, padding=1), norm(outputs, affine=True), nn.LeakyReLU(inplace=True)
             return nn.Sequential(*layers)
 
         self.encoders = nn.ModuleList(map(twice, (1, *widths), widths))
-        self.enlargers = nn.ModuleList(nn.ConvTranspose2d(2 * width, width, 2, 2) for width in widths[-2::-1])
+        self.enlargers = nn.ModuleList(enlarger(2 * width, width, 2, 2) for width in widths[-2::-1])
         self.decoders = nn.ModuleList(twice(2 * width, width) for width in widths[-2::-1])
-        self.pool, self.head = nn.MaxPool2d(2), nn.Conv2d(widths[0], classes, 1)
+        self.pool, self.head = pool(2), conv(widths[0], classes, 1)
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
         scales = []
@@ -86,7 +84,9 @@ def unedited(name: str, batch: int, side: int | None = None) -> tuple[nn.Module,
     if name in ("bert", "gpt2", "whisper"):
         return _of_sequences(name, batch, side)
     if name == "unet2d":
-        return UNet(), torch.randn(batch, 1, side or 256, side or 256)
+        return UNet(2, (32, 64, 128, 256, 512)), torch.randn(batch, 1, *[side or 256] * 2)
+    if name == "unet3d":
+        return UNet(3, (32, 64, 128, 256)), torch.randn(batch, 1, *[side or 96] * 3)
     if name == "mobilenet_v1":
         model = make(name)
     else:
@@ -96,7 +96,7 @@ def unedited(name: str, batch: int, side: int | None = None) -> tuple[nn.Module,
         model = torchvision.models.get_model(name, **({"image_size": side or SIDE} if is_vit else {}))
         if is_vit:  # Its head starts as zeros, which would leave nothing to check.
             model.heads.head.reset_parameters()
-    return model, torch.randn(batch, 3, side or SIDE, side or SIDE)
+    return model, torch.randn(batch, 3, *([16, side or 112, side or 112] if name == "r3d_18" else [side or SIDE] * 2))
 
 
 def _of_sequences(name: str, batch: int, length: int | None) -> tuple[nn.Module, torch.Tensor]:

@@ -1,4 +1,4 @@
-"""An 8-bit layer. Its peer is not PyTorch but numdnn's own float16, or float32 on the CPU."""
+"""An 8-bit layer. Its peer is not PyTorch but numdnn's own float16 or bfloat16, or float32 on the CPU."""
 
 from __future__ import annotations
 
@@ -12,12 +12,23 @@ import numdnn
 from benchmarks.operations import Call, Convolution, Shape
 
 _DEVIATION = 74  # Of a random byte.
+_LARGEST = torch.finfo(torch.float8_e4m3fn).max
 _Y_SCALE = 1 / 32
+
+
+def random_bytes(shape: Shape, dtype: torch.dtype, device: str) -> torch.Tensor:
+    """Wider floats are drawn as usual."""
+    if not dtype.is_floating_point:
+        return torch.randint(-128, 128, shape, dtype=dtype, device=device)
+    values = torch.randn(shape, device=device)
+    return (values.mul_(_DEVIATION).clamp_(-_LARGEST, _LARGEST) if dtype.itemsize == 1 else values).to(dtype)
 
 
 @dataclass(frozen=True)
 class QuantizedConvolution(Convolution):
-    """int8 in and out, with a scale for each channel. Both sides add a bias and apply a relu."""
+    """int8 or float8 in and out, with a scale for each channel. Both sides add a bias and apply a relu."""
+
+    float8: bool = False
 
     passes = ("forward",)  # type: ignore[assignment]
 
@@ -43,10 +54,13 @@ class QuantizedConvolution(Convolution):
         return x.to(dtype) * x_scale, weight.to(dtype).mul_(weight_scale.view(-1, 1, 1, 1))
 
     def peer(self, kind: str, x: Any, weight: Any, bias: Any) -> Call:
-        x, weight = self._real(x, weight, torch.float16 if x.is_cuda else torch.float32)
+        half = torch.bfloat16 if self.float8 else torch.float16
+        x, weight = self._real(x, weight, half if x.is_cuda else torch.float32)
         return lambda: (numdnn.conv(x, weight, bias, **self._settings, activation="relu"),)
 
     def expected(self, kind: str, x: Any, weight: Any, bias: Any) -> Call:
         """What our result is checked against, from PyTorch."""
         y = torch.conv2d(*self._real(x, weight, torch.float32), bias.float(), **self._settings)
+        if self.float8:
+            return lambda: ((y / _Y_SCALE).clamp(0, _LARGEST).to(torch.float8_e4m3fn).float(),)
         return lambda: ((y / _Y_SCALE).round().clamp(0, 127),)

@@ -62,9 +62,13 @@ def _compiled(record: Record) -> Iterator[str]:
         yield markdown([[*headings], *map(line, rows)])
 
 
+def _layers(record: Record) -> list[Row]:
+    return record.rows("layers") + record.rows("drawn")
+
+
 def _sets(record: Record) -> dict[str, str]:
     cells = {}
-    for (name, dtype), rows in sorted(grouped(record.rows("layers"), "set", "dtype").items()):
+    for (name, dtype), rows in sorted(grouped(_layers(record), "set", "dtype").items()):
         losses, failures = sum(row.get("ratio", 1) < 1 for row in rows), sum("failure" in row for row in rows)
         notes = [cell(mean_of(rows, "share"), ".0%"), f"{losses} of {len(rows)} lost"]
         notes += [f"{failures} failed"] * bool(failures)
@@ -94,7 +98,7 @@ def _losses(records: Sequence[Record]) -> Iterator[str]:
     rows = [
         row | {"machine": record.name, "group": (row.get("set", row["name"]), row.get("dtype"))}
         for record in records
-        for suite in ("compiled", "training", "inference", "layers")
+        for suite in ("compiled", "training", "inference", "layers", "drawn")
         for row in record.rows(suite)
         if row.get("ratio", 1) < 1
     ]
@@ -143,8 +147,8 @@ def page(records: Sequence[Record]) -> str:
 def _bars(record: Record) -> Iterator[Bar]:
     for suite in ("compiled", "training", "inference"):
         yield from ((f"{suite}: {row['name']}", row["ratio"]) for row in record.rows(suite) if "ratio" in row)
-    for (name,), rows in grouped(record.rows("layers"), "set").items():
-        if name != "int8" and (ratio := mean_of(rows, "ratio")):  # The peer of int8 is numdnn itself.
+    for (name,), rows in grouped(_layers(record), "set").items():
+        if name not in ("int8", "float8") and (ratio := mean_of(rows, "ratio")):  # Their peer is numdnn itself.
             yield f"layers: {name}", ratio
 
 

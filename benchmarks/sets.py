@@ -10,9 +10,10 @@ from typing import Any, NamedTuple
 
 import torch
 
-from benchmarks import attention
+from benchmarks import attention, convolutions
+from benchmarks.convolutions import Layer, Used
 from benchmarks.operations import BatchNormRelu, Convolution, GroupNormSilu, Linear, Operation, Pool, RowNorm, Softmax
-from benchmarks.quantized import QuantizedConvolution
+from benchmarks.quantized import QuantizedConvolution, random_bytes
 from benchmarks.recurrent import Recurrent
 from benchmarks.sampling import CtcLoss, CubicResize, Padding, Sampling, Warp
 from numdnn._bench import networks
@@ -24,7 +25,7 @@ BOTH_LAYOUTS = ("nhwc", "nchw")
 
 
 class LayerSet(NamedTuple):
-    operations: Sequence[Operation | Recurrent | Sampling | attention.Attention]
+    operations: Sequence[Operation | Recurrent | Sampling | attention.Attention | Used]
     dtypes: Sequence[str] = ("bfloat16",)  # "tf32" is float32 with TF32 allowed on both sides.
     layouts: Sequence[str] = ("nhwc",)
     batch: int = 128
@@ -36,7 +37,7 @@ class Case(NamedTuple):
     """One row."""
 
     set: str
-    operation: Operation | Recurrent | Sampling | attention.Attention
+    operation: Operation | Recurrent | Sampling | attention.Attention | Layer
     kind: str  # The pass.
     dtype: str
     layout: str
@@ -44,8 +45,13 @@ class Case(NamedTuple):
     tier: str | None = None  # The newest that our side may use.
 
     @property
+    def layers(self) -> LayerSet:
+        """Its set's settings. A set that another suite makes up has the defaults."""
+        return SETS.get(self.set, LayerSet(()))
+
+    @property
     def name(self) -> str:
-        return f"{self.operation} {self.layout}" if len(SETS[self.set].layouts) > 1 else str(self.operation)
+        return f"{self.operation} {self.layout}" if len(self.layers.layouts) > 1 else str(self.operation)
 
     @property
     def identity(self) -> dict[str, Any]:
@@ -55,7 +61,7 @@ class Case(NamedTuple):
     def tensors(self, device: str, make: Callable[..., torch.Tensor] = torch.randn) -> list[torch.Tensor]:
         """Weights have the activations' layout, as in a channels-last model. Vectors are float32 if they can be."""
         made, one_dtype = [], isinstance(self.operation, GroupNormSilu | RowNorm)
-        make = _random_bytes if self.dtype == "int8" and make is torch.randn else make
+        make = random_bytes if isinstance(self.operation, QuantizedConvolution) and make is torch.randn else make
         for shape in self.operation.shapes(self.batch):
             dtype = torch_dtype(self.dtype) if len(shape) > 1 or one_dtype else torch.float32
             if self.layout == "nhwc" and len(shape) > 2:
@@ -63,12 +69,6 @@ class Case(NamedTuple):
             else:
                 made.append(make(shape, dtype=dtype, device=device))
         return self.operation.scaled(*made) if isinstance(self.operation, Recurrent | Warp | CtcLoss) else made
-
-
-def _random_bytes(shape: tuple[int, ...], dtype: torch.dtype, device: str) -> torch.Tensor:
-    if dtype.is_floating_point:
-        return torch.randn(shape, dtype=dtype, device=device)
-    return torch.randint(-128, 128, shape, dtype=dtype, device=device)
 
 
 def _convolutions(network: networks.Network, grouped: bool) -> list[Convolution]:
@@ -95,6 +95,13 @@ _UNUSUAL_DEPTHWISE = [
     _depthwise(31, 512, 4096),
     _depthwise(3, 128, 16, 28, 28),
 ]
+# Deep, and with many tiles for each multiprocessor, so that tensor cores alone bound them.
+_LARGE = [
+    Convolution(128, 128, (112, 112), 3),
+    Convolution(256, 256, (56, 56), 3),
+    Convolution(512, 512, (28, 28), 3),
+    Convolution(1024, 2048, (28, 28), 1),
+]
 # A vision transformer's MLP, a large square, a few new tokens, and a vocabulary of no multiple of 8.
 _PRODUCTS = [Linear(12608, 768, 3072), Linear(8192, 8192, 8192), Linear(8, 4096, 11008), Linear(4096, 768, 50257)]
 _LENGTHS = (128, 512, 2048, 8192, 32768)
@@ -110,6 +117,10 @@ _QUANTIZED = [
     for layer in (*_DENSE, *_convolutions(networks.mobilenet_v1(), grouped=True))
     if layer.size == 3
 ]
+_FLOAT8 = [  # Large convolutions, and the linear layers of large transformers.
+    *(QuantizedConvolution(n, n, (side, side), 3, float8=True) for n, side in ((256, 14), (512, 7), (512, 16))),
+    *(QuantizedConvolution(m, n, (8, 8), 1, float8=True) for m, n in ((1024, 4096), (4096, 1024), (4096, 4096))),
+]
 _DETERMINISTIC = [replace(layer, deterministic=True) for layer in attention.LAYERS]
 
 SETS = {
@@ -120,9 +131,12 @@ SETS = {
     "dense-nhwc": LayerSet(_DENSE, ("bfloat16", "float16")),
     "dense-nchw": LayerSet(_DENSE, layouts=("nchw",)),
     "dense-float": LayerSet(_DENSE, ("tf32", "float32"), on_cpu=False),
+    "dense-large": LayerSet(_LARGE, batch=64, on_cpu=False),
+    "convolutions": LayerSet(convolutions.LAYERS, on_cpu=False),
     "products": LayerSet(_PRODUCTS, layouts=("rows",)),
     "products-float": LayerSet([Linear(4096, 1024, 4096)], ("float32",), ("rows",)),
     "int8": LayerSet(_QUANTIZED, ("int8",), on_cpu=False),
+    "float8": LayerSet(_FLOAT8, ("float8_e4m3fn",), on_cpu=False),
     "pooling": LayerSet([Pool("max", 64, 112), Pool("avg", 64, 112)], layouts=BOTH_LAYOUTS),
     "norms": LayerSet([BatchNormRelu(64, 112), GroupNormSilu(64, 112)], layouts=BOTH_LAYOUTS),
     "rows": LayerSet(_ROWS, ("bfloat16", "float32"), ("rows",)),
@@ -145,6 +159,8 @@ def cases(device: str, batch: int | None = None) -> list[Case]:
         if layers.on_cpu or device != "cpu":
             for dtype, layout, operation in itertools.product(dtypes, layers.layouts, layers.operations):
                 own = min(operation.batch, size) if isinstance(operation, Recurrent) else size
+                if isinstance(operation, Used):
+                    operation, own, dtype, layout = operation
                 if isinstance(operation, attention.Attention):
                     own = ceil(operation.batch / _ATTENTION_ON_CPU) if device == "cpu" else operation.batch
                 found += [Case(name, operation, kind, dtype, layout, batch or own) for kind in operation.passes]
