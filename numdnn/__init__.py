@@ -26,7 +26,7 @@ from ._ops.memory import asarray, constant, copy, empty, synchronize, zeros
 from ._runtime.options import options
 from ._runtime.registry import add_backend_path, backends, devices
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 _BESIDE_THE_OPS = [
     "ArgumentError", "ArgumentTypeError", "Array", "DeviceError", "Error", "OutOfMemoryError", "UnsupportedError",
