@@ -1,4 +1,4 @@
-"""Convolutions of any geometry, each with the dtype, layout and batch that its model has."""
+"""Convolutions of any geometry, and a set of them with the dtype, layout and batch that each one's model has."""
 
 from __future__ import annotations
 
@@ -9,6 +9,8 @@ import torch
 
 import numdnn
 from benchmarks.operations import Call, Shape, aten
+
+_ALONE = ("forward", "input", "weight")
 
 
 @dataclass(frozen=True)
@@ -25,8 +27,7 @@ class Layer:
     dilation: int | Shape = 1
     groups: int = 1
     transposed: bool = False
-
-    passes = ("forward", "input", "weight", "both")
+    passes: tuple[str, ...] = (*_ALONE, "both")
 
     def __str__(self) -> str:
         return self.name
@@ -40,6 +41,10 @@ class Layer:
         steps = map(self._axes, (self.stride, self.padding, self.dilation))
         return *steps, self.transposed, self._axes(0), self.groups
 
+    @property
+    def keywords(self) -> dict[str, Any]:
+        return {key: getattr(self, key) for key in ("stride", "padding", "dilation", "groups")}
+
     def shapes(self, batch: int) -> list[Shape]:
         wide, narrow = (self.inputs, self.outputs) if self.transposed else (self.outputs, self.inputs)
         x, weight = (batch, self.inputs, *self.extent), (wide, narrow // self.groups, *self._axes(self.size))
@@ -47,8 +52,7 @@ class Layer:
         return [x, weight, tuple(y.shape)]
 
     def ours(self, kind: str, x: Any, weight: Any, dy: Any) -> Call:
-        geometry: dict[str, Any] = {key: getattr(self, key) for key in ("stride", "padding", "dilation", "groups")}
-        x_shape, weight_shape = tuple(x.shape), tuple(weight.shape)
+        geometry, x_shape, weight_shape = self.keywords, tuple(x.shape), tuple(weight.shape)
         calls = {
             "forward": lambda: numdnn.conv(x, weight, **geometry),
             "input": lambda: numdnn.conv_backward_input(dy, weight, x_shape, **geometry),
@@ -71,6 +75,15 @@ class Layer:
             return *y, *(gradient for gradient, is_wanted in zip(gradients, wanted, strict=False) if is_wanted)
 
         return call
+
+
+def padded(inputs: int, outputs: int, extent: Shape, size: int, stride: int = 1, groups: int = 1) -> Layer:
+    """A layer that is padded by half its filter and named for its sizes. Each of its passes is timed alone."""
+    window = "x".join([str(size)] * len(extent)) if len(extent) > 1 else f"{size}-tap"
+    channels = inputs if groups > 1 else f"{inputs}>{outputs}"
+    sides = "x".join(map(str, extent if len(set(extent)) > 1 else extent[:1]))
+    name = f"{window}{f'/{stride}' * (stride > 1)} {channels} at {sides}"
+    return Layer(name, inputs, outputs, extent, size, stride, size // 2, groups=groups, passes=_ALONE)
 
 
 class Used(NamedTuple):

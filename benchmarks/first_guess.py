@@ -16,8 +16,8 @@ from fnmatch import fnmatchcase
 from pathlib import Path
 
 from benchmarks.comparison import problems_of
+from benchmarks.convolutions import padded
 from benchmarks.harness import Job
-from benchmarks.operations import Convolution
 from benchmarks.record import Row
 from benchmarks.sets import Case, cases
 from benchmarks.tables import guess_table
@@ -58,7 +58,7 @@ def _other_cases(device: str) -> Iterator[Case]:
     dtype, batch = ("float32", 4) if device == "cpu" else ("bfloat16", 64)
     for network, layers in _OTHER_NETWORKS.items():
         for inputs, outputs, side, *rest in layers:
-            layer = Convolution(inputs, outputs, (side, side), *rest)
+            layer = padded(inputs, outputs, (side, side), *rest)
             yield Case(f"other/{network}", layer, _INFERENCE, dtype, "nhwc", 1)
             yield from (Case(f"other/{network}", layer, kind, dtype, "nhwc", batch) for kind in layer.passes)
 

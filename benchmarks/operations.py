@@ -24,52 +24,6 @@ _MOMENTUM, _EPS = 0.1, 1e-5
 _SOFTMAX_ELEMENTS = 1 << 18  # For each item of the batch, whatever the length of a row.
 
 
-def _times(sizes: Shape) -> str:
-    return "x".join(map(str, sizes))
-
-
-@dataclass(frozen=True)
-class Convolution:
-    """Without a bias, and padded by half the filter."""
-
-    inputs: int
-    outputs: int
-    extent: Shape
-    size: int
-    stride: int = 1
-    groups: int = 1
-
-    passes = ("forward", "input", "weight")
-
-    def __str__(self) -> str:
-        window = _times((self.size,) * len(self.extent)) if len(self.extent) > 1 else f"{self.size}-tap"
-        channels = self.inputs if self.groups > 1 else f"{self.inputs}>{self.outputs}"
-        extent = self.extent[0] if len(set(self.extent)) == 1 else _times(self.extent)
-        return f"{window}{f'/{self.stride}' * (self.stride > 1)} {channels} at {extent}"
-
-    def shapes(self, batch: int) -> list[Shape]:
-        weight = (self.outputs, self.inputs // self.groups, *(self.size,) * len(self.extent))
-        output_extent = ((n - 1) // self.stride + 1 for n in self.extent)
-        return [(batch, self.inputs, *self.extent), weight, (batch, self.outputs, *output_extent)]
-
-    def ours(self, kind: str, x: Any, weight: Any, dy: Any) -> Call:
-        geometry: dict[str, Any] = {"stride": self.stride, "padding": self.size // 2, "groups": self.groups}
-        x_shape, weight_shape = tuple(x.shape), tuple(weight.shape)
-        return {
-            "forward": lambda: (numdnn.conv(x, weight, **geometry),),
-            "input": lambda: (numdnn.conv_backward_input(dy, weight, x_shape, **geometry),),
-            "weight": lambda: (numdnn.conv_backward_weight(dy, x, weight_shape, **geometry),),
-        }[kind]
-
-    def peer(self, kind: str, x: Any, weight: Any, dy: Any) -> Call:
-        axes = len(self.extent)
-        geometry = ([self.stride] * axes, [self.size // 2] * axes, [1] * axes, False, [0] * axes, self.groups)
-        if kind == "forward":
-            return lambda: (torch.convolution(x, weight, None, *geometry),)
-        wanted = [kind == "input", kind == "weight", False]
-        return lambda: (aten.convolution_backward(dy, x, weight, None, *geometry, wanted)[kind == "weight"],)
-
-
 @dataclass(frozen=True)
 class Pool:
     """3×3 with stride 2, as in training: both sides keep the positions of the maxima."""
@@ -273,4 +227,4 @@ class Linear:
         return lambda: (functional.linear(x, weight), *((dy @ weight, dy.T @ x) if kind == "both" else ()))
 
 
-Operation = Linear | Convolution | Pool | BatchNormRelu | GroupNormSilu | RowNorm | Softmax
+Operation = Linear | Pool | BatchNormRelu | GroupNormSilu | RowNorm | Softmax

@@ -63,7 +63,7 @@ def host_time(device: str) -> Row:
 def workspace(device: str) -> Row:
     """Over every pass of ResNet-50's layers that have more than one tap. Packed weights count as workspace."""
     dense = [case for case in cases(device, 128) if case.set == "dense-nhwc" and case.dtype != "float16"]
-    problems = {case: problems_of(case, device)[-1] for case in dense if case.operation.size > 1}
+    problems = {case: problems_of(case, device)[-1] for case in dense if case.operation.size != 1}
     rows: list[Row] = []
     for case, problem in problems.items():
         x, weight, dy = case.tensors("meta", torch.empty)

@@ -9,7 +9,8 @@ from typing import Any
 import torch
 
 import numdnn
-from benchmarks.operations import Call, Convolution, Shape
+from benchmarks.convolutions import Layer
+from benchmarks.operations import Call, Shape
 
 _DEVIATION = 74  # Of a random byte.
 _LARGEST = torch.finfo(torch.float8_e4m3fn).max
@@ -25,19 +26,17 @@ def random_bytes(shape: Shape, dtype: torch.dtype, device: str) -> torch.Tensor:
 
 
 @dataclass(frozen=True)
-class QuantizedConvolution(Convolution):
+class QuantizedConvolution(Layer):
     """int8 or float8 in and out, with a scale for each channel. Both sides add a bias and apply a relu."""
 
     float8: bool = False
 
-    passes = ("forward",)  # type: ignore[assignment]
+    @classmethod
+    def like(cls, layer: Layer, float8: bool = False) -> QuantizedConvolution:
+        return cls(**vars(layer) | {"passes": ("forward",), "float8": float8})
 
     def shapes(self, batch: int) -> list[Shape]:
         return [*super().shapes(batch)[:2], (self.outputs,)]
-
-    @property
-    def _settings(self) -> dict[str, Any]:
-        return {"stride": self.stride, "padding": self.size // 2, "groups": self.groups}
 
     def _scales(self, weight: Any) -> tuple[float, Any]:
         """Scales that give the input, and the sums, a deviation of about 1."""
@@ -46,7 +45,7 @@ class QuantizedConvolution(Convolution):
 
     def ours(self, kind: str, x: Any, weight: Any, bias: Any) -> Call:
         x_scale, weight_scale = self._scales(weight)
-        settings = {"x_scale": x_scale, "weight_scale": weight_scale, "y_scale": _Y_SCALE, **self._settings}
+        settings = {"x_scale": x_scale, "weight_scale": weight_scale, "y_scale": _Y_SCALE, **self.keywords}
         return lambda: (numdnn.quantized_conv(x, weight, bias, **settings, activation="relu"),)
 
     def _real(self, x: Any, weight: Any, dtype: torch.dtype) -> tuple[Any, Any]:
@@ -56,11 +55,11 @@ class QuantizedConvolution(Convolution):
     def peer(self, kind: str, x: Any, weight: Any, bias: Any) -> Call:
         half = torch.bfloat16 if self.float8 else torch.float16
         x, weight = self._real(x, weight, half if x.is_cuda else torch.float32)
-        return lambda: (numdnn.conv(x, weight, bias, **self._settings, activation="relu"),)
+        return lambda: (numdnn.conv(x, weight, bias, **self.keywords, activation="relu"),)
 
     def expected(self, kind: str, x: Any, weight: Any, bias: Any) -> Call:
         """What our result is checked against, from PyTorch."""
-        y = torch.conv2d(*self._real(x, weight, torch.float32), bias.float(), **self._settings)
+        y = torch.conv2d(*self._real(x, weight, torch.float32), bias.float(), **self.keywords)
         if self.float8:
             return lambda: ((y / _Y_SCALE).clamp(0, _LARGEST).to(torch.float8_e4m3fn).float(),)
         return lambda: ((y / _Y_SCALE).round().clamp(0, 127),)

@@ -6,7 +6,7 @@ import argparse
 import re
 from collections.abc import Callable, Iterator, Sequence
 
-from benchmarks.chart import Bar, Heading, chart
+from benchmarks.chart import Groups, chart
 from benchmarks.record import RESULTS, Record, Row, file_of
 from benchmarks.tables import Table, cell, figure, grouped, mean_of
 from numdnn._config import typed_path
@@ -144,24 +144,29 @@ def page(records: Sequence[Record]) -> str:
     return _GENERATED.sub(lambda _: results(records), (DOCS / "performance.md").read_text("utf-8"))
 
 
-def _bars(record: Record) -> Iterator[Bar]:
-    for suite in ("compiled", "training", "inference"):
-        yield from ((f"{suite}: {row['name']}", row["ratio"]) for row in record.rows(suite) if "ratio" in row)
-    for (name,), rows in grouped(_layers(record), "set").items():
-        if name not in ("int8", "float8") and (ratio := mean_of(rows, "ratio")):  # Their peer is numdnn itself.
-            yield f"layers: {name}", ratio
+def _charted(record: Record) -> Groups:
+    """Whole models, and the layers that nobody tuned for."""
+    compiled, files, drawn = (
+        [row for row in record.rows(suite) if "ratio" in row] for suite in ("compiled", "inference", "drawn")
+    )
+    files = [row for row in files if "OpenVINO" in row.get("others", ())]
+    peer = "torch.compile" if any(_PEERS[1] in row["others"] for row in compiled) else "eager PyTorch"
+    groups = {
+        f"{use.title()}, against {peer}": [row["ratio"] for row in compiled if row["name"].endswith(use)]
+        for use in ("training", "inference")
+    }
+    groups["ONNX files, against ONNX Runtime"] = [row["ratio"] for row in files]
+    groups["ONNX files, against OpenVINO"] = [row["others"]["OpenVINO"] / row["ours"] for row in files]
+    library = "oneDNN" if record.hardware["device"] == "cpu" else "cuDNN"
+    groups[f"Convolutions drawn by seed, against {library}"] = [row["ratio"] for row in drawn]
+    return {label: ratios for label, ratios in groups.items() if ratios}
 
 
 def picture(records: Sequence[Record]) -> str:
-    """Every network and set, on each GPU and on the CPU that was measured last."""
-    panels: dict[str, tuple[Heading, list[Bar]]] = {}
-    for record in sorted(records, key=lambda record: max(run["date"] for run in record.runs), reverse=True):
-        is_cpu = record.hardware["device"] == "cpu"
-        peer = "PyTorch, and ONNX Runtime in inference" if is_cpu else "PyTorch on cuDNN"
-        peer += ", and torch.compile in the compiled rows" if record.rows("compiled") else ""
-        name = f"{record.name}, {record.hardware['threads']} threads" if is_cpu else record.name
-        panels.setdefault("cpu" if is_cpu else name, ((name, peer), list(_bars(record))))
-    return chart(dict(panels[key] for key in sorted(panels, key="cpu".__eq__)))
+    def title(record: Record) -> str:
+        return record.name + f", {record.hardware.get('threads')} threads" * (record.hardware["device"] == "cpu")
+
+    return chart({title(record): groups for record in records if (groups := _charted(record))})
 
 
 def main(words: Sequence[str]) -> int:

@@ -11,8 +11,8 @@ from typing import Any, NamedTuple
 import torch
 
 from benchmarks import attention, convolutions
-from benchmarks.convolutions import Layer, Used
-from benchmarks.operations import BatchNormRelu, Convolution, GroupNormSilu, Linear, Operation, Pool, RowNorm, Softmax
+from benchmarks.convolutions import Layer, Used, padded
+from benchmarks.operations import BatchNormRelu, GroupNormSilu, Linear, Operation, Pool, RowNorm, Softmax
 from benchmarks.quantized import QuantizedConvolution, random_bytes
 from benchmarks.recurrent import Recurrent
 from benchmarks.sampling import CtcLoss, CubicResize, Padding, Sampling, Warp
@@ -25,7 +25,7 @@ BOTH_LAYOUTS = ("nhwc", "nchw")
 
 
 class LayerSet(NamedTuple):
-    operations: Sequence[Operation | Recurrent | Sampling | attention.Attention | Used]
+    operations: Sequence[Operation | Recurrent | Sampling | attention.Attention | Layer | Used]
     dtypes: Sequence[str] = ("bfloat16",)  # "tf32" is float32 with TF32 allowed on both sides.
     layouts: Sequence[str] = ("nhwc",)
     batch: int = 128
@@ -71,15 +71,15 @@ class Case(NamedTuple):
         return self.operation.scaled(*made) if isinstance(self.operation, Recurrent | Warp | CtcLoss) else made
 
 
-def _convolutions(network: networks.Network, grouped: bool) -> list[Convolution]:
+def _convolutions(network: networks.Network, grouped: bool) -> list[Layer]:
     """The distinct ones, in the order in which they run."""
     layers = [layer for layer in network if layer.kind == "conv" and (layer.groups > 1) == grouped]
-    found = (Convolution(c.inputs, c.outputs, (c.side, c.side), c.size, c.stride, c.groups) for c in layers)
+    found = (padded(c.inputs, c.outputs, (c.side, c.side), c.size, c.stride, c.groups) for c in layers)
     return list(dict.fromkeys(found))
 
 
-def _depthwise(size: int, channels: int, *extent: int) -> Convolution:
-    return Convolution(channels, channels, extent, size, groups=channels)
+def _depthwise(size: int, channels: int, *extent: int) -> Layer:
+    return padded(channels, channels, extent, size, groups=channels)
 
 
 _DENSE = _convolutions(networks.resnet50(), grouped=False)
@@ -97,10 +97,10 @@ _UNUSUAL_DEPTHWISE = [
 ]
 # Deep, and with many tiles for each multiprocessor, so that tensor cores alone bound them.
 _LARGE = [
-    Convolution(128, 128, (112, 112), 3),
-    Convolution(256, 256, (56, 56), 3),
-    Convolution(512, 512, (28, 28), 3),
-    Convolution(1024, 2048, (28, 28), 1),
+    padded(128, 128, (112, 112), 3),
+    padded(256, 256, (56, 56), 3),
+    padded(512, 512, (28, 28), 3),
+    padded(1024, 2048, (28, 28), 1),
 ]
 # A vision transformer's MLP, a large square, a few new tokens, and a vocabulary of no multiple of 8.
 _PRODUCTS = [Linear(12608, 768, 3072), Linear(8192, 8192, 8192), Linear(8, 4096, 11008), Linear(4096, 768, 50257)]
@@ -113,14 +113,15 @@ _RECURRENT = [
     Recurrent("gru", 32, 512, 100),
 ]
 _QUANTIZED = [
-    QuantizedConvolution(**vars(layer))
+    QuantizedConvolution.like(layer)
     for layer in (*_DENSE, *_convolutions(networks.mobilenet_v1(), grouped=True))
     if layer.size == 3
 ]
-_FLOAT8 = [  # Large convolutions, and the linear layers of large transformers.
-    *(QuantizedConvolution(n, n, (side, side), 3, float8=True) for n, side in ((256, 14), (512, 7), (512, 16))),
-    *(QuantizedConvolution(m, n, (8, 8), 1, float8=True) for m, n in ((1024, 4096), (4096, 1024), (4096, 4096))),
+_FLOAT8_LAYERS = [  # Large convolutions, and the linear layers of large transformers.
+    *(padded(n, n, (side, side), 3) for n, side in ((256, 14), (512, 7), (512, 16))),
+    *(padded(m, n, (8, 8), 1) for m, n in ((1024, 4096), (4096, 1024), (4096, 4096))),
 ]
+_FLOAT8 = [QuantizedConvolution.like(layer, float8=True) for layer in _FLOAT8_LAYERS]
 _DETERMINISTIC = [replace(layer, deterministic=True) for layer in attention.LAYERS]
 
 SETS = {

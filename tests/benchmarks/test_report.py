@@ -61,12 +61,13 @@ def test_results_from_elsewhere_reach_their_machines_file_and_the_page(record, t
 
 
 def test_the_chart_shows_a_loss_to_the_left(record):
-    record.add([layer("a", 0.5), layer("b", 2, set="a < b")])
+    record.name = "a < b"
+    record.add([layer(name, ratio) | {"suite": "drawn"} for name, ratio in (("a", 0.5), ("b", 2), ("c", 8))])
     svg = ElementTree.fromstring(report.picture([record]))
-    loss, win = (box for box in svg if box.get("height") == "13")
-    assert int(loss.get("x")) + int(loss.get("width")) == int(win.get("x"))
-    assert loss.get("width") == win.get("width")
-    assert {"layers: a < b", "0.50", "2.00"} <= {part.text for part in svg}
+    loss, win, _ = (part for part in svg if part.tag.endswith("circle"))
+    (bar,) = (box for box in svg if box.get("height") == "18")
+    assert int(bar.get("x")) - int(loss.get("cx")) == int(bar.get("width")) == int(win.get("cx")) - int(bar.get("x"))
+    assert loss.get("fill") != win.get("fill") and {"a < b", "2.00×"} <= {part.text for part in svg}
 
 
 def test_the_manual_has_the_committed_results_and_each_file_its_machines_name():
