@@ -45,13 +45,26 @@ def _pytorch(monkeypatch):
     assert "fused" in numdnn.torch.explain(names["model"], x)
 
 
-def _onnx(monkeypatch):
+def provide_onnx_file(monkeypatch):
     from .onnx.models import loaded
 
     model = loaded("(float[batch, 3, 224, 224] x) => (float[] y) { y = GlobalMaxPool(x) }")
     monkeypatch.setattr("numdnn.onnx.load", {"model.onnx": model}.get)
+
+
+def _onnx(monkeypatch):
+    provide_onnx_file(monkeypatch)
     with numdnn.options(backend="reference"):
         assert run("onnx.md")["y"].ravel().tolist() == [1, 1, 1]
+
+
+def _readme(monkeypatch):
+    torch, images = load("torch"), np.ones((1, 3, 224, 224), np.float32)
+    provide_onnx_file(monkeypatch)
+    with numdnn.options(backend="reference"):
+        names = run("README.md", {"torch": torch, "model": torch.nn.Conv2d(3, 4, 3), "images": images})
+        assert "1 forward, 1 backward" in numdnn.torch.explain(names["model"], torch.ones(1, 3, 5, 5))
+    assert names["outputs"][0].ravel().tolist() == [1, 1, 1]
 
 
 def _cpu(monkeypatch):
@@ -90,6 +103,7 @@ def _backends(monkeypatch):
 
 # Pages whose examples need a framework, or names that the text around them gives.
 SPECIAL = {f"{way.__name__[1:]}.md": way for way in (_interop, _migrating, _pytorch, _onnx, _cpu, _cuda, _backends)}
+SPECIAL["README.md"] = _readme
 
 
 @pytest.mark.parametrize("name", list(filter(examples, PAGES)))
