@@ -6,6 +6,7 @@ import os
 import re
 import sys
 import warnings
+from collections import defaultdict
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -44,25 +45,30 @@ def read_words(words: Sequence[str]) -> list[Logged]:
 def read_file(file: str) -> list[Logged]:
     """Each problem in a log, or in standard input for "-", once. A program's own output is skipped."""
     stored = sys.stdin.buffer.read() if file == "-" else typed_path(file).read_bytes()
-    found, broken = [], []
+    found, left_out = [], defaultdict(list)
     for number, line in enumerate(_LINE_END.split(decoded(stored, "replace")), 1):
         line = _INVISIBLE.sub("", line).replace("\xa0", " ").strip()
+        if (match := _LOGGED.search(line)) and (op := match[2].split()[0]) not in problem_kinds():
+            left_out[f"the problem {op} is unknown to this version of numdnn"].append(number)
+            continue
         try:
             found.append(_bare(line) if _BARE.fullmatch(line) else _logged(line))
         except ArgumentError as error:
             raise ArgumentError(f"{file}, line {number}: {error}") from None
         if found[-1] is None and _is_part_of_a_problem(line):
-            broken.append(str(number))
-    lines = (
-        f"line{'s' * (len(broken) > 1)} {', '.join(broken[:_LINES_NAMED])}{' and more' * bool(broken[_LINES_NAMED:])}"
-    )
-    damage = f"{file}, {lines}: a problem is cut off, or mixed with other text"
+            left_out["a problem is cut off, or mixed with other text"].append(number)
+    faults = [f"{file}, {_lines(numbers)}: {reason}" for reason, numbers in left_out.items()]
     if not any(found):
         advice = f"{file} has no problems; write it with `NUMDNN_LOG=1 python program.py 2> FILE`"
-        raise ArgumentError(damage if broken else advice)
-    if broken:
-        warnings.warn(f"{damage}, and is left out", stacklevel=2)
+        raise ArgumentError("; ".join(faults) or advice)
+    for fault in faults:
+        warnings.warn(f"{fault}, and is left out", stacklevel=2)
     return list(dict.fromkeys(filter(None, found)))
+
+
+def _lines(numbers: list[int]) -> str:
+    named = ", ".join(map(str, numbers[:_LINES_NAMED]))
+    return f"line{'s' * (len(numbers) > 1)} {named}{' and more' * (len(numbers) > _LINES_NAMED)}"
 
 
 def _is_part_of_a_problem(line: str) -> bool:

@@ -97,6 +97,16 @@ def test_a_line_cut_anywhere_is_reported(tmp_path):
         read_file(str(tmp_path / "log"))
 
 
+def test_a_problem_that_another_version_logged_spares_the_rest(tmp_path):
+    other = "numdnn: activate x=float32[8]:[1] y=float32[8]:[1] activation=silu -> cpu activation"
+    (tmp_path / "log").write_text(f"{other}\n{LINE}\n{other}\n")
+    with pytest.warns(UserWarning, match="lines 1, 3: the problem activate is unknown to this version"):
+        assert [str(line.problem) for line in read_file(str(tmp_path / "log"))] == [COPY]
+    (tmp_path / "log").write_text(other)
+    with pytest.raises(numdnn.ArgumentError, match="line 1: the problem activate is unknown"):
+        read_file(str(tmp_path / "log"))
+
+
 @pytest.mark.filterwarnings("error")
 def test_other_output_is_no_cut_line_and_every_file_is_read(tmp_path):
     noise = f"numdnn: compiled cpu-gemm in 1 s\nnumdnn: timed 2 algorithms\nno kernel fits `{COPY}`\nadd 2 to it\n"
