@@ -42,7 +42,7 @@ def assert_close(results, expected, tolerance=1e-5):
     for result, wanted in zip(results, expected, strict=True):
         assert (result.shape, result.dtype) == (wanted.shape, wanted.dtype) and result.flags.c_contiguous
         np.testing.assert_allclose(
-            result, wanted, rtol=0, atol=tolerance * abs(np.nan_to_num(wanted * 1.0)).max(initial=0)
+            result, wanted, rtol=0, atol=tolerance * abs(np.nan_to_num(wanted * 1.0, posinf=0, neginf=0)).max(initial=0)
         )
 
 

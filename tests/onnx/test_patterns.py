@@ -122,6 +122,7 @@ def test_a_layer_between_float8(normal):
 
 
 SCORES = "t = Transpose<perm=[0,1,3,2]>(k)  p = MatMul(x, t)"
+THREE = "(float[2,3,4] q, float[2,4,5] k, float[2,5,4] v) => (float[] y)"
 
 
 @pytest.mark.parametrize(
@@ -142,10 +143,10 @@ SCORES = "t = Transpose<perm=[0,1,3,2]>(k)  p = MatMul(x, t)"
     ],
 )
 def test_attention(opset, nodes, is_attention, normal):
-    """One row has only -inf, and so gives NaN unless it is guarded. Another has only the lowest float."""
+    """One row has only -inf, and so gives NaN unless it is guarded."""
     mask, kept = normal(2, 1, 4, 4), np.tri(4, dtype=bool)
     mask[0, 0, 1], mask[1, 0, :, 2] = -np.inf, -np.inf
-    weights = {"k": normal(2, 3, 4, 4), "mask": mask, "kept": kept, "lowest": np.finfo("float32").min}
+    weights = {"k": normal(2, 3, 4, 4), "mask": mask, "kept": kept, "lowest": -np.inf}
     weights["keys"] = np.array([[0, 1, 0, 1], [0, 0, 0, 0]], bool)[:, None, None]
     model = written(f"(float[2,3,4,4] x) => (float[] y) {{ {nodes}  y = MatMul(w, x) }}", opset, **NUMBERS | weights)
     assert ("attention" in ops(agreeing(model, x=normal(2, 3, 4, 4)))) == is_attention
@@ -157,12 +158,30 @@ def test_attention(opset, nodes, is_attention, normal):
     [(np.arange(5) < 4, True), (np.tri(3, 5), True), (np.tri(3, 5, 1), True), (np.tri(3, 5, -1), False)],
 )
 def test_what_a_where_hides_does_nothing(choice, shown, is_attention, normal):
+    """But a hidden value is multiplied by 0."""
     q, k, v, shown = normal(2, 3, 4), normal(2, 4, 5), normal(2, 5, 4), shown.astype(bool)
-    k[:, :, 4] = [[np.nan], [1e35]]
+    k[:, :, 4], v[0, 2, 1], v[1, 4, 2] = [[np.nan], [1e35]], np.inf, np.nan
     nodes = f"p = MatMul(q, k)  s = Where({choice})  w = Softmax(s)  y = MatMul(w, v)"
-    weights = {"v": v, "shown": shown, "hidden": ~shown, "lowest": -1e30}
-    model = written(f"(float[2,3,4] q, float[2,4,5] k) => (float[] y) {{ {nodes} }}", **weights)
-    assert ("attention" in ops(agreeing(model, q=q, k=k))) == is_attention
+    model = written(f"{THREE} {{ {nodes} }}", shown=shown, hidden=~shown, lowest=-np.inf)
+    assert ("attention" in ops(agreeing(model, q=q, k=k, v=v))) == is_attention
+
+
+@pytest.mark.parametrize("shown", [np.arange(5) < 4, np.tri(3, 5, dtype=bool)])
+def test_keys_with_a_finite_score_get_the_weight_of_an_infinite_query(shown, normal):
+    q, k, v = normal(2, 3, 4), abs(normal(2, 4, 5)), normal(2, 5, 4)
+    q[0, 1, 0] = -np.inf
+    nodes = "p = MatMul(q, k)  s = Where(shown, p, lowest)  w = Softmax(s)  y = MatMul(w, v)"
+    agreeing(written(f"{THREE} {{ {nodes} }}", shown=shown, lowest=np.finfo("float32").min), q=q, k=k, v=v)
+
+
+@pytest.mark.parametrize("value", [np.nan, np.inf, -np.inf])
+@pytest.mark.parametrize("names", ["q", "k", "v", "qv", "kv"])
+def test_pytorchs_exported_attention_turns_weights_of_nan_into_0(names, value, normal):
+    feed = {"q": normal(2, 3, 4), "k": normal(2, 4, 5), "v": normal(2, 5, 4)}
+    for name in names:
+        feed[name][0, 1, 2] = value
+    nodes = "p = MatMul(q, k)  u = Softmax(p)  n = IsNaN(u)  w = Where(n, zero, u)  y = MatMul(w, v)"
+    assert "attention" in ops(agreeing(written(f"{THREE} {{ {nodes} }}", zero=0.0), **feed))
 
 
 def test_only_the_same_work_is_done_once(normal):

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from operator import invert
+import math
+from operator import add, invert
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,15 +13,15 @@ import numdnn
 from ..._ops import registry
 from ..._runtime.calling import execute
 from ...backend import Tensor, accumulator_dtype
-from ...backend.expr import where
+from ...backend.expr import apply, where
 from .._lowering import Origin, lowering
 from .._patterns import pattern
 from .._table import operator
-from .._values import computed, converted, filled, is_constant, joined, origin_of, reshaped, scalar, values
+from .._values import computed, converted, filled, is_constant, joined, origin_of, reshaped, scalar, summed, values
 from .products import transposed
+from .reductions import running
 
 _WIDEST = 256  # With longer heads, the products are quicker apart.
-_HIDING = -1e30  # A score that is added to it is lost in the rounding.
 _SCALES = 1e-30, 1e30
 _MOST_MASKS = 2
 
@@ -97,13 +98,14 @@ def _reach(shown: Tensor) -> int | None:
         return None
     square = values(shown.view(shown.shape[-2:], shown.strides[-2:]))
     (queries, keys), reach = square.shape, int(np.count_nonzero(square[0])) - 1
-    return reach if reach >= 0 and np.array_equal(square, np.tri(queries, keys, reach, bool)) else None
+    return reach if 0 <= reach <= keys - queries and np.array_equal(square, np.tri(queries, keys, reach)) else None
 
 
 def _scores(x: Tensor, masks: int = _MOST_MASKS) -> _Scores | None:
     """What `x` is, with one mask to add in place of up to so many.
 
     A Where hides even a NaN, and a sum does not. So it must hide whole keys, which become zeros, or be causal.
+    And it must put -inf there: keys with a finite score would get all the weight of an infinite query.
     """
     y, scale = _unscaled(x)
     if product := origin_of(y, "MatMul"):
@@ -112,7 +114,7 @@ def _scores(x: Tensor, masks: int = _MOST_MASKS) -> _Scores | None:
     if scale != 1 or not masks or not (node := origin_of(y, "Add", "Where")):
         return None
     for place, (source, other) in enumerate((node.inputs[-2:], node.inputs[:-3:-1])):
-        is_mask = node.op == "Add" or (isinstance(fill := scalar(other), float) and fill <= _HIDING)
+        is_mask = node.op == "Add" or scalar(other) == -math.inf
         if not (is_mask and source.shape == x.shape and (found := _scores(source, masks - 1))):
             continue
         if node.op == "Add" and not found.mask:
@@ -129,6 +131,18 @@ def _scores(x: Tensor, masks: int = _MOST_MASKS) -> _Scores | None:
     return None
 
 
+def _with_later_values(y: Tensor, v: Tensor, reach: int) -> Tensor:
+    """The kernels skip the keys out of reach. A file multiplies their values by 0, which may give NaN."""
+    later = running(False, computed(lambda v: v * 0.0, v), [-2], exclusive=1, reverse=1)
+    return computed(add, y, later.slice(-2, reach, y.shape[-2]))
+
+
+def _with_zero_weights(y: Tensor, v: Tensor) -> Tensor:
+    """A softmax has NaN in whole rows, which are to give `0 @ v`. Any other NaN comes from `v`, so that has it too."""
+    unweighted = summed(lambda v: v * 0.0, (*v.shape[:-2], 1, v.shape[-1]), v)
+    return computed(lambda y, unweighted: where(apply("not_equal", y, y), unweighted, y), y, unweighted)
+
+
 # PyTorch exports its own attention with the first, so that a row with no key gives zeros.
 @pattern("MatMul(Where(IsNaN(weights), 0, weights), v)", "MatMul(weights, v)")
 def _spelt_out(node: Origin, weights: Tensor, v: Tensor) -> Tensor | None:
@@ -143,4 +157,6 @@ def _spelt_out(node: Origin, weights: Tensor, v: Tensor) -> Tensor | None:
     mask = converted(mask, accumulator_dtype(q.dtype)) if mask and mask.dtype != q.dtype else mask
     window, unguarded = None if reach is None else (None, reach), weights is node.inputs[0]
     attributes = False, scale, window, 0.0, None, unguarded  # As `attention` has them, and one more.
-    return execute(registry.entry("attention").op, (q, transposed(k), v, mask, None), attributes)
+    y = execute(registry.entry("attention").op, (q, transposed(k), v, mask, None), attributes)
+    y = y if reach is None else _with_later_values(y, v, reach)
+    return y if unguarded else _with_zero_weights(y, v)

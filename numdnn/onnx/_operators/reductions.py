@@ -128,7 +128,7 @@ def _place(smallest: bool, x: Tensor, axis: int = 0, keepdims: int = 1, select_l
     return reshaped(indices, (*x.shape[:axis], *[1] * bool(keepdims), *x.shape[axis + 1 :]))
 
 
-def _running(product: bool, x: Tensor, axis: Tensor, exclusive: int = 0, reverse: int = 0) -> Tensor:
+def running(product: bool, x: Tensor, axis: Numbers, exclusive: int = 0, reverse: int = 0) -> Tensor:
     (at,) = axes_of(axis, x.ndim)
     lines = _three(x, at, at)
     y = scratch(lines.shape, lines.dtype)
@@ -144,8 +144,8 @@ for _name, _reduction in REDUCTIONS.items():
     operator(f"Reduce{_name}")(partial(_reduce, _reduction))
 operator("ArgMax")(partial(_place, False))
 operator("ArgMin")(partial(_place, True))
-operator("CumSum")(partial(_running, False))
-operator("CumProd")(partial(_running, True))
+operator("CumSum")(partial(running, False))
+operator("CumProd")(partial(running, True))
 
 
 def _hardmax(x: Tensor, axis: int) -> Tensor:
