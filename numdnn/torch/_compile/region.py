@@ -18,6 +18,7 @@ from .sizes import Sizes
 from .traced import Traced
 
 MOST_PROGRAMS = 64  # For one graph. Those that were used least lately go first.
+_TOP_LEVEL = 63  # Of PyTorch's old `vmap`, which does not tell those of a tensor.
 
 
 class _Witness(threading.local):
@@ -37,13 +38,17 @@ def _is_batched(value: Any) -> bool:
     return isinstance(value, torch.Tensor) and torch._C._functorch.is_legacy_batchedtensor(value)
 
 
-def _in_turn(inputs: list[Any]) -> list[Any]:
-    """Under `is_grads_batched`, a backward pass for each item. The batch is the only level of PyTorch's old `vmap`."""
-    batches = {at: torch._remove_batch_dim(x, 1, 0, 0) for at, x in enumerate(inputs) if _is_batched(x)}
+def _in_turn(run: Callable[[list[Any]], list[Any]], inputs: list[Any], level: int = _TOP_LEVEL) -> list[Any]:
+    """Under `is_grads_batched`, a backward pass for each item. At a level that it lacks, a tensor's batch is empty."""
+    batches = {at: torch._remove_batch_dim(x, level, 0, 0) for at, x in enumerate(inputs) if _is_batched(x)}
+    if not batches:
+        return run(inputs)
+    if not (batches := {at: batch for at, batch in batches.items() if len(batch)}):
+        return _in_turn(run, inputs, level - 1)
     items = (dict(zip(batches, item, strict=True)) for item in zip(*batches.values(), strict=True))
-    passes = [Program.backward([item.get(at, x) for at, x in enumerate(inputs)]) for item in items]
+    passes = [_in_turn(run, [item.get(at, x) for at, x in enumerate(inputs)], level - 1) for item in items]
     columns = zip(*passes, strict=True)
-    return [None if each[0] is None else torch._add_batch_dim(torch.stack(each), 0, 1) for each in columns]
+    return [None if each[0] is None else torch._add_batch_dim(torch.stack(each), 0, level) for each in columns]
 
 
 class Region:
@@ -61,8 +66,11 @@ class Region:
 
     @_boxed
     def backward(self, inputs: list[Any]) -> list[Any]:
+        """Of a joined Region, or of one whose only graph is a backward one."""
+        if self._traced.backward is None:
+            return _in_turn(self.forward, inputs)
         if any(map(_is_batched, inputs[len(inputs) - len(self._traced.tangents) :])):
-            return _in_turn(inputs)
+            return _in_turn(Program.backward, inputs)
         return Program.backward(inputs)
 
     def _plan(self, settings: Settings, *values: int) -> Program:

@@ -50,7 +50,7 @@ def compiled(module: GraphModule, inputs: Sequence[Any], fixed: Mapping[str, Any
         return joined[0].forward if joined else Region(Traced(graph, guarded=guarded), fixed).forward
 
     def backward(graph: GraphModule, _: Any) -> Any:
-        return joined[0].backward if joined else Region(Traced(graph, guarded=False), fixed).forward
+        return (joined[0] if joined else Region(Traced(graph, guarded=False), fixed)).backward
 
     trace = aot_autograd(
         partition_fn=partition,

@@ -255,6 +255,22 @@ class TestOnTheReference:
         compiled(lambda x: x.sin().exp())(x).sum().backward()
         torch.testing.assert_close([x.grad.a, x.grad.b], [t.sin().exp() * t.cos() for t in (a, b)])
 
+    @pytest.mark.parametrize("reason", ["subclass", "compiled autograd"])
+    def test_batches_of_gradients_where_backward_is_planned_apart(self, reason):
+        from torch.testing._internal.two_tensor import TwoTensor
+
+        def model(x, w):
+            return (x * getattr(w, "a", w)).sin()
+
+        def jacobians(function):
+            y = function(x, w)
+            return torch._vmap_internals._vmap(lambda dy: torch.autograd.grad(y, x, dy, is_grads_batched=True))(dy)
+
+        x, w, dy = random(3).requires_grad_(), random(3), random(2, 4, 3)
+        w = TwoTensor(w, -w) if reason == "subclass" else w
+        with torch._dynamo.config.patch(compiled_autograd=reason != "subclass"):
+            torch.testing.assert_close(jacobians(compiled(model)), jacobians(model))
+
     def test_nothing_outlives_a_step(self):
         model, x = compiled(unit(3, 3)), torch.randn(2, 3, 4, 4)
         model(x).sum().backward()
