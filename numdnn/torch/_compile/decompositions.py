@@ -88,13 +88,14 @@ def _resampled_gradient(dy: Tensor, _: Any, shape: Any, *__: Any, **___: Any) ->
 
 
 @contextmanager
-def composites() -> Iterator[None]:
+def composites(with_attention: bool) -> Iterator[None]:
     """Changes, for one trace, what Python's dispatcher makes of an op before autograd sees it.
 
     It would turn upsampling into indexing, whatever the backend's decompositions are.
     """
     kernels: dict[Any, Any] = {aten.instance_norm.default: {_COMPOSITE: _instance_norm}}
-    kernels[attending.PUBLIC] = {_COMPOSITE: attending.scaled_dot_product_attention}
+    if with_attention:
+        kernels[attending.PUBLIC] = {_COMPOSITE: attending.scaled_dot_product_attention}
     for name in UPSAMPLING:
         op, none = getattr(aten, name), {_COMPOSITE: None, DispatchKey.Autograd: None}
         kernels[op.default] = none | ({DispatchKey.Meta: _resampled} if "nearest" not in name else {})

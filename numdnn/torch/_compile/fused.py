@@ -9,7 +9,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd import Function
 
 
 def _wide(x: Tensor) -> torch.dtype:
@@ -49,46 +48,40 @@ RMS_NORM, RMS_NORM_BACKWARD = torch.ops.numdnn.rms_norm.default, torch.ops.numdn
 CROSS_ENTROPY = torch.ops.numdnn.cross_entropy.default
 
 
-class _RmsNorm(Function):
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Tensor | None, eps: float) -> Tensor:
-        y, rstd = RMS_NORM(x, weight, eps)
-        ctx.save_for_backward(x, rstd, weight)
-        return y
-
-    @staticmethod
-    def backward(ctx: Any, dy: Tensor) -> tuple[Any, ...]:
-        dx, dweight = RMS_NORM_BACKWARD(dy, *ctx.saved_tensors)
-        return dx, dweight if ctx.needs_input_grad[1] else None, None
+def _keep(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
+    """Two inputs, and the numbers for each row."""
+    ctx.save_for_backward(*inputs[:2], *output[1:])
+    ctx.mark_non_differentiable(*output[1:])
 
 
-class _Losses(Function):
-    """It keeps the logits and two numbers for each row, and its gradient is one elementwise pass."""
+def _pull_norm(ctx: Any, dy: Tensor, _: Any) -> tuple[Any, ...]:
+    x, weight, rstd = ctx.saved_tensors
+    dx, dweight = RMS_NORM_BACKWARD(dy, x, rstd, weight)
+    return dx, dweight if ctx.needs_input_grad[1] else None, None
 
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, target: Tensor) -> Tensor:
-        losses, *statistics = CROSS_ENTROPY(x, target)
-        ctx.save_for_backward(x, target, *statistics)
-        return losses
 
-    @staticmethod
-    def backward(ctx: Any, dy: Tensor) -> tuple[Tensor, None]:
-        x, *vectors = ctx.saved_tensors
-        target, largest, logarithm = (vector[:, None] for vector in vectors)
-        shares, is_target = (x - largest - logarithm).exp(), torch.arange(x.shape[1], device=x.device) == target
-        return (torch.where(is_target, shares - 1, shares) * dy[:, None]).to(x.dtype), None
+def _pull_losses(ctx: Any, dy: Tensor, *_: Any) -> tuple[Tensor, None]:
+    """One elementwise pass."""
+    x, *vectors = ctx.saved_tensors
+    target, largest, logarithm = (vector[:, None] for vector in vectors)
+    shares, is_target = (x - largest - logarithm).exp(), torch.arange(x.shape[1], device=x.device) == target
+    return (torch.where(is_target, shares - 1, shares) * dy[:, None]).to(x.dtype), None
+
+
+_rms_norm.register_autograd(_pull_norm, setup_context=_keep)
+_cross_entropy.register_autograd(_pull_losses, setup_context=_keep)
 
 
 def rms_norm(x: Tensor, weight: Tensor | None, eps: float, dtype: torch.dtype) -> Tensor:
     """Over the last axis, with a result of `dtype`."""
     x = x.to(torch.promote_types(x.dtype, dtype))
     weight = weight if weight is None or weight.dtype == x.dtype else weight.to(_wide(x))
-    return _RmsNorm.apply(x, weight, eps).to(dtype)
+    return RMS_NORM(x, weight, eps)[0].to(dtype)
 
 
 def cross_entropy(x: Tensor, target: Tensor, ignored: int, reduction: str, dtype: torch.dtype) -> Tensor:
     """Of rows of logits, and a class for each."""
     counts = target != ignored
-    losses = torch.where(counts, _Losses.apply(x, torch.where(counts, target, 0)), 0)
+    losses = torch.where(counts, CROSS_ENTROPY(x, torch.where(counts, target, 0))[0], 0)
     total = losses if reduction == "none" else losses.sum()
     return (total / counts.to(losses.dtype).sum() if reduction == "mean" else total).to(dtype)

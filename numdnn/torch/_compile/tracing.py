@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -18,14 +19,14 @@ from torch.utils.checkpoint import CheckpointPolicy
 
 from .. import _library
 from .attending import as_step
-from .attention_idioms import recognise_attention
 from .decompositions import DECOMPOSITIONS, composites
 from .idioms import recognise
 from .literals import with_numbers
-from .projections import join_projections
 from .randomness import seeded
 from .region import Region
 from .traced import Traced, outputs_of
+
+_DIFFERENTIATING = re.compile("_grad_increment_nesting|_enter_dual_level")  # `torch.func`, and forward mode.
 
 
 def compiled(module: GraphModule, inputs: Sequence[Any], fixed: Mapping[str, Any]) -> Callable[..., Any]:
@@ -61,12 +62,12 @@ def compiled(module: GraphModule, inputs: Sequence[Any], fixed: Mapping[str, Any
         keep_inference_input_mutations=True,
     )
     _unconvert(module)
+    # The single ops have gradients only for plain autograd.
+    is_plain = not any(_DIFFERENTIATING.search(str(node.target)) for node in _nodes(module))
     for part in module.modules():
-        if isinstance(part, GraphModule):
+        if is_plain and isinstance(part, GraphModule):
             recognise(part)
-            join_projections(part)
-            recognise_attention(part)
-    with composites():
+    with composites(with_attention=is_plain):
         return trace(module, inputs)
 
 

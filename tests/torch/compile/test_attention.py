@@ -5,6 +5,7 @@ import math
 import pytest
 import torch
 from torch import nn
+from torch.autograd import forward_ad
 from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
 
@@ -82,10 +83,15 @@ def zeroed(places, _):
     return kept
 
 
+def in_hugging_face(mask):
+    return eval(compile(f"lambda places, _: {mask}", "transformers/masking_utils.py", "eval"))
+
+
 MASKS = {  # With whether each stays a mask, and its band.
     "all true": (lambda places, _: (places >= 0).expand(4, 1, 5, 5), False, None),
-    "causal": (lambda places, _: places.view(1, 5) <= places, False, 0),
-    "nearly causal": (lambda places, _: places.view(1, 5) <= places + 1, True, None),
+    "causal": (lambda places, _: places.view(1, 5) <= places, True, None),
+    "Hugging Face's causal": (in_hugging_face("places.view(1, 5) <= places"), False, 0),
+    "nearly causal": (in_hugging_face("places.view(1, 5) <= places + 1"), True, None),
     "written to": (written, True, None),
     "written to with no new version": (zeroed, True, None),
     "of an input": (lambda _, bias: bias == bias, True, None),
@@ -93,7 +99,7 @@ MASKS = {  # With whether each stays a mask, and its band.
 
 
 @pytest.mark.parametrize("name", MASKS)
-def test_a_constant_mask_goes_if_it_is_causal_or_hides_nothing(name, monkeypatch):
+def test_a_constant_mask_goes_if_it_stands_for_is_causal_or_hides_nothing(name, monkeypatch):
     (make, *expected), seen, propose = MASKS[name], [], reference.Backend.propose
     monkeypatch.setattr(reference.Backend, "propose", lambda self, p, to: seen.append(p) or propose(self, p, to))
 
@@ -102,6 +108,40 @@ def test_a_constant_mask_goes_if_it_is_causal_or_hides_nothing(name, monkeypatch
 
     assert_as_eager(model, *inputs(), stays=["_foreach_zero"] * (make is zeroed))
     assert {(bool(p.mask), p.right) for p in seen if p.op == "attention"} == {tuple(expected)}
+
+
+@pytest.mark.parametrize("place", [1, 2])
+def test_a_nan_passes_through_a_causal_mask(place):
+    def model(*tensors):
+        return F.scaled_dot_product_attention(*tensors, torch.ones(5, 5, dtype=torch.bool).tril())
+
+    tensors = inputs()[:3]
+    tensors[place][0, 0, 3, 1] = math.nan
+    torch.testing.assert_close(compiled(model)(*tensors), model(*tensors), equal_nan=True)
+
+
+def with_tangent(function, x):
+    with forward_ad.dual_level():
+        return forward_ad.unpack_dual(function(forward_ad.make_dual(x, x.cos()))).tangent
+
+
+TRANSFORMS = {
+    "grad": lambda function, x: torch.func.grad(lambda x: function(x).sum())(x),
+    "vmap": lambda function, x: torch.vmap(lambda y: function(y) + function(x))(x[None]),
+    "dual": with_tangent,
+}
+
+
+@pytest.mark.parametrize("name", TRANSFORMS)
+def test_transforms_inside_the_graph(name):
+    def layers(x):
+        x = F.rms_norm((x @ x.mT).softmax(-1) @ x, [3], eps=0.1)
+        return F.scaled_dot_product_attention(x, x, x)
+
+    def model(x):
+        return TRANSFORMS[name](layers, x)
+
+    torch.testing.assert_close(compiled(model)(x := random(2, 5, 3)), model(x))
 
 
 def test_a_softmax_over_the_queries_is_not_attention():

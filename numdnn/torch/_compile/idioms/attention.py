@@ -1,4 +1,4 @@
-"""Recognising attention in Dynamo's graph, where a model writes it out.
+"""Attention that a model writes out becomes one op.
 
 Between the two products there may be only what changes nothing but a rounding: scaling, adding, casts and views before
 a softmax along the keys, and casts, views and dropout after it. `masked_fill` is not among them: it would hide a NaN.
@@ -14,14 +14,11 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.fx import GraphModule, Node
-from torch.nn import functional as F
 
-from .attending import attend, is_served
-from .attention_calls import replace_call
-from .attention_masks import drop_plain_masks
-from .idioms import example
+from ..attending import attend, is_served
+from .nodes import Words, example, is_written, memory, named
 
-_WORDS = {
+_NAMES = {
     "product": "matmul bmm",
     "add": "add iadd",
     "mul": "mul imul",
@@ -31,8 +28,7 @@ _WORDS = {
     "softmax": "softmax",
     "dropout": "dropout",
 }
-_METHODS = {name: word for word, names in _WORDS.items() for name in names.split()}
-_FUNCTIONS = {getattr(owner, name, None): word for name, word in _METHODS.items() for owner in (operator, torch, F)}
+_WORDS = Words({name: word for word, names in _NAMES.items() for name in names.split()})
 _SWITCHES = ("_set_grad_enabled", "_enter_autocast", "_exit_autocast")
 _LONGEST = 16  # Steps before the softmax.
 
@@ -40,14 +36,9 @@ Step = tuple[str, Any]  # A word, and its number, its term or its shape.
 
 
 def _word(node: Any) -> str:
-    if example(node) is None or not example(node).is_floating_point():
+    if not (word := _WORDS(node)) or not node.args or not example(node).is_floating_point():
         return ""
-    word = (_METHODS if node.op == "call_method" else _FUNCTIONS).get(node.target, "")
-    return (
-        word
-        if node.args and "out" not in node.kwargs and (not node.kwargs or word in ("cast", "softmax", "dropout"))
-        else ""
-    )
+    return word if not node.kwargs or word in ("cast", "softmax", "dropout") else ""
 
 
 def _carries(node: Node, source: Any) -> bool:
@@ -86,13 +77,13 @@ def _before(node: Any, room: int = _LONGEST) -> list[Node] | None:
 
 
 def _dropout(node: Node) -> Any:
-    given = dict(zip(("input", "p", "training"), node.args, strict=False)) | node.kwargs
+    given = named(node, ("input", "p", "training"))
     return given.get("p", 0.5) if given.get("training", given.get("train", True)) else 0.0
 
 
 def _chain(softmax: Node) -> list[Node] | None:
     """From one product to the other."""
-    axis = softmax.args[1] if len(softmax.args) > 1 else softmax.kwargs.get("dim")
+    axis = named(softmax, ("input", "dim")).get("dim")
     if axis not in (-1, example(softmax).ndim - 1) or not _carries(softmax, softmax.args[0]):
         return None
     chain = _before(softmax.args[0])
@@ -105,14 +96,14 @@ def _chain(softmax: Node) -> list[Node] | None:
     return None
 
 
-def _is_undisturbed(chain: list[Node], reads: dict[Node, list[Node]]) -> bool:
+def _is_undisturbed(chain: list[Node]) -> bool:
     """Whether what its nodes read is the same at its end. Only memory that was ever written in place can differ."""
-    watched, node = set(), chain[0]
+    watched, node = set[int](), chain[0]
     while node is not chain[-1]:
-        values = [example(read) for read in reads.get(node, ())]
-        watched |= {x.untyped_storage()._cdata for x in values if x.is_inference() or x._version}
-        touched = [x.untyped_storage()._cdata for x in map(example, node.all_input_nodes) if x is not None]
-        if node not in chain and (watched.intersection(touched) or getattr(node.target, "__name__", "") in _SWITCHES):
+        reads = [read for read in node.all_input_nodes if example(read) is not None]
+        if node in chain:
+            watched.update(memory(read) for read in reads if read not in chain and is_written(read))
+        elif watched.intersection(map(memory, reads)) or getattr(node.target, "__name__", "") in _SWITCHES:
             return False
         node = node.next
     return True
@@ -145,11 +136,9 @@ def _written_out(q: Tensor, kt: Tensor, v: Tensor, steps: list[Step], dropout: f
     return y.view(*v.shape[:-2], *y.shape[-2:])
 
 
-def _replace_chain(module: GraphModule, chain: list[Node]) -> bool:
+def _is_fusable(chain: list[Node], steps: list[Step], dropouts: list[Any]) -> bool:
     first, last = chain[0], chain[-1]
     (q, kt), v, dtype = first.args, last.args[1], example(last).dtype
-    steps = [step for source, node in itertools.pairwise(chain) if (step := _step(node, source))]
-    dropouts = [p for node in chain if _word(node) == "dropout" and (p := _dropout(node))]
     values = [example(node) for node in (q, kt, v)]
     if any(value is None or value.ndim < 2 for value in values) or len(dropouts) > 1 or example(first).dtype != dtype:
         return False
@@ -158,29 +147,23 @@ def _replace_chain(module: GraphModule, chain: list[Node]) -> bool:
     is_as_wide = all(example(node).itemsize <= max(dtype.itemsize, 4) for node in chain)
     if not (is_plain and is_as_wide and all(is_served(x, x, x, None) for x in (values[0], values[2]))):
         return False
-    reads: Any = {
-        node: [other for other in node.all_input_nodes if other not in chain and example(other) is not None]
-        for node in chain
-    }
     try:
         with values[0].fake_mode:
             _mask(values[0], example(first).shape, torch.fx.node.map_arg(steps, lambda n: n.meta["example_value"]))
     except (RuntimeError, ValueError):
         return False
-    if not _is_undisturbed(chain, reads):
-        return False
-    last.op, last.target, last.args = "call_function", _written_out, (q, kt, v, steps, math.fsum(dropouts), dtype)
-    for node in chain[-2::-1]:
-        module.graph.erase_node(node)
-    return True
+    return _is_undisturbed(chain)
 
 
-def recognise_attention(module: GraphModule) -> None:
-    changed = drop_plain_masks(module)
-    for node in list(module.graph.nodes):
-        if _word(node) == "softmax" and (chain := _chain(node)):
-            changed |= _replace_chain(module, chain)
-        elif node.op == "call_function":
-            changed |= replace_call(node)
-    if changed:
-        module.recompile()
+def replace_attention(module: GraphModule) -> None:
+    for softmax in list(module.graph.nodes):
+        if _word(softmax) != "softmax" or not (chain := _chain(softmax)):
+            continue
+        steps = [step for source, node in itertools.pairwise(chain) if (step := _step(node, source))]
+        dropouts = [p for node in chain if _word(node) == "dropout" and (p := _dropout(node))]
+        if _is_fusable(chain, steps, dropouts):
+            last = chain[-1]
+            last.args = *chain[0].args, last.args[1], steps, math.fsum(dropouts), example(last).dtype
+            last.op, last.target = "call_function", _written_out
+            for node in chain[-2::-1]:
+                module.graph.erase_node(node)

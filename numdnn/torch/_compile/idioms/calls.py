@@ -1,22 +1,22 @@
-"""Calls in Dynamo's graph that hold attention, and that tracing would not show as `scaled_dot_product_attention`."""
+"""PyTorch's calls that hold attention, and that tracing would not show as `scaled_dot_product_attention`."""
 
 from __future__ import annotations
 
-import inspect
 import operator
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.fx import Node
+from torch.fx import GraphModule, Node
 from torch.nn import functional as F
 
-from .attending import attend, is_served, stands_for_softmax
-from .idioms import example
+from ..attending import attend, is_served, stands_for_softmax
+from .nodes import bound, example, named
 
 _FORMS = "flash_attention flash_attention_for_cpu efficient_attention cudnn_attention attention_math"
 _ATEN = [getattr(torch.ops.aten, f"_scaled_dot_product_{name}") for name in _FORMS.split()]
+_MOST_RESULTS = max(len(op.default._schema.returns) for op in _ATEN)
 
 
 def _has_one_result(node: Node) -> bool:
@@ -24,35 +24,26 @@ def _has_one_result(node: Node) -> bool:
     return all(user.target is operator.getitem and (user.args[1] == 0 or not user.users) for user in node.users)
 
 
-def _as_many(y: Tensor) -> tuple[Any, ...]:
-    return y, *[None] * max(len(op.default._schema.returns) for op in _ATEN)
-
-
 def _in_one_form(q: Tensor, k: Tensor, v: Tensor, mask: Any, settings: dict[str, Any]) -> tuple[Any, ...]:
-    return _as_many(attend(q, k, v, mask, **settings, unguarded=False))
+    return attend(q, k, v, mask, **settings, unguarded=False), *[None] * _MOST_RESULTS
 
 
-def _replace_form(node: Node, op: Any) -> bool:
+def _replace_form(node: Node, op: Any) -> None:
     """One of the ops that `scaled_dot_product_attention` chooses among."""
-    given: Any = (
-        dict(zip((entry.name for entry in op.default._schema.arguments), node.args, strict=False)) | node.kwargs
-    )
+    given = named(node, (entry.name for entry in op.default._schema.arguments))
     inputs = given["query"], given["key"], given["value"], given.get("attn_mask", given.get("attn_bias"))
     q, k, v, mask = values = [example(x) for x in inputs]
     causal, dropout = given.get("is_causal", False), given.get("dropout_p", 0.0)
-    if any(x is not None and value is None for x, value in zip(inputs, values, strict=True)) or given.get(
-        "dropout_mask"
-    ):
-        return False
+    if any(x is not None and value is None for x, value in zip(inputs, values, strict=True)):
+        return
     is_boolean = mask is not None and mask.dtype == torch.bool  # The forms add it as it is.
-    if (
-        is_boolean or not is_served(q, k, v, mask) or (causal and q.shape[-2] != k.shape[-2])
-    ):  # They differ on the corner.
-        return False
+    if is_boolean or given.get("dropout_mask") or not is_served(q, k, v, mask):
+        return
+    if causal and q.shape[-2] != k.shape[-2]:  # They differ on the corner.
+        return
     order = node.meta["example_value"][0].dim_order()
     settings = {"order": order, "causal": causal, "scale": given.get("scale"), "dropout": dropout}
     node.target, node.args, node.kwargs = _in_one_form, (*inputs, settings), {}
-    return True
 
 
 def _without_weights(**arguments: Any) -> Any:
@@ -64,13 +55,10 @@ def _without_weights(**arguments: Any) -> Any:
         stands_for_softmax.reset(token)
 
 
-def _replace_layer(node: Node) -> bool:
+def _replace_layer(node: Node) -> None:
     """`nn.MultiheadAttention` writes attention out unless it is told that the weights are not needed."""
-    given = inspect.signature(F.multi_head_attention_forward).bind(*node.args, **node.kwargs).arguments
-    if given.get("need_weights", True) is not True:
-        return False
-    node.target, node.args, node.kwargs = _without_weights, (), given
-    return True
+    if (given := bound(node, F.multi_head_attention_forward))["need_weights"] is True:
+        node.target, node.args, node.kwargs = _without_weights, (), given
 
 
 def _heads(inputs: tuple[Tensor, ...], heads: int, parameters: Any, mask: Tensor | None, kind: int | None) -> Tensor:
@@ -111,26 +99,25 @@ _NATIVE: Any = {
 }
 
 
-def _replace_native(node: Node) -> bool:
+def _replace_native(node: Node, op: Any) -> None:
     """The single ops that PyTorch's layers call in inference."""
-    schema = getattr(torch.ops.aten, getattr(node.target, "__name__", "")).default._schema
+    schema = getattr(torch.ops.aten, op.__name__).default._schema
     x, value = example(node.args[0]), node.meta["example_value"]
     if node.kwargs or len(node.args) != len(schema.arguments) or x is None or x.is_nested:
-        return False
+        return
     if isinstance(value, tuple) and not _has_one_result(node):
-        return False
+        return
     head = x[..., : x.shape[-1] // node.args[4 if isinstance(value, tuple) else 2]]
-    if not is_served(head, head, head, None) or (value[0] if isinstance(value, tuple) else value).dtype != x.dtype:
-        return False
-    node.target = _NATIVE[node.target]
-    return True
+    if is_served(head, head, head, None) and (value[0] if isinstance(value, tuple) else value).dtype == x.dtype:
+        node.target = _NATIVE[op]
 
 
-def replace_call(node: Node) -> bool:
-    """Whether it has changed."""
-    op = getattr(node.target, "overloadpacket", node.target)
-    if op in _NATIVE:
-        return _replace_native(node)
-    if op in _ATEN:
-        return _has_one_result(node) and _replace_form(node, op)
-    return op is F.multi_head_attention_forward and _has_one_result(node) and _replace_layer(node)
+def replace_calls(module: GraphModule) -> None:
+    for node in (node for node in module.graph.nodes if node.op == "call_function"):
+        op = getattr(node.target, "overloadpacket", node.target)
+        if op in _NATIVE:
+            _replace_native(node, op)
+        elif op in _ATEN and _has_one_result(node):
+            _replace_form(node, op)
+        elif op is F.multi_head_attention_forward and _has_one_result(node):
+            _replace_layer(node)

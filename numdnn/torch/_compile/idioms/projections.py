@@ -1,6 +1,6 @@
 """Making one product of the linear layers that give an attention its queries, keys and values from the same input.
 
-It is done in Dynamo's graph, so that each of their gradients is one product too.
+Each of their gradients is then one product too.
 """
 
 from __future__ import annotations
@@ -16,7 +16,7 @@ from torch import Tensor
 from torch.fx import GraphModule, Node
 from torch.nn import functional as F
 
-from .idioms import example
+from .nodes import example
 
 _VIEWS = ("view", "reshape", "transpose", "permute", "contiguous", "unflatten", "size")
 _PURE = (F.linear, operator.mul, operator.getitem)
@@ -96,4 +96,3 @@ def join_projections(module: GraphModule) -> None:
                 )
             for place, layer in enumerate(layers):
                 layer.target, layer.args = operator.getitem, (parts, place)
-            module.recompile()

@@ -1,4 +1,4 @@
-"""Recognising RMS norm, GELU and cross-entropy in Dynamo's graph, before autograd takes their gradients apart.
+"""RMS norm, GELU and cross-entropy become single ops.
 
 Models spell the first two by hand, in many ways. So a factor may stand anywhere in a product, and GELU's argument is
 read as a polynomial.
@@ -6,28 +6,25 @@ read as a polynomial.
 
 from __future__ import annotations
 
-import inspect
 import math
 import operator
-import re
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import torch
 from numpy.polynomial import Polynomial
 from torch import Tensor
-from torch._subclasses import FakeTensor
 from torch.fx import GraphModule, Node
 from torch.nn import functional as F
 
-from . import fused
+from .. import fused
+from .nodes import Words, bound, example, named
 
 _CASTS = ("to", "float", "type_as")
-_WORDS = (*_CASTS, "add", "mul", "div", "truediv", "pow", "square", "mean", "sqrt", "rsqrt", "tanh", "erf")
-_FUNCTIONS = {getattr(owner, word): word for word in _WORDS for owner in (operator, torch) if hasattr(owner, word)}
+_NAMES = (*_CASTS, "add", "mul", "div", "truediv", "pow", "square", "mean", "sqrt", "rsqrt", "tanh", "erf")
+_WORDS = Words({name: name for name in _NAMES})
 _SLOPE = math.sqrt(2 / math.pi)
 _GELUS = {"tanh": ("tanh", (0, _SLOPE, 0, 0.044715 * _SLOPE)), "erf": ("none", (0, math.sqrt(0.5)))}
-_TRANSFORM = re.compile("increment_nesting|enter_dual_level")  # The single ops serve only plain autograd.
 _LONGEST = 24  # Nodes of an idiom.
 
 
@@ -39,18 +36,10 @@ class Found(NamedTuple):
     arguments: tuple[Any, ...]
 
 
-def example(node: Any) -> Any:
-    """The example of a plain tensor, or None."""
-    value = node.meta.get("example_value") if isinstance(node, Node) else None
-    return value if type(value) is FakeTensor and value.layout is torch.strided else None
-
-
 def _word(node: Any) -> str:
     """Its name if it is arithmetic on floats that changes nothing in place."""
-    if example(node) is None or not example(node).is_floating_point():
-        return ""
-    word = node.target if node.op == "call_method" else _FUNCTIONS.get(node.target, "")
-    return word if word in _WORDS and (not node.kwargs or word in ("mean", "to")) and "out" not in node.kwargs else ""
+    word = _WORDS(node)
+    return word if word and example(node).is_floating_point() and (not node.kwargs or word in ("mean", "to")) else ""
 
 
 def _is_number(value: Any) -> bool:
@@ -123,9 +112,7 @@ def _squared(node: Any) -> Node | None:
 
 def _mean_square(node: Any) -> Node | None:
     """Whose it is, along the last axis."""
-    given = (
-        dict(zip(("input", "dim", "keepdim"), node.args, strict=False)) | node.kwargs if _word(node) == "mean" else {}
-    )
+    given = named(node, ("input", "dim", "keepdim")) if _word(node) == "mean" else {}
     if given.keys() != {"input", "dim", "keepdim"} or given["keepdim"] is not True:
         return None
     axes = given["dim"] if isinstance(given["dim"], (tuple, list)) else [given["dim"]]
@@ -154,22 +141,16 @@ def rms_norm(node: Node) -> Iterator[Found]:
                 yield Found(last, fused.rms_norm, (x, weight, eps))
 
 
-def _given(function: Callable[..., Any], node: Node) -> dict[str, Any]:
-    bound = inspect.signature(function).bind(*node.args, **node.kwargs)
-    bound.apply_defaults()
-    return bound.arguments
-
-
 def _called(node: Node) -> Iterator[Found]:
     """The usual forms of PyTorch's own functions."""
     if node.target in (F.rms_norm, torch.rms_norm):
-        x, shape, weight, eps = _given(F.rms_norm, node).values()
+        x, shape, weight, eps = bound(node, F.rms_norm).values()
         is_plain = example(x) is not None and (weight is None or example(weight) is not None)
         if is_plain and isinstance(shape, (tuple, list)) and len(shape) == 1:
             eps = torch.finfo(example(x).dtype).eps if eps is None and example(x).itemsize > 2 else eps
             yield from [Found(node, fused.rms_norm, (x, weight, eps))] * (_is_number(eps) and eps > 0)
     elif node.target is F.cross_entropy:
-        x, target, weight, average, ignored, reduce, reduction, smoothing = _given(F.cross_entropy, node).values()
+        x, target, weight, average, ignored, reduce, reduction, smoothing = bound(node, F.cross_entropy).values()
         is_plain = example(x) is not None and example(target) is not None and weight is average is reduce is None
         if is_plain and example(x).ndim == 2 and example(target).dtype == torch.int64 and smoothing == 0:
             yield Found(node, fused.cross_entropy, (x, target, ignored, reduction))
@@ -189,11 +170,9 @@ def _parts(found: Found) -> list[Node] | None:
     return None if pending else parts
 
 
-def recognise(module: GraphModule) -> None:
-    """Put single ops in the place of idioms. Those of RMS norm give a contiguous result, so only such are replaced."""
+def replace_formulas(module: GraphModule) -> None:
+    """The op for RMS norm gives a contiguous result, so only such a norm is replaced."""
     graph = module.graph
-    if any(_TRANSFORM.search(str(node.target)) for node in graph.nodes if node.op == "call_function"):
-        return
     for node in list(graph.nodes):
         is_live = example(node) is not None and example(node).is_floating_point() and node.users
         for found in (found for idiom in (gelu, rms_norm, _called) if is_live for found in idiom(node)):
@@ -207,5 +186,4 @@ def recognise(module: GraphModule) -> None:
             for part in parts:
                 if not part.users and (_word(part) or part is found.node):
                     graph.erase_node(part)
-            module.recompile()
             break
