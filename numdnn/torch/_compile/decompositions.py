@@ -71,6 +71,15 @@ def _instance_norm(x: Tensor, weight: Any, bias: Any, mean: Any, variance: Any, 
     return aten.instance_norm.default._op_dk(_COMPOSITE, x, weight, bias, mean, variance, *others)
 
 
+def _weight_norm(v: Tensor, g: Tensor, axis: int = 0) -> Tensor:
+    """PyTorch's single op, whose gradient would cut the region at every layer, in parts."""
+    if v.ndim < 2 or axis not in (0, v.ndim - 1) or not v.is_floating_point() or v.dtype != g.dtype:
+        return aten._weight_norm.default._op_dk(_COMPOSITE, v, g, axis)
+    wide = v.contiguous().to(torch.promote_types(v.dtype, torch.float32))
+    norms = torch.linalg.vector_norm(wide, dim=[other for other in range(v.ndim) if other != axis], keepdim=True)
+    return (wide * (g.reshape(norms.shape) / norms)).to(v.dtype)
+
+
 def _upsample(op: Any, x: Tensor, size: Any, *others: Any) -> Tensor:
     """From one overload to the other. PyTorch's C++ would pin dynamic sizes down, here and for the gradient's shape."""
     *aligned, scales = others
@@ -94,6 +103,7 @@ def composites(with_attention: bool) -> Iterator[None]:
     It would turn upsampling into indexing, whatever the backend's decompositions are.
     """
     kernels: dict[Any, Any] = {aten.instance_norm.default: {_COMPOSITE: _instance_norm}}
+    kernels[aten._weight_norm.default] = {_COMPOSITE: _weight_norm}
     if with_attention:
         kernels[attending.PUBLIC] = {_COMPOSITE: attending.scaled_dot_product_attention}
     for name in UPSAMPLING:

@@ -124,7 +124,8 @@ def norms(x, w, b):
         F.batch_norm(x, None, None, w, b, True), F.batch_norm(x, mean, variance, w, b),
         F.batch_norm(x[:, :, 0, 0], None, None, training=True), F.group_norm(x, 2, w, b), F.group_norm(x, 1),
         F.instance_norm(x, weight=w, bias=b), F.layer_norm(x.movedim(1, -1), (4,), w, b), F.layer_norm(x, x.shape[2:]),
-        F.rms_norm(x.movedim(1, -1), (4,), w),
+        F.rms_norm(x.movedim(1, -1), (4,), w), torch._weight_norm(x, x[:, :1, :1, :1], 0),
+        torch._weight_norm(x.mT, w.new_ones(1, 1, 1, 5), 3), torch._weight_norm(x, w.view(4, 1, 1), 1),
     ]  # fmt: skip
 
 

@@ -48,7 +48,7 @@ def variance(site: Site, x: Tensor, axes: Any, correction: float | None, _: bool
         site.map(centre, lambda total: total / count, totals)
 
 
-@rule("linalg_vector_norm")
+@rule("linalg_vector_norm norm.ScalarOpt_dim")
 def vector_norm(site: Site, x: Tensor, order: float, axes: Any, *_: Any) -> None:
     require(order in (1, 2), "its order is not 1 or 2")
     y = site.result.reshape(*_kept(x, axes))
