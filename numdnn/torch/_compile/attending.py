@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch._C import DispatchKey
+from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.fx.experimental.proxy_tensor import disable_proxy_modes_tracing
 
 from ..._runtime.registry import devices
@@ -130,6 +131,9 @@ def scaled_dot_product_attention(
 
     if not is_served(q, k, v, mask, keywords.get("enable_gqa", False)):
         return in_pytorch()
+    for x in (q, k, v, mask):
+        if isinstance(x, FunctionalTensor):
+            x.sync()  # A view whose base was written to is made again when it is next read, which has to be traced.
     with disable_proxy_modes_tracing():
         order = in_pytorch().dim_order()
     scale, unguarded = keywords.get("scale"), stands_for_softmax.get()

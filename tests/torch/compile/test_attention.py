@@ -45,6 +45,13 @@ def overwritten(q, k, v, bias):
     return scores.softmax(-1) @ v
 
 
+def cached(q, k, v, _):
+    cache = torch.stack([k, v])
+    keys, values = cache[0], cache[1]
+    cache[..., 2, :] = q[..., 0, :]
+    return F.scaled_dot_product_attention(q, keys, values)
+
+
 FUSED = {
     "function": lambda q, k, v, bias: F.scaled_dot_product_attention(q, k[:, :1], v[:, :1], bias, enable_gqa=True),
     "causal": lambda q, k, v, _: F.scaled_dot_product_attention(q, k, v, is_causal=True).transpose(1, 2).flatten(2),
@@ -53,6 +60,7 @@ FUSED = {
     "scaled mask": lambda q, k, v, bias: (((bias + q @ k.mT) / 3).softmax(3).to(v.dtype) @ v).mul_(2),
     "masked row": lambda q, k, v, bias: (q @ k.mT + torch.arange(5.0, dtype=q.dtype).log()[:, None]).softmax(-1) @ v,
     "windows": windows,
+    "cached": cached,
 }
 APART = {
     "weights too": lambda q, k, v, _: ((weights := (q @ k.mT).softmax(-1)) @ v, weights),
