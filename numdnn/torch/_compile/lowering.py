@@ -26,7 +26,7 @@ from .sizes import SYMBOLIC, Sizes
 from .steps import Call, Slot, view
 from .traced import Traced, outputs_of, value_of
 
-_REFUSALS = (Error, TypeError, ValueError, ArithmeticError)  # The last three are Expr's, for types and numbers.
+_REFUSALS = (Error, TypeError, ValueError, ArithmeticError)  # The last three are those of Exprs and problems.
 _PURE = ("aten", "prims")
 
 

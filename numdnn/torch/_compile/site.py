@@ -7,6 +7,7 @@ from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
 
 import torch
+from torch._ops import OpOverload
 from torch.fx import Node
 
 from ..._arrays.library import Facts
@@ -24,15 +25,16 @@ Rule = Callable[..., Any]
 RULES: dict[Any, Rule] = {}
 
 
-def rule(names: str) -> Callable[[Rule], Rule]:
-    """Registers `function(site, *arguments)` for some of ATen's ops, or for overloads such as `sum.dim_IntList`.
+def rule(ops: str | OpOverload) -> Callable[[Rule], Rule]:
+    """Registers `function(site, *arguments)` for one op, or for ATen's by names such as `relu` and `sum.dim_IntList`.
 
     It gets all the schema's arguments in order, and adds problems that write `site.results`, whose entries it may
     replace. If it raises one of the core's errors, the op is left to PyTorch.
     """
 
     def register(function: Rule) -> Rule:
-        RULES.update({operator.attrgetter(name)(torch.ops.aten): function for name in names.split()})
+        keys = [operator.attrgetter(name)(torch.ops.aten) for name in ops.split()] if isinstance(ops, str) else [ops]
+        RULES.update(dict.fromkeys(keys, function))
         return function
 
     return register
@@ -87,9 +89,9 @@ class Site(Builder):
             return x
         return original.view(x.shape, x.strides)
 
-    def call(self, name: str, inputs: Sequence[Tensor | None], *attributes: Any) -> None:
-        """One of the core's ops, into the first result."""
-        self.tasks += self._describe(registry.entry(name).op, [*inputs, self.result], attributes).tasks
+    def call(self, name: str, inputs: Sequence[Tensor | None], *attributes: Any, out: Tensor | None = None) -> None:
+        """One of the core's ops, by default into the first result."""
+        self.tasks += self._describe(registry.entry(name).op, [*inputs, out or self.result], attributes).tasks
 
     def pull(self, name: str, inputs: Sequence[Any], *attributes: Any, dy: Tensor, saved: Any, **wanted: Any) -> None:
         """Gradients of that call, into the tensors in `wanted`. Of `inputs` only the layouts matter."""

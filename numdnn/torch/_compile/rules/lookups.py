@@ -39,9 +39,10 @@ def _as(site: Site, x: Tensor, shape: Sequence[int]) -> Tensor:
 
 def _take(site: Site, x: Tensor, lookup: _Lookup) -> None:
     y = site.result
-    site.results = [target := y.try_reshape(lookup.taken) or scratch(lookup.taken, y.dtype)]
-    site.call("take", (_as(site, x, lookup.shape), lookup.indices), lookup.axis, lookup.from_end, -1)
-    site.results = [y if target.buffer is y.buffer else site.copy(target.reshape(*y.shape), y)]
+    target = y.try_reshape(lookup.taken) or scratch(lookup.taken, y.dtype)
+    site.call("take", (_as(site, x, lookup.shape), lookup.indices), lookup.axis, lookup.from_end, -1, out=target)
+    if target.buffer is not y.buffer:
+        site.copy(target.reshape(*y.shape), y)
 
 
 def _scatter(site: Site, source: Tensor, lookup: _Lookup, total: Tensor, frozen: int = -1) -> None:
@@ -92,20 +93,6 @@ def cumsum(site: Site, x: Tensor, axis: int, _: Any) -> None:
     require(y.dtype == "int64" and x.dtype not in FLOATS and x.ndim, "numdnn has it only for integers")
     shape = math.prod(x.shape[:axis]), x.shape[axis], math.prod(x.shape[axis:][1:])
     site.run(Scan(x=site.dense(x, y.dtype).reshape(*shape), y=y.reshape(*shape)))
-
-
-@rule("roll.default")
-def roll(site: Site, x: Tensor, shifts: Sequence[int], axes: Sequence[int]) -> None:
-    """Each axis cuts every copy in two."""
-    require(x.ndim and axes, "it has no axes to roll")
-    require(len({axis % x.ndim for axis in axes}) == len(axes), "it names an axis twice")
-    copies = [(x, site.result)]
-    for shift, axis in zip(shifts, axes, strict=True):
-        moved, stays = shift % x.shape[axis], -shift % x.shape[axis] or x.shape[axis]
-        halves = (0, moved, stays), (stays, 0, moved)
-        copies = [(a.slice(axis, old, n), b.slice(axis, new, n)) for a, b in copies for old, new, n in halves]
-    for source, target in copies:
-        site.copy(source, target)
 
 
 @rule("embedding.default")

@@ -9,18 +9,16 @@ from ....backend.expr import INDEX, apply, where
 from ....backend.planner import scratch
 from ....backend.problems.softmax import CrossEntropy
 from ..fused import CROSS_ENTROPY
-from ..site import RULES, Site, require, rule
+from ..site import Site, require, rule
 
 _MEAN = 1  # Among ATen's reductions.
 
 
+@rule(CROSS_ENTROPY)
 def cross_entropy(site: Site, x: Tensor, target: Tensor) -> None:
     loss, largest, logarithm = site.results
     x = x if x.strides[1] == 1 else site.dense(x)
     site.run(CrossEntropy(x=x, indices=site.dense(target), loss=loss, largest=largest, logarithm=logarithm))
-
-
-RULES[CROSS_ENTROPY] = cross_entropy
 
 
 @rule("nll_loss_backward.default")

@@ -9,7 +9,7 @@ from torch.utils._pytree import tree_leaves
 
 from ....backend import Tensor
 from ....backend.planner import Scratch
-from ..site import RULES, Site, require, rule
+from ..site import Site, require, rule
 from ..traced import value_of
 
 MOST_PARTS = 8  # Of an axis, that are worth a copy each.
@@ -39,12 +39,10 @@ def as_strided(site: Site, x: Tensor, shape: Any, strides: Any, offset: int | No
     site.results = [x.view(shape, strides)]
 
 
+@rule(torch.ops.prims.convert_element_type.default)
 @rule("clone _to_copy lift_fresh_copy")
 def copy(site: Site, x: Tensor, *_: Any) -> None:
     site.copy(site.original(x, site.result.dtype), site.result)
-
-
-RULES[torch.ops.prims.convert_element_type] = copy
 
 
 @rule("copy.default fill.Tensor")
@@ -142,6 +140,20 @@ def flip(site: Site, x: Tensor, axes: list[int]) -> None:
     for axis in axes if x.ndim else ():
         x = x.slice(axis, x.shape[axis] - 1, x.shape[axis], -1)
     site.copy(x, site.result)
+
+
+@rule("roll.default")
+def roll(site: Site, x: Tensor, shifts: list[int], axes: list[int]) -> None:
+    """Each axis cuts every copy in two."""
+    require(x.ndim and axes, "it has no axes to roll")
+    require(len({axis % x.ndim for axis in axes}) == len(axes), "it names an axis twice")
+    copies = [(x, site.result)]
+    for shift, axis in zip(shifts, axes, strict=True):
+        moved, stays = shift % x.shape[axis], -shift % x.shape[axis] or x.shape[axis]
+        halves = (0, moved, stays), (stays, 0, moved)
+        copies = [(a.slice(axis, old, n), b.slice(axis, new, n)) for a, b in copies for old, new, n in halves]
+    for source, target in copies:
+        site.copy(source, target)
 
 
 @rule("repeat")

@@ -17,16 +17,13 @@ from ....backend.problems.group_norm import GroupNorm, GroupNormBackward
 from ....backend.problems.layer_norm import LayerNorm, LayerNormBackward
 from ....backend.problems.norm import BatchNorm, BatchNormBackward
 from ..fused import RMS_NORM, RMS_NORM_BACKWARD
-from ..site import RULES, Site, require, rule
+from ..site import Site, require, rule
 
 aten = torch.ops.aten
 
 
 def _run(site: Site, kind: type[Problem], **fields: Any) -> None:
-    try:
-        (problem := kind(**fields))._check()
-    except ValueError as error:
-        require(False, str(error))
+    (problem := kind(**fields))._check()
     site.run(problem)
 
 
@@ -155,14 +152,13 @@ def layer_norm_backward(site: Site, dy: Tensor, x: Tensor, shape: tuple[int, ...
         _differentiate(site, LayerNormBackward, mean, rstd, mean.size, **fields)
 
 
+@rule(RMS_NORM)
 def rms_norm(site: Site, x: Tensor, weight: Tensor | None, eps: float) -> None:
     fields = _rows(site, x.shape[-1:], x=x, y=site.result) | _vectors(site, weight=weight)
     _run(site, LayerNorm, rstd=site.results[1].reshape(site.results[1].size), eps=float(eps), **fields)
 
 
+@rule(RMS_NORM_BACKWARD)
 def rms_norm_backward(site: Site, dy: Tensor, x: Tensor, rstd: Tensor, weight: Tensor | None) -> None:
     fields = _rows(site, x.shape[-1:], dy=dy, x=x, dx=site.wanted(0)) | _vectors(site, weight=weight, rstd=rstd)
     _run(site, LayerNormBackward, dweight=site.wanted(1), **fields)
-
-
-RULES.update({RMS_NORM: rms_norm, RMS_NORM_BACKWARD: rms_norm_backward})

@@ -14,7 +14,7 @@ from ...._graph.builder import clamp, power
 from ....backend import FLOATS, Activation, Expr, Tensor
 from ....backend.expr import activated, apply, cast, number, sloped, type_for, uniform
 from ..randomness import UNIFORM
-from ..site import RULES, Site, require, rule
+from ..site import Site, require, rule
 from ..sizes import DTYPES
 
 Formula = Callable[..., Any]
@@ -184,8 +184,6 @@ for _table, _lowering in ((FORMULAS, _pointwise), (TESTS, _compare)):
         rule(_names)(partial(_lowering, _formula))
 
 
+@rule(UNIFORM)
 def _uniform(site: Site, seeds: Tensor, place: int, _: Any) -> None:
     site.map(site.result, uniform, seeds.view((), (), place))
-
-
-RULES[UNIFORM] = _uniform

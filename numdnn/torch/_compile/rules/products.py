@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 from ....backend import Tensor
 from ....backend.planner import scratch
 from ..site import Site, rule
 
 
 @rule("mm.default bmm.default mv.default dot.default")
-def product(site: Site, a: Tensor, b: Tensor, bias: Tensor | None = None, residual: Tensor | None = None) -> None:
+def product(site: Site, a: Tensor, b: Tensor, bias: Any = None, residual: Any = None, out: Any = None) -> None:
     site.follow("matmul")
-    site.call("matmul", (a, b, bias, residual), None)
+    site.call("matmul", (a, b, bias, residual), None, out=out)
 
 
 @rule("addmm.default baddbmm.default addmv.default")
@@ -22,9 +24,8 @@ def added_product(site: Site, c: Tensor, a: Tensor, b: Tensor, beta: float, alph
         is_bias = b.ndim > 1 and not any(spread.strides[:-1])
         product(site, a, b, *((spread.view(y.shape[-1:], spread.strides[-1:]), None) if is_bias else (None, c)))
         return
-    site.results = [sums := scratch(y.shape, y.dtype)]
-    product(site, a, b)
+    product(site, a, b, out=(sums := scratch(y.shape, y.dtype)))
     if beta:
-        site.results = [site.map(y, lambda p, c: p * alpha + c * beta, sums, c)]
+        site.map(y, lambda p, c: p * alpha + c * beta, sums, c)
     else:
-        site.results = [site.map(y, lambda p: p * alpha, sums)]
+        site.map(y, lambda p: p * alpha, sums)

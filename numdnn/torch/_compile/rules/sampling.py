@@ -24,9 +24,7 @@ def _pad(site: Site, x: Tensor, sides: list[int]) -> tuple[Any, ...]:
 
 @rule(" ".join(f"{name}.default" for name in _PADS))
 def pad(site: Site, x: Tensor, sides: list[int]) -> None:
-    results, site.results = site.results, [_batched(site.result, len(sides) // 2)]
-    site.call(*_pad(site, x, sides))
-    site.results = results
+    site.call(*_pad(site, x, sides), out=_batched(site.result, len(sides) // 2))
 
 
 @rule(" ".join(f"{name}_backward.default" for name in _PADS))
@@ -38,16 +36,10 @@ def pad_backward(site: Site, dy: Tensor, x: Tensor, sides: list[int]) -> None:
 def _interpolate(site: Site, x: Tensor, y: Tensor, *others: Any) -> tuple[Any, ...]:
     """`others` are `align_corners` unless it is nearest, and a scale for each axis."""
     name, blends = str(site.node.target), len(others) > x.ndim - 2
-    mode, aligned, scales = (
-        "cubic" if "cubic" in name else "linear" if blends else "nearest",
-        others[0],
-        others[blends:],
-    )
-    options, axes = (
-        (mode, blends and aligned, "_aa" in name, 1),
-        list(zip(x.shape[2:], y.shape[2:], scales, strict=True)),
-    )
-    if (blends and aligned) or all(scale is None or inputs * scale == outputs for inputs, outputs, scale in axes):
+    mode = "cubic" if "cubic" in name else "linear" if blends else "nearest"
+    aligned, scales = blends and others[0], others[blends:]
+    options, axes = (mode, aligned, "_aa" in name, 1), list(zip(x.shape[2:], y.shape[2:], scales, strict=True))
+    if aligned or all(scale is None or inputs * scale == outputs for inputs, outputs, scale in axes):
         return "interpolate", (x,), y.shape[2:], None, *options
     unsettled = any(scale is None or is_unsettled(inputs, scale, not blends) for inputs, _, scale in axes)
     require(not unsettled, "PyTorch's kernels differ on whether its scale_factor counts at these sizes")
