@@ -246,10 +246,8 @@ def _expand(schema: Any, node: bytes, opset: int, *inputs: Tensor | None) -> lis
         types = [
             onnx.helper.make_tensor_type_proto(_CODES[x.dtype], x.shape) if x else onnx.TypeProto() for x in inputs
         ]
-        versions, others = (
-            schema.context_dependent_function_opset_versions,
-            [node, [t.SerializeToString() for t in types]],
-        )
+        versions = schema.context_dependent_function_opset_versions
+        others = [node, [t.SerializeToString() for t in types]]
         written = schema.get_context_dependent_function_with_opset_version
     else:
         versions, others, written = schema.function_opset_versions, [], schema.get_function_with_opset_version

@@ -187,12 +187,9 @@ def Resize(
 @operator("Resize", mode=("nearest", "linear"))
 def Resize10(x: Tensor, scales: Tensor, mode: str = "nearest") -> Tensor:
     """An axis that shrinks takes the input after each place, as in ONNX Runtime."""
-    factors, settings = (
-        np.array(listed(scales), np.float32),
-        {"coordinate_transformation_mode": "asymmetric", "mode": mode},
-    )
+    factors = np.array(listed(scales), np.float32)
     for rounding, part in (("ceil", factors.clip(max=1)), ("floor", factors.clip(min=1))):
-        x = Resize(x, None, known(part), nearest_mode=rounding, **settings)  # type: ignore[arg-type]
+        x = Resize(x, None, known(part), coordinate_transformation_mode="asymmetric", mode=mode, nearest_mode=rounding)
     return x
 
 
