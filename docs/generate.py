@@ -95,7 +95,7 @@ def _algorithms(backend: str, target: str, problems: list[Problem]) -> str:
 
 def _problems(cases: list[testing.Case]) -> list[Problem]:
     problems = dict.fromkeys(problem for case in cases for problem in next(calls_of(case)).problems)
-    return [p for p in problems if p.op not in ("transform", "zero")] or list(problems)
+    return [p for p in problems if p.op == cases[0].op or p.op not in ("transform", "zero")] or list(problems)
 
 
 def support() -> str:
