@@ -7,7 +7,9 @@ import numpy as np
 import pytest
 
 import numdnn
-from numdnn._runtime.choosing import choose, make_plan
+from numdnn._runtime.choosing import Task, choose, make_plan
+from numdnn._runtime.options import Options
+from numdnn.backend import Problem
 from numdnn.backend.planner import scratch
 from numdnn_cuda.skeletons.contraction.geometry import Tile
 from numdnn_cuda.skeletons.contraction.tiers import mma_tiles, ranked
@@ -15,6 +17,7 @@ from numdnn_cuda.skeletons.contraction.tiers import mma_tiles, ranked
 from .emulator import EmulatedGpu
 from .fused import candidates, check, conv
 from .test_hopper_convolutions import ENDING, of_input, of_weight
+from .test_limits import huge
 from .test_products import Unbuilt
 
 
@@ -64,6 +67,24 @@ def test_a_large_image_under_a_large_filter_keeps_no_term_for_each_tap(dtype):
     head, stem = conv((1, 64, 2160, 3840), 3, 9, dtype), of_input(conv((1, 3, 1024, 1024), 32, 31, dtype))
     for problem in (head, stem):
         assert not any(name.startswith("scatter") for name in candidates(Unbuilt("sm_90a"), problem))
+
+
+@pytest.mark.parametrize("architecture", ["sm_86", "sm_90a"])
+@pytest.mark.parametrize(
+    ("shape", "filters", "size", "stride"),
+    [
+        ((1, 1, 512, 512, 512), 1, 7, 1),  # A blur, whose folded copy would be 28 times its tensors.
+        ((4, 2, 256, 256, 256), 8, 5, 1),
+        ((70_000, 1, 352, 352), 16, 7, 4),  # The copy's pixels would not fit 32 bits, though the result's do.
+    ],
+)
+def test_huge_images_are_not_folded_into_a_larger_copy(shape, filters, size, stride, architecture):
+    weight, gpu = np.empty((filters, shape[1], *[size] * (len(shape) - 2)), "float16"), Unbuilt(architecture)
+    (line,) = numdnn.capture(lambda x: numdnn.conv(x, weight, stride=stride, padding=size // 2), huge(*shape))._problems
+    forward = Problem.parse(str(line))
+    for problem in (forward, of_weight(forward)):
+        plan = make_plan([Task(problem, Options())], gpu, [tensor.buffer for tensor in problem.tensors.values()])
+        assert plan.workspace <= 2 * problem.bytes_moved
 
 
 def test_a_short_weight_gradient_fills_the_gpu_with_small_tiles():

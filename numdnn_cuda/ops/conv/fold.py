@@ -12,11 +12,11 @@ from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
 
-from numdnn.backend import Candidate, Planner, Proposals, Tensor, Window
+from numdnn.backend import Candidate, Planner, Proposals, Refusal, Tensor, Window
 from numdnn.backend.problems.conv import Conv, ConvBackwardWeight
 from numdnn.backend.problems.elementwise import Transform
 
-from ...arguments import Divisor, Long
+from ...arguments import MAX_COUNT, Divisor, Long
 from ...gpu import Gpu, gpu_of, launch
 from ...kernel import Kernel
 from ...skeletons.contraction.geometry import Fold
@@ -74,12 +74,15 @@ def _flattened(problem: Problem) -> Problem:
 def propose(problem: Problem, gpu: Gpu, on_tensor_cores: Proposer) -> Proposals:
     roles = x, weight, _, window = Roles.of(problem)
     is_image = weight.shape[0] == 1 and x.shape[1] <= _MOST_CHANNELS
-    if is_image and window.dilation[2] == 1 and 1 < _folded(roles) <= _MOST_FOLDED:
-        for offer in on_tensor_cores(_Layout.of(roles, gpu).pointwise(problem), gpu):
-            if isinstance(offer, Candidate):
-                yield Candidate(
-                    offer.name.replace("gemm", "fold"), partial(_build, problem, offer.name, on_tensor_cores)
-                )
+    if not (is_image and window.dilation[2] == 1 and 1 < _folded(roles) <= _MOST_FOLDED):
+        return
+    layout = _Layout.of(roles, gpu)
+    if not roles.affords(layout.x.nbytes) or layout.x.size // layout.x.shape[4] > MAX_COUNT:
+        yield Refusal("fold", "would need too much workspace for its copy of the images")
+        return
+    for offer in on_tensor_cores(layout.pointwise(problem), gpu):
+        if isinstance(offer, Candidate):
+            yield Candidate(offer.name.replace("gemm", "fold"), partial(_build, problem, offer.name, on_tensor_cores))
 
 
 def _fold(plan: Planner, source: Tensor, target: Tensor, window: Window, lanes: int) -> None:

@@ -23,6 +23,8 @@ AnyPass = Conv | ConvBackwardInput | ConvBackwardWeight
 FILTERS_LAST: Order = (0, 1, 3, 4, 5, 2)  # A weight's memory order with the input channel innermost.
 OUTPUTS_LAST: Order = (0, 2, 3, 4, 5, 1)  # And with the output channel, which is one transposition from PyTorch's.
 
+_SPARE_BYTES, _GROWTH = 1 << 28, 2  # A copy may take so much workspace, or so many times what the images do.
+
 
 class Roles(NamedTuple):
     """The tensors shaped as the forward pass's input, weight and output."""
@@ -37,6 +39,10 @@ class Roles(NamedTuple):
         tensors = problem.tensors
         x, weight, y = (tensors.get(name) or tensors[f"d{name}"] for name in ("x", "weight", "y"))
         return cls(x, weight, y, problem.window)
+
+    def affords(self, nbytes: int) -> bool:
+        """Whether an algorithm may spread the images over so much workspace."""
+        return nbytes <= max(_SPARE_BYTES, _GROWTH * (self.x.nbytes + self.y.nbytes))
 
     @property
     def is_head(self) -> bool:

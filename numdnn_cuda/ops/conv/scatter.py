@@ -25,7 +25,6 @@ from .terms_geometry import Reach
 
 _RUN = 4  # Terms in one store.
 _MOST_BYTES = 1 << 26  # Of terms at once, unless one image has more.
-_SPARE_BYTES, _GROWTH = 1 << 28, 2  # One image's terms may take so much, or so many times what the tensors do.
 _FEW_TERMS = 1 << 21  # Collecting so many costs less than the phases' launches.
 _NARROW = 8  # Channels, which leave most of a phase's tile empty.
 _FEW_CHANNELS = 16  # Neighbouring threads then take pixels, even in channels-last data.
@@ -69,7 +68,7 @@ def _offers(problem: ConvBackwardInput, gpu: Gpu) -> Proposals:
     if min(window.before) < 0 or max(map(min, window.stride, window.dilation)) > 1:
         yield Refusal("scatter", "needs a stride or a dilation of 1 on each axis")
         return
-    if _bytes_of_terms(problem) > max(_SPARE_BYTES, _GROWTH * (problem.dy.nbytes + problem.dx.nbytes)):
+    if not Roles.of(problem).affords(_bytes_of_terms(problem)):
         yield Refusal("scatter", "would need too much workspace for the terms of one image")
         return
     if tf32.takes(problem.dy.dtype, problem.precision, gpu) and problem.dx.shape[1] <= _NARROW:
