@@ -10,6 +10,7 @@ from numdnn import ArgumentError
 
 OLDEST = 60
 WARP = 32  # Threads.
+WIDEST = 16  # Bytes in one access, and in a unit of the copy engine's strides.
 
 _LEVELS = (OLDEST, 75, 80, 90)  # The instruction sets that the kernels tell apart.
 # Bytes of shared memory that one block may ask for. Any other chip has 48 KB, or from sm_80 on at least 99.

@@ -43,7 +43,7 @@ LAYERS = {
     ],
     "numdnn_cuda": [
         "target driver context pool nvjitlink assembler tensor_map arguments kernel",
-        "skeletons.*.*geometry skeletons.*.fragments ops.*.*geometry",
+        "skeletons.blocking skeletons.*.*geometry skeletons.*.fragments ops.*.*geometry",
         "compiler",
         "launch replay gpu device offline",
         "language",

@@ -7,8 +7,7 @@ from dataclasses import replace
 from numdnn.backend import ITEMSIZES, Tensor, accumulator_dtype
 
 from ..gpu import Gpu
-
-WIDEST = 16  # Bytes in one access.
+from ..target import WIDEST
 
 _WORDS = {1: "uint8", 2: "bfloat16", 4: "int32", 8: "int64"}
 

@@ -10,7 +10,7 @@ from numdnn.backend.problems.attention import Attention, AttentionBackward
 
 from ...gpu import Gpu, launch
 from ...kernel import Kernel
-from ...skeletons.sweep.geometry import ceil_div
+from ...skeletons.blocking import ceil_div
 from ...target import WARP
 from . import tiled, wgmma
 from .geometry import Attending, Either, Repeats, Rows, mask_dtype

@@ -10,11 +10,11 @@ from numdnn.backend import ITEMSIZES, Tensor, accumulator_dtype
 from numdnn.backend.problems.attention import DRAW_BITS, Attention, AttentionBackward
 
 from ...arguments import Divisor, Long, check_counts, optional, real
-from ...target import WARP
+from ...skeletons.blocking import round_up
+from ...skeletons.contraction.fragments import BLOCK
+from ...target import WARP, WIDEST
 
-BLOCK = 16  # The side of an accumulator.
 SUMMARY = 4  # For the gradient, a query has its largest score, its sum's logarithm, `sum(dy * y)` and dropout's word.
-RUN = 16  # Bytes in one access.
 LINE = 128  # Bytes, across all the banks of shared memory.
 LEVEL = 128  # The copies that are made of each term of a mask that is the same for all keys. No tile is wider.
 
@@ -128,7 +128,7 @@ class Shelf(NamedTuple):
 
     @property
     def run(self) -> int:
-        return RUN // ITEMSIZES[self.dtype]
+        return WIDEST // ITEMSIZES[self.dtype]
 
     @property
     def pitch(self) -> int:
@@ -222,7 +222,7 @@ class Tiling(NamedTuple):
     def stage_bytes(self) -> int:
         """A stage has two tiles of the others, then the mask's, and then any summaries of queries."""
         summaries = self.others * SUMMARY * ITEMSIZES[accumulator_dtype(self.dtype)] * (self.result == "dk")
-        return -(-(self.summary_start + summaries) // LINE) * LINE
+        return round_up(self.summary_start + summaries, LINE)
 
     @property
     def first_stage(self) -> int:

@@ -33,8 +33,11 @@ from ...language import (
 )
 from ...language.chaining import exp2
 from ...language.memory import copy_async
+from ...skeletons.blocking import ceil_div
+from ...skeletons.contraction.fragments import BLOCK
+from ...target import WIDEST
 from .dropout_kernels import is_kept, kept_across, words_of_keys
-from .geometry import BLOCK, RUN, SUMMARY, Attending, Rows, Tiling
+from .geometry import SUMMARY, Attending, Rows, Tiling
 from .kernels import key_fetcher
 from .product_kernels import products
 from .score_kernels import (
@@ -109,7 +112,7 @@ def scaler(t: Tiling) -> Callable[..., None]:
 
 def summary_finder(t: Tiling) -> Callable[..., Summary]:
     wide, run = accumulator_dtype(t.dtype), t.own.run
-    Run, runs, find = vector(wide, run), -(-t.width // (4 * run)), summariser(wide, t.drops).find
+    Run, runs, find = vector(wide, run), ceil_div(t.width, 4 * run), summariser(wide, t.drops).find
 
     @cuda.jit(device=True)
     def delta_of(g: Attending, dy: Rows, head: Head, query: int) -> Vector:
@@ -201,7 +204,7 @@ def key_worker(t: Tiling) -> Callable[..., None]:
         t.arithmetic != "portable",
     )
     Block, (Words, _) = vector(wide, 8), own_summaries(t)
-    Sums, runs = registers(Block, tall, t.across), SUMMARY * ITEMSIZES[wide] // RUN
+    Sums, runs = registers(Block, tall, t.across), SUMMARY * ITEMSIZES[wide] // WIDEST
 
     @cuda.jit(device=True)
     def fetch(g: Attending, job: Job, head: Head, state: _KeySums, stage: Pointer, query: int) -> None:
@@ -210,8 +213,11 @@ def key_worker(t: Tiling) -> Callable[..., None]:
         f.fetch_mask(g, stage, head, query, job.first)
         run = thread()  # There are threads enough for a tile's summaries.
         if run < t.others * runs:
-            source = recast("uint8", summaries_at(g, state.summaries, head, query)) + run * RUN
-            target, inside = stage + (t.summary_start + run * RUN), query + run // runs // BLOCK * BLOCK < g.band.rows
+            source = recast("uint8", summaries_at(g, state.summaries, head, query)) + run * WIDEST
+            target, inside = (
+                stage + (t.summary_start + run * WIDEST),
+                query + run // runs // BLOCK * BLOCK < g.band.rows,
+            )
             if is_async:
                 copy_async(target, source, inside)
             else:

@@ -16,8 +16,9 @@ from numdnn.backend import accumulator_dtype
 
 from ...arguments import Divisor
 from ...language import Pointer, Registers, fill, join, registers, scalar, unroll, vector, where, zeros
+from ...skeletons.contraction.fragments import BLOCK
 from .dropout_kernels import kept_across, words_of
-from .geometry import BLOCK, Attending, Rows, Tiling
+from .geometry import Attending, Rows, Tiling
 from .product_kernels import products
 from .score_kernels import (
     HIDDEN,

@@ -35,7 +35,8 @@ from ...language import (
     zeros,
 )
 from ...language.chaining import as_floats, as_fragment
-from .geometry import BLOCK, Band, Tiling
+from ...skeletons.contraction.fragments import BLOCK
+from .geometry import Band, Tiling
 from .score_kernels import Index, by_column, by_row, meets, my_rows, thread
 from .shelf_kernels import locator
 

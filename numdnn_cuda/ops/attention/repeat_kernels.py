@@ -20,7 +20,8 @@ from ...language import (
     zeros,
 )
 from ...language.tuples import digits_of
-from .geometry import BLOCK, Attending, Repeats, Rows, Tiling
+from ...skeletons.contraction.fragments import BLOCK
+from .geometry import Attending, Repeats, Rows, Tiling
 from .gradient_kernels import differentiator, keep, own_summaries
 from .kernels import key_fetcher
 from .score_kernels import Head, by_column, by_row, my_columns, my_rows, row_of

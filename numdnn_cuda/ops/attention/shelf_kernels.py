@@ -11,10 +11,13 @@ from numba import cuda
 from ...language import WARP, Pointer, Registers, join, load, recast, store, unroll
 from ...language.memory import copy_async
 from ...language.tensor_cores import FRAGMENT
-from .geometry import BLOCK, LINE, RUN, Shelf
+from ...skeletons.blocking import ceil_div
+from ...skeletons.contraction.fragments import BLOCK
+from ...target import WIDEST
+from .geometry import LINE, Shelf
 from .score_kernels import thread
 
-_RUNS = LINE // RUN
+_RUNS = LINE // WIDEST
 
 
 @functools.cache
@@ -41,7 +44,7 @@ def fetcher(shelf: Shelf, threads: int, is_async: bool) -> Callable[..., None]:
     at, run, height = locator(shelf), shelf.run, shelf.rows
     sharing = math.gcd(shelf.columns // run, _RUNS)  # Threads to a row.
     apart, passes = threads // sharing, shelf.columns // (run * sharing)
-    rounds, is_exact = -(-height // apart), height % apart == 0
+    rounds, is_exact = ceil_div(height, apart), height % apart == 0
 
     @cuda.jit(device=True)
     def fetch(tile: Pointer, corner: Pointer, stride: int, rows: int, columns: int) -> None:

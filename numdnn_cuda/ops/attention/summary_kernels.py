@@ -12,8 +12,9 @@ from typing import NamedTuple
 from numba import cuda, int64
 
 from ...language import WARP, Pointer, Vector, join, load, recast, scalar, store, vector, where, zeros
+from ...skeletons.contraction.fragments import BLOCK
 from .dropout_kernels import words_of
-from .geometry import BLOCK, SUMMARY, Attending
+from .geometry import SUMMARY, Attending
 from .score_kernels import HUGE, LOG2_E, Head, Index, head_number, my_rows, quad_sum, row_number, thread
 
 _WORDS, _TWO_WORDS = vector("int32", 4), vector("int32", 2)

@@ -38,7 +38,8 @@ from ...language import (
 )
 from ...language.chaining import afresh, fused
 from ...language.memory import await_copies, commit_copies
-from .geometry import BLOCK, LINE, Attending, Band, Rows, Tiling
+from ...skeletons.contraction.fragments import BLOCK
+from .geometry import LINE, Attending, Band, Rows, Tiling
 from .product_kernels import products
 from .score_kernels import HIDDEN, Head, Index, all_meet, head_at, met_by, row_of, thread, turned
 from .shelf_kernels import fetcher, writer

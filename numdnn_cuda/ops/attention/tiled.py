@@ -18,9 +18,10 @@ from numdnn.backend.problems.elementwise import Map, Reduce, Transform, Zero
 from ...arguments import Divisor
 from ...gpu import Gpu, gpu_of, launch
 from ...kernel import Kernel
-from ...skeletons.sweep.geometry import ceil_div
-from ...target import WARP
-from .geometry import BLOCK, LEVEL, RUN, SUMMARY, Attending, Either, Repeats, Rows, Tiling, mask_dtype
+from ...skeletons.blocking import ceil_div, round_up
+from ...skeletons.contraction.fragments import BLOCK
+from ...target import WARP, WIDEST
+from .geometry import LEVEL, SUMMARY, Attending, Either, Repeats, Rows, Tiling, mask_dtype
 
 _WIDTHS = (32, 48, 64, 80, 96, 128, 160, 192, 256)
 _SHAPES = ((2, 4), (2, 3), (2, 2), (1, 4), (1, 3), (1, 2), (1, 1))  # A tall warp reads half as much shared memory.
@@ -131,13 +132,13 @@ def _sweep(plan: Planner, t: Tiling, own: Tensor, g: Attending, *arguments: Any)
 def _padded(plan: Planner, tensor: Tensor, size: int, dtype: str) -> tuple[Tensor, Tensor]:
     """Rows of that size from it, without their repeats, and room for those in whole runs."""
     shape = [count if step else 1 for count, step in zip(tensor.shape[:4], tensor.strides, strict=False)]
-    run = RUN // ITEMSIZES[dtype]
-    return tensor.view((*shape, size), tensor.strides), plan.scratch((*shape, ceil_div(size, run) * run), dtype)
+    run = WIDEST // ITEMSIZES[dtype]
+    return tensor.view((*shape, size), tensor.strides), plan.scratch((*shape, round_up(size, run)), dtype)
 
 
 def _mask_in_runs(plan: Planner, mask: Tensor, dtype: str) -> Tensor:
     """Nothing counts past the last key, so a copy's padding may be anything."""
-    if dtype == mask.dtype and mask.has_vectors(-1, RUN // mask.itemsize) and min(mask.strides) >= 0:
+    if dtype == mask.dtype and mask.has_vectors(-1, WIDEST // mask.itemsize) and min(mask.strides) >= 0:
         return mask
     varies, term = bool(mask.strides[4]), operand(0, mask.dtype)
     given, room = _padded(plan, mask, mask.shape[4] if varies else LEVEL, dtype)
@@ -154,7 +155,7 @@ def in_runs(plan: Planner, p: Any, adds: bool = False) -> Iterator[Any]:
     """
     changes, copies = {"mask": p.mask and _mask_in_runs(plan, p.mask, p.q.dtype if adds else p.mask.dtype)}, []
     for name, tensor in p.tensors.items():
-        if name in ("seed", "stats", "mask", "dmask") or tensor.has_vectors(-1, RUN // tensor.itemsize):
+        if name in ("seed", "stats", "mask", "dmask") or tensor.has_vectors(-1, WIDEST // tensor.itemsize):
             continue
         given, room = _padded(plan, tensor, tensor.shape[4], tensor.dtype)
         inside = room.slice(4, 0, tensor.shape[4])
@@ -172,7 +173,7 @@ def in_runs(plan: Planner, p: Any, adds: bool = False) -> Iterator[Any]:
 
 def room_for_summaries(plan: Planner, p: Either, spare: int = 0) -> Tensor:
     """Each head has whole blocks of queries."""
-    queries = math.prod(p.scores[:3]) * ceil_div(p.scores[3], BLOCK) * BLOCK + spare
+    queries = math.prod(p.scores[:3]) * round_up(p.scores[3], BLOCK) + spare
     return plan.scratch((queries, SUMMARY), accumulator_dtype(p.q.dtype))
 
 
@@ -191,7 +192,7 @@ def _in_parts(plan: Planner, t: Tiling, p: Attention, span: int) -> None:
     """Where the queries would leave most of the card idle, each `span` of keys has blocks of its own."""
     parts, dtype, size = ceil_div(p.scores[4], span), p.q.dtype, p.y.shape[4]
     inputs = {name: x.broadcast((parts, *x.shape[1:])) for name, x in (("q", p.q), ("k", p.k), ("v", p.v))}
-    y = plan.scratch((parts, *p.scores[1:4], size + -size % t.own.run), dtype).slice(4, 0, size)
+    y = plan.scratch((parts, *p.scores[1:4], round_up(size, t.own.run)), dtype).slice(4, 0, size)
     stats = plan.scratch((parts, *p.scores[1:4], 2), accumulator_dtype(dtype))
     split = replace(p.with_tensors(inputs | {"y": y, "stats": stats}), unguarded=False)
     _sweep(plan, t, split.q, Attending.of(split)._replace(span=span))

@@ -13,15 +13,15 @@ from numdnn.backend.problems.attention import Attention, AttentionBackward
 from ...arguments import MAX_COUNT, Divisor, Null
 from ...gpu import Gpu, gpu_of, launch
 from ...kernel import Kernel
+from ...skeletons.blocking import ceil_div
+from ...skeletons.contraction.fragments import RUN
 from ...skeletons.contraction.stack_geometry import Stack
 from ...skeletons.contraction.stacks import as_stack, into_stack
-from ...skeletons.sweep.geometry import ceil_div
 from ...tensor_map import PANEL
 from . import tiled
 from .geometry import LEVEL, Attending, Either, Rows
 from .wgmma_geometry import WARPS, Crew, Flow, Order
 
-_RUN = 8  # Halves in 16 bytes.
 _WIDTHS = (48, 64, 80, 96, 128, 192, 256)
 _FACTORIES = {"y": "attend", "dq": "gradient.queries", "dk": "gradient.keys"}
 _STAGES = ((3, 4), (2, 4), (2, 3), (2, 2), (1, 3), (1, 2))  # Of the own rows, and of the others.
@@ -44,8 +44,8 @@ def _refuse(p: Either, gpu: Gpu) -> str:
         return "needs sm_90a"
     if p.q.itemsize != 2 or (p.mask and p.mask.itemsize > 2):
         return "needs float16 or bfloat16, and no wider mask"
-    if any(size % _RUN or not 0 < size <= widest for size in (p.q.shape[4], p.v.shape[4])):
-        return f"needs heads of up to {widest}, in multiples of {_RUN}"
+    if any(size % RUN or not 0 < size <= widest for size in (p.q.shape[4], p.v.shape[4])):
+        return f"needs heads of up to {widest}, in multiples of {RUN}"
     if p.scores[3] <= PANEL or not p.scores[4]:
         return f"needs keys, and more than {PANEL} queries"
     if math.prod(p.scores[:3]) * ceil_div(max(p.scores[3:]), PANEL) > MAX_COUNT:
@@ -114,15 +114,8 @@ def _again(plan: Planner, p: Either, doubts: Any, groups: int, **tasks: Any) -> 
     tilings = tuple(tiled.carefully(p, gpu, result) for result in tasks)
     jobs = (tiled.jobs_of(t, p.k if t.result == "dk" else p.q) for t in tilings)
     kernel = Kernel("attention.again.sweep", tilings, tilings[0].threads, 1, max(t.shared_bytes for t in tilings))
-    launch(
-        plan,
-        kernel,
-        gpu.multiprocessors,
-        Attending.of(p),
-        doubts,
-        groups,
-        tuple(zip(jobs, tasks.values(), strict=True)),
-    )
+    work = tuple(zip(jobs, tasks.values(), strict=True))
+    launch(plan, kernel, gpu.multiprocessors, Attending.of(p), doubts, groups, work)
 
 
 def _in_stacks(plan: Planner, problem: Any, exits: ExitStack) -> Any:

@@ -19,11 +19,12 @@ from ...language.hopper import (
 )
 from ...language.memory import prefetch
 from ...language.tuples import each
+from ...skeletons.contraction.fragments import BLOCK
 from ...skeletons.contraction.panel_kernels import load_panel, store_panel
 from ...skeletons.contraction.ring_kernels import Ring, Turn, open_rings, ring_of
 from ...skeletons.contraction.stack_geometry import Stack
 from ...tensor_map import PANEL
-from .geometry import BLOCK, Attending, Band
+from .geometry import Attending, Band
 from .score_kernels import Head, head_at, key_head, met_by, row_number, turned
 from .summary_kernels import summaries_at
 from .wgmma_geometry import WARPS, Crew, Flow, Order

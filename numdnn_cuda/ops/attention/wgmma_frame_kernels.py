@@ -27,10 +27,12 @@ from ...language import (
 from ...language.chaining import as_accumulator, fused
 from ...language.hopper import meet_other, publish, signal_other, thread_afresh
 from ...language.tensor_cores import store_accumulator
+from ...skeletons.blocking import ceil_div
+from ...skeletons.contraction.fragments import BLOCK
 from ...skeletons.contraction.panel_kernels import line_of
 from ...skeletons.contraction.ring_kernels import Ring, Turn
 from ...tensor_map import PANEL
-from .geometry import BLOCK, Attending, Band
+from .geometry import Attending, Band
 from .score_kernels import Head, Index, all_meet, by_column, by_row, meets, met_by, my_columns, my_rows
 from .wgmma_feed_kernels import feed_of, has_job
 from .wgmma_geometry import WARPS, Crew, Flow
@@ -85,7 +87,7 @@ def _note_doubt(flow: Flow, value: int, wanted: bool) -> None:
 def frame(t: Crew) -> Frame:
     own, passing, following, job_at, run = feed_of(t)
     blocks, across, owns_keys, is_followed = t.others // BLOCK, t.width // BLOCK, t.result == "dk", t.result == "y"
-    spans, row_step = -(-blocks // _SPAN), int(t.mask_has_rows)
+    spans, row_step = ceil_div(blocks, _SPAN), int(t.mask_has_rows)
 
     @cuda.jit(device=True)
     def take(other: int, turn: Turn) -> Tile:

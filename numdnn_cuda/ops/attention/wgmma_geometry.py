@@ -5,9 +5,9 @@ from __future__ import annotations
 from typing import Any, NamedTuple
 
 from ...arguments import Divisor
+from ...skeletons.blocking import ceil_div
 from ...skeletons.contraction.pipeline_geometry import Stages
 from ...skeletons.contraction.stack_geometry import Stack
-from ...skeletons.sweep.geometry import ceil_div
 from ...target import WARP
 from ...tensor_map import PANEL
 from .geometry import SUMMARY

@@ -35,10 +35,11 @@ from ...language import (
 from ...language.chaining import as_fragment, exp2, fused
 from ...language.hopper import Panels, await_total, multiplier, thread_afresh
 from ...language.tensor_cores import load_accumulator
+from ...skeletons.contraction.fragments import BLOCK
 from ...skeletons.contraction.panel_kernels import line_of
 from ...skeletons.contraction.ring_kernels import Turn
 from .dropout_kernels import is_kept, kept_across, words_of_keys
-from .geometry import BLOCK, SUMMARY, Attending
+from .geometry import SUMMARY, Attending
 from .score_kernels import LOG2_E, by_column, by_row, in_row, my_rows
 from .summary_kernels import Summary, spread, summariser
 from .wgmma_frame_kernels import Frame, Part, Tile, frame

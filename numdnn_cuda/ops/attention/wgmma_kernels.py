@@ -14,8 +14,9 @@ from numba import cuda
 from ...language import ACCUMULATOR, FRAGMENT, Registers, registers, unroll, zeros
 from ...language.chaining import as_fragment
 from ...language.hopper import Panels, await_total, multiplier
+from ...skeletons.contraction.fragments import BLOCK
 from ...skeletons.contraction.ring_kernels import Turn
-from .geometry import BLOCK, Attending
+from .geometry import Attending
 from .score_kernels import by_row
 from .wgmma_frame_kernels import Part, frame
 from .wgmma_geometry import Crew, Flow

@@ -27,8 +27,9 @@ from ...language import (
     zeros,
 )
 from ...language.chaining import exp2, fused
+from ...skeletons.contraction.fragments import BLOCK
 from .dropout_kernels import kept_across, words_of
-from .geometry import BLOCK, Attending
+from .geometry import Attending
 from .score_kernels import HIDDEN, HUGE, LOG2_E, by_row, in_row, my_rows, quad_max, quad_sum, running_softmax
 from .wgmma_frame_kernels import Frame, Part, Tile
 from .wgmma_geometry import Crew

@@ -21,7 +21,8 @@ from ...language import (
     unroll,
     zeros,
 )
-from .geometry import BLOCK, Attending, Rows, Tiling
+from ...skeletons.contraction.fragments import BLOCK
+from .geometry import Attending, Rows, Tiling
 from .gradient_kernels import differentiator, keep, own_summaries, scaler, summary_finder
 from .kernels import attender
 from .product_kernels import products

@@ -14,31 +14,30 @@ from ...skeletons.contraction.geometry import FEW_CHANNELS, STAGE_BYTES
 from ...skeletons.contraction.tiers import refuse_mma
 from ...skeletons.plain import ending_plainly
 from . import bundle, depthwise, fold, gemm, halo, plain, planes, scatter, strip, tf32, toeplitz, wgmma
-from .fold import Proposer
-from .roles import OUTPUTS_LAST, AnyPass, Roles, build_named
+from .roles import OUTPUTS_LAST, AnyPass, DirectPass, Proposer, Roles, build_named
 
 _WORTH_TRANSPOSING = 320  # Multiply-adds for each element of a pointwise layer's images.
-_WIDEST_GATHERING = 5  # A wider depthwise filter leaves no registers for moments.
+_WIDEST_WITH_MOMENTS = 5  # A wider depthwise filter leaves no registers for moments.
 
 
 def propose(problem: Problem, gpu: Gpu) -> Proposals:
     assert isinstance(problem, AnyPass)
     offers = ending_plainly(problem, _tiled(problem, gpu), plain.build)
-    return _gathering(problem, offers) if isinstance(problem, Conv) and problem.moments else offers
+    return _giving_moments(problem, offers) if isinstance(problem, Conv) and problem.moments else offers
 
 
-def _gathering(problem: Conv, offers: Proposals) -> Proposals:
+def _giving_moments(problem: Conv, offers: Proposals) -> Proposals:
     """The candidates that give moments. They are not worth a slower convolution."""
     is_bare = problem.activation == IDENTITY and not (problem.scales or problem.residual)
 
-    def gathers(name: str) -> bool:
+    def gives_them(name: str) -> bool:
         if name.startswith("depthwise/nhwc"):
-            return problem.window.size[2] <= _WIDEST_GATHERING
+            return problem.window.size[2] <= _WIDEST_WITH_MOMENTS
         return "/wgmma/" in name and problem.x.itemsize == 2
 
     candidates = [offer for offer in offers if isinstance(offer, Candidate)]
-    if is_bare and candidates and gathers(candidates[0].name):
-        return [candidate for candidate in candidates if gathers(candidate.name)]
+    if is_bare and candidates and gives_them(candidates[0].name):
+        return [candidate for candidate in candidates if gives_them(candidate.name)]
     return [Refusal("moments", "needs wgmma on halves or a small channels-last depthwise, and no epilogue but a bias")]
 
 
@@ -66,7 +65,7 @@ def _unbundled(problem: AnyPass, gpu: Gpu, members: int = 1) -> Proposals:
     return scatter.propose(problem, gpu, offers)
 
 
-def _direct(problem: Conv | ConvBackwardWeight, gpu: Gpu) -> Proposals:
+def _direct(problem: DirectPass, gpu: Gpu) -> Proposals:
     roles = Roles.of(problem)
     groups, filters, channels = roles.weight.shape[:3]
     if groups > 1 and min(filters, channels) < FEW_CHANNELS:
@@ -79,7 +78,7 @@ def _direct(problem: Conv | ConvBackwardWeight, gpu: Gpu) -> Proposals:
         yield from strip.propose(problem)
 
 
-def _in_runs(problem: Conv | ConvBackwardWeight, gpu: Gpu) -> Proposals:
+def _in_runs(problem: DirectPass, gpu: Gpu) -> Proposals:
     """The algorithms that read 16 bytes at a time, if need be from copies."""
     roles = Roles.of(problem)
     yield from fold.propose(problem, gpu, _on_tensor_cores)
@@ -90,7 +89,7 @@ def _in_runs(problem: Conv | ConvBackwardWeight, gpu: Gpu) -> Proposals:
     yield from _on_tensor_cores(problem, gpu)
 
 
-def _on_tensor_cores(problem: Conv | ConvBackwardWeight, gpu: Gpu, members: int = 1) -> Proposals:
+def _on_tensor_cores(problem: DirectPass, gpu: Gpu, members: int = 1) -> Proposals:
     roles, newest = Roles.of(problem), tf32 if problem.x.dtype == "float32" else wgmma
     tiers = [list(newest.propose(problem, gpu, members)), list(gemm.propose_mma(problem, gpu, members))]
     filters, channels = roles.weight.shape[1:3]

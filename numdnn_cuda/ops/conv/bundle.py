@@ -17,11 +17,11 @@ from numdnn.backend.problems.conv import ConvBackwardWeight
 from numdnn.backend.problems.elementwise import Transform, Zero
 
 from ...gpu import Gpu, gpu_of
-from ...skeletons.vectors import WIDEST
+from ...target import WIDEST
 from ...tensor_map import PANEL
 from .roles import FILTERS_LAST, AnyPass, Roles, build_named
 
-Proposer = Callable[[AnyPass, Gpu, int], Proposals]  # The last is the groups in each block of the weight.
+_Bundler = Callable[[AnyPass, Gpu, int], Proposals]  # The last is the groups in each block of the weight.
 
 _OFFERED = 3  # Of each tier's tiles.
 _MOST_CHANNELS = 512  # In a bundle.
@@ -40,7 +40,7 @@ _TIERS = (
 )
 
 
-def propose(problem: AnyPass, gpu: Gpu, unbundled: Proposer) -> Proposals:
+def propose(problem: AnyPass, gpu: Gpu, unbundled: _Bundler) -> Proposals:
     """The `unbundled` candidates, with each tier's bundles ahead of them or behind."""
     behind: list[Candidate] = []
     for tier in _TIERS:
@@ -65,13 +65,13 @@ def _bundled(weight: Tensor, tier: _Tier) -> Tensor | None:
     return None
 
 
-def _offers(problem: AnyPass, wide: Tensor, tier: _Tier, gpu: Gpu, unbundled: Proposer) -> Iterator[Candidate]:
+def _offers(problem: AnyPass, wide: Tensor, tier: _Tier, gpu: Gpu, unbundled: _Bundler) -> Iterator[Candidate]:
     for offer in _in_bundles(problem, wide, gpu, unbundled):
         if isinstance(offer, Candidate) and offer.name.startswith(tier.name):
             yield Candidate(offer.name.replace("gemm", "bundle"), partial(_build, problem, tier, offer.name, unbundled))
 
 
-def _in_bundles(problem: AnyPass, wide: Tensor, gpu: Gpu, unbundled: Proposer) -> Proposals:
+def _in_bundles(problem: AnyPass, wide: Tensor, gpu: Gpu, unbundled: _Bundler) -> Proposals:
     if isinstance(problem, ConvBackwardWeight):  # All that is off the diagonal is dropped.
         return unbundled(replace(problem, dweight=wide, accumulate=False), gpu, 1)
     return unbundled(replace(problem, weight=wide), gpu, problem.weight.shape[0] // wide.shape[0])
@@ -84,7 +84,7 @@ def _diagonal(wide: Tensor, weight: Tensor) -> Tensor:
     return wide.view(shape, (apart, filters * down + channels * across, down, across, *steps))
 
 
-def _build(problem: AnyPass, tier: _Tier, name: str, unbundled: Proposer, plan: Planner) -> None:
+def _build(problem: AnyPass, tier: _Tier, name: str, unbundled: _Bundler, plan: Planner) -> None:
     weight = Roles.of(problem).weight
     wide = _bundled(weight, tier)
     assert wide is not None

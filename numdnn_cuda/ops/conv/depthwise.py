@@ -12,14 +12,13 @@ from numdnn.backend.problems.conv import Conv, ConvBackwardInput, ConvBackwardWe
 from ...arguments import INT32_MAX
 from ...gpu import Gpu, gpu_of, launch
 from ...kernel import Kernel
+from ...skeletons.epilogue import formula_of
 from ...skeletons.epilogue.geometry import Epilogue
 from ...skeletons.moments import in_parts
 from ...skeletons.window import THREADS, fit, has_unit_pixels, patches_of, square_of, waste
 from ...skeletons.window.geometry import Patch
 from ...target import WARP
-from .roles import Roles, sum_over_parts, with_plain_epilogue
-
-Problem = Conv | ConvBackwardInput | ConvBackwardWeight
+from .roles import AnyPass, Roles, sum_over_parts, with_plain_epilogue
 
 # (lanes, rows, columns, resident blocks), best first, by filter size and stride.
 _CHANNELS_LAST = {
@@ -48,14 +47,14 @@ _STRIDED_GRADIENT = {
     (True, 7): ((1, 14, 2, 4),),
 }
 _WAVES = 4  # Of blocks in a forward pass. Each block pays for loading its filters, and the last wave for idling.
-_GATHERING_WAVES = 2  # Each block then pays for its part of the moments too.
+_WAVES_WITH_MOMENTS = 2  # Each block then pays for its part of the moments too.
 _TOLERATED_WASTE = 1.15
 _UNPAIRED = 1.5  # How much slower a patch of two columns is where rows of an odd length keep it from moving pairs.
 _FEW_PIXELS = 256  # In a channel. With fewer, a block of the weight gradient is better spread over several.
 _BUSY_THREADS = 512  # For each multiprocessor. With fewer patches than that, smaller ones finish sooner.
 
 
-def propose(problem: Problem, gpu: Gpu) -> Proposals:
+def propose(problem: AnyPass, gpu: Gpu) -> Proposals:
     x, weight, y, window = Roles.of(problem)
     if weight.shape[1:3] != (1, 1):
         return
@@ -78,7 +77,7 @@ def propose(problem: Problem, gpu: Gpu) -> Proposals:
 
 
 def _patches(
-    problem: Problem, square: tuple[int, int], unit_pixels: bool, gpu: Gpu, singly: bool = False
+    problem: AnyPass, square: tuple[int, int], unit_pixels: bool, gpu: Gpu, singly: bool = False
 ) -> list[tuple[Patch, int]]:
     """Those that fit, best first, with their resident blocks. Threads that take channels `singly` suit any strides."""
     x, _, y, window = Roles.of(problem)
@@ -119,19 +118,16 @@ def _forward(problem: Conv, patch: Patch, resident: int, plan: Planner) -> None:
 def _convolve(problem: Conv | ConvBackwardInput, patch: Patch, resident: int, plan: Planner) -> None:
     x, weight, y, window = Roles.of(problem)
     source, target = (y, x) if patch.transposed else (x, y)
-    activation = getattr(problem, "activation", IDENTITY)
     bias = problem.bias if problem.bias is None or problem.bias.is_dense() else plan.copy(problem.bias)
     epilogue = Epilogue.of(x.dtype, replace(problem, bias=bias))
     moments = getattr(problem, "moments", None)
-    blocks = (_GATHERING_WAVES if moments else _WAVES) * resident * gpu_of(plan).multiprocessors
+    blocks = (_WAVES_WITH_MOMENTS if moments else _WAVES) * resident * gpu_of(plan).multiprocessors
     geometry = patches_of(patch, window, source, target, blocks)
-    formula = "identity" if activation == IDENTITY else activation.formula
+    formula = formula_of(getattr(problem, "activation", IDENTITY))
     options = x.dtype, patch, THREADS, formula, epilogue.is_scaled, epilogue.adds, bool(moments)
     shared = 4 * patch.lanes * max(window.taps * (WARP + 1), 3 * THREADS if moments else 0)
-    kernel, steps = (
-        Kernel("conv.depthwise.convolve", options, THREADS, resident, shared),
-        weight.strides[:1] + weight.strides[4:],
-    )
+    kernel = Kernel("conv.depthwise.convolve", options, THREADS, resident, shared)
+    steps = weight.strides[:1] + weight.strides[4:]
     with in_parts(plan, target, moments, geometry.sweep.parts) as parts:
         launch(plan, kernel, geometry.sweep.blocks, source, weight, steps, target, geometry, epilogue, parts)
 

@@ -28,11 +28,12 @@ from ...language import (
     zeros,
 )
 from ...language.vectors import rounded
+from ...skeletons.blocking import ceil_div
 from ...skeletons.epilogue.geometry import Epilogue
 from ...skeletons.epilogue.kernels import Factors, hook
 from ...skeletons.moments.geometry import Parts
 from ...skeletons.moments.kernels import Sums, column_merger, with_value
-from ...skeletons.sweep.geometry import Sweep, ceil_div
+from ...skeletons.sweep.geometry import Sweep
 from ...skeletons.sweep.kernels import share_of
 from ...skeletons.window.geometry import Patch, Patches, Plane
 from ...skeletons.window.kernels import Spot, fetcher, locator, mover, putter, walker, writer

@@ -7,7 +7,6 @@ outside a window is multiplied, even by zero.
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
@@ -19,14 +18,12 @@ from numdnn.backend.problems.elementwise import Transform
 from ...arguments import MAX_COUNT, Divisor, Long
 from ...gpu import Gpu, gpu_of, launch
 from ...kernel import Kernel
-from ...skeletons.contraction.geometry import Fold
-from ...skeletons.sweep.geometry import ceil_div
-from ...skeletons.vectors import WIDEST, as_bits
+from ...skeletons.blocking import ceil_div, round_up
+from ...skeletons.vectors import as_bits
 from ...skeletons.window import check_positions
-from .roles import Roles, build_named
-
-Problem = Conv | ConvBackwardWeight
-Proposer = Callable[[Problem, Gpu], Proposals]
+from ...target import WIDEST
+from .fold_geometry import Fold
+from .roles import DirectPass, Proposer, Roles, build_named
 
 _THREADS = 256
 _MOST_CHANNELS, _MOST_FOLDED = 4, 64
@@ -45,12 +42,12 @@ class _Layout(NamedTuple):
         lanes, folded, stride, size = WIDEST // x.itemsize, _folded(roles), window.stride[2], window.size[2]
         if gpu.target.has_wgmma and lanes == 8 and stride % 2 == 0:
             lanes = 4  # The copy engine needs only the start of each window aligned.
-        pitch, width = folded + -folded % lanes, (y.shape[4] - 1) * stride + size
-        images = Planner.scratch((x.shape[0], *y.shape[2:4], width + width % 2, pitch), x.dtype)
-        filters = Planner.scratch((weight.shape[1], 1, 1, size + size % 2, pitch), x.dtype)
+        pitch, width = round_up(folded, lanes), (y.shape[4] - 1) * stride + size
+        images = Planner.scratch((x.shape[0], *y.shape[2:4], round_up(width, 2), pitch), x.dtype)
+        filters = Planner.scratch((weight.shape[1], 1, 1, round_up(size, 2), pitch), x.dtype)
         return cls(images, filters, lanes if pitch % 8 else WIDEST // x.itemsize)
 
-    def pointwise(self, problem: Problem) -> Problem:
+    def pointwise(self, problem: DirectPass) -> DirectPass:
         pitch, y, window = self.x.shape[4], Roles.of(problem).y, problem.window
         length, steps = window.size[2] * pitch, (self.x.strides[0], 1, *self.x.strides[1:3], window.stride[2] * pitch)
         x = self.x.view((y.shape[0], length, *y.shape[2:]), steps)
@@ -64,14 +61,14 @@ def _folded(roles: Roles) -> int:
     return roles.window.size[0] * roles.window.size[1] * roles.x.shape[1]
 
 
-def _flattened(problem: Problem) -> Problem:
+def _flattened(problem: DirectPass) -> DirectPass:
     """With its planes as further rows, if all its volumes allow that."""
     volumes = {name: t for name, t in problem.tensors.items() if t.ndim == 5}
     flat = {name: t.try_reshape((*t.shape[:2], 1, t.shape[2] * t.shape[3], t.shape[4])) for name, t in volumes.items()}
     return problem if None in flat.values() else problem.with_tensors({name: t for name, t in flat.items() if t})
 
 
-def propose(problem: Problem, gpu: Gpu, on_tensor_cores: Proposer) -> Proposals:
+def propose(problem: DirectPass, gpu: Gpu, on_tensor_cores: Proposer) -> Proposals:
     roles = x, weight, _, window = Roles.of(problem)
     is_image = weight.shape[0] == 1 and x.shape[1] <= _MOST_CHANNELS
     if not (is_image and window.dilation[2] == 1 and 1 < _folded(roles) <= _MOST_FOLDED):
@@ -95,7 +92,7 @@ def _fold(plan: Planner, source: Tensor, target: Tensor, window: Window, lanes: 
     launch(plan, kernel, ceil_div(items, _THREADS), as_bits(source), as_bits(target), geometry)
 
 
-def _build(problem: Problem, name: str, on_tensor_cores: Proposer, plan: Planner) -> None:
+def _build(problem: DirectPass, name: str, on_tensor_cores: Proposer, plan: Planner) -> None:
     roles = x, weight, _, window = Roles.of(problem)
     check_positions(x, window)
     layout, filters = _Layout.of(roles, gpu_of(plan)), weight.reshape(*weight.shape[1:])

@@ -7,8 +7,8 @@ from collections.abc import Callable
 from numba import cuda, int64
 
 from ...language import Pointer, gather, load, registers, store, unroll, vector, within, zeros
-from ...skeletons.contraction.geometry import Fold
-from ...skeletons.sweep.geometry import ceil_div
+from ...skeletons.blocking import ceil_div
+from .fold_geometry import Fold
 
 
 def fold_rows(word: str, lanes: int, planes: int, rows: int, channels: int, threads: int) -> Callable[..., None]:

@@ -11,6 +11,7 @@ from numdnn.backend import CHANNELS_LAST, Candidate, Planner, Proposals, Refusal
 from numdnn.backend.problems.conv import Conv, ConvBackwardWeight
 
 from ...gpu import Gpu, gpu_of
+from ...skeletons.blocking import ceil_div
 from ...skeletons.contraction.definition_geometry import Definition
 from ...skeletons.contraction.geometry import FEW_CHANNELS, Matrix, Tile
 from ...skeletons.contraction.tiers import (
@@ -31,13 +32,10 @@ from ...skeletons.contraction.tiers import (
 )
 from ...skeletons.epilogue.geometry import Epilogue
 from ...skeletons.orders import order_of
-from ...skeletons.sweep.geometry import ceil_div
-from ...skeletons.vectors import WIDEST
+from ...target import WIDEST
 from . import matrices, terms
 from .endings import with_ending
-from .roles import FILTERS_LAST, Roles, refuse_gathering, sum_over_parts
-
-Problem = Conv | ConvBackwardWeight
+from .roles import FILTERS_LAST, DirectPass, Roles, refuse_gathering, sum_over_parts
 
 _FEW_FLOPS, _FEW_RESULTS = 3e8, 1 << 21  # Below both, a layer's time is that of its launches.
 _MOST_FLOPS = 4e9  # Beyond that, copies cost less than narrow loads.
@@ -53,7 +51,7 @@ def runs_along_pixels(roles: Roles) -> bool:
     return roles.is_pointwise and roles.x.itemsize > 1 and _pixel_runs(roles.x)  # ldmatrix transposes no bytes.
 
 
-def _sides(problem: Problem) -> tuple[int, int]:
+def _sides(problem: DirectPass) -> tuple[int, int]:
     """The rows and columns of the product. Its columns are what is adjacent in the result."""
     _, weight, y, _ = Roles.of(problem)
     filters, pixels = weight.shape[1], y.size // y.shape[1]
@@ -62,20 +60,20 @@ def _sides(problem: Problem) -> tuple[int, int]:
     return (pixels, filters) if y.channels_last else (filters, pixels)
 
 
-def _ranking(problem: Problem, gpu: Gpu) -> Ranking:
+def _ranking(problem: DirectPass, gpu: Gpu) -> Ranking:
     _, weight, y, _ = Roles.of(problem)
     depth = y.size // y.shape[1] if isinstance(problem, ConvBackwardWeight) else 0
     return partial(ranked, weight.shape[0], *_sides(problem), depth, gpu)
 
 
-def propose_portable(problem: Problem, gpu: Gpu) -> Proposals:
+def propose_portable(problem: DirectPass, gpu: Gpu) -> Proposals:
     for tile in portable_tiles(_ranking(problem, gpu), gpu):
         yield Candidate(
             f"gemm/portable/{tile}", partial(_build, problem, tile, 1, partial(portable_kernel, tile), False)
         )
 
 
-def propose_mma(problem: Problem, gpu: Gpu, members: int = 1) -> Proposals:
+def propose_mma(problem: DirectPass, gpu: Gpu, members: int = 1) -> Proposals:
     roles = Roles.of(problem)
     filters, channels = roles.weight.shape[1:3]
     reason = refuse_mma(roles.x.dtype, problem.precision, channels, gpu)
@@ -88,7 +86,7 @@ def propose_mma(problem: Problem, gpu: Gpu, members: int = 1) -> Proposals:
         yield Candidate(f"gemm/mma/{tile}", partial(_build_mma, problem, tile, members))
 
 
-def _build_mma(problem: Problem, tile: Tile, members: int, plan: Planner) -> None:
+def _build_mma(problem: DirectPass, tile: Tile, members: int, plan: Planner) -> None:
     """Copy the operands that have no 16-byte runs, and build."""
     roles, run = Roles.of(problem), WIDEST // problem.x.itemsize
     copies: dict[str, Any] = {}
@@ -107,7 +105,7 @@ def _runs_along_filters(weight: Tensor, run: int) -> bool:
     return weight.itemsize > 1 and math.prod(weight.shape[3:]) == 1 and weight.has_vectors(1, run)
 
 
-def propose_gathering(problem: Problem, gpu: Gpu, rivals: Proposals) -> Proposals:
+def propose_gathering(problem: DirectPass, gpu: Gpu, rivals: Proposals) -> Proposals:
     """On `mma.sync` too, but with no copy: it reads each operand where it lies, in the widest pieces that it has.
 
     It comes before the `rivals` where their copies would cost more than the product, and otherwise after them.
@@ -134,7 +132,7 @@ def _takes_taps_first(roles: Roles) -> bool:
     return roles.window.taps > 1 and not roles.x.channels_last
 
 
-def _operands(problem: Problem, gathers: bool) -> tuple[Matrix, Matrix]:
+def _operands(problem: DirectPass, gathers: bool) -> tuple[Matrix, Matrix]:
     """For a weight gradient the depth is the pixels."""
     roles = Roles.of(problem)
     taps_first = gathers and _takes_taps_first(roles)
@@ -150,7 +148,7 @@ def _tiles(left: Matrix, right: Matrix, tile: Tile, groups: int) -> int:
     return groups * ceil_div(left.rows.length, tile.rows) * ceil_div(right.rows.length, tile.columns)
 
 
-def _build(problem: Problem, tile: Tile, members: int, make: KernelMaker, gathers: bool, plan: Planner) -> None:
+def _build(problem: DirectPass, tile: Tile, members: int, make: KernelMaker, gathers: bool, plan: Planner) -> None:
     """A product of floats on tensor cores whose tiles are few is made in parts."""
     if isinstance(problem, ConvBackwardWeight):
         _correlate(problem, tile, make, gathers, plan)

@@ -6,16 +6,17 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
 
-from numdnn.backend import CHANNELS_LAST, IDENTITY, Candidate, Order, Planner, Proposals, Refusal, Tensor
+from numdnn.backend import CHANNELS_LAST, Candidate, Order, Planner, Proposals, Refusal, Tensor
 from numdnn.backend.problems.conv import Conv, ConvBackwardInput, ConvBackwardWeight
 
 from ...arguments import Divisor, Long, check_counts
 from ...gpu import Gpu, gpu_of, launch
 from ...kernel import Kernel
+from ...skeletons.blocking import ceil_div, round_up
 from ...skeletons.contraction.definition_geometry import Definition
 from ...skeletons.contraction.fragments import BLOCK, RUN
+from ...skeletons.epilogue import formula_of
 from ...skeletons.epilogue.geometry import Epilogue
-from ...skeletons.sweep.geometry import ceil_div
 from ...skeletons.vectors import lanes_along
 from ...skeletons.window import check_positions
 from ...target import WARP
@@ -49,7 +50,7 @@ def propose(problem: AnyPass, gpu: Gpu, rivals: Proposals) -> Proposals:
     build = partial(_BUILDERS[problem.op], problem)
     own = [Candidate(f"halo/{columns}", partial(build, columns, choice.warps)) for columns in choice.columns]
     batch, channels, _, height, width = x.shape
-    is_full = x.size >= _LEAST_USE * batch * ceil_div(channels, SLAB) * SLAB * (height + 1) * (width + 1)
+    is_full = x.size >= _LEAST_USE * batch * round_up(channels, SLAB) * (height + 1) * (width + 1)
     # Gaps waste most products. That pays only in the input gradient, whose rivals take a launch for each phase.
     leads = is_full and (window.stride[1] == 1 or isinstance(problem, ConvBackwardInput))
     return [*own, *rivals] if leads else [*rivals, *own]
@@ -144,8 +145,7 @@ def _forward(problem: Conv, columns: int, warps: int, plan: Planner) -> None:
         plan.staged(problem, **_copies(x=problem.x, residual=problem.residual, y=problem.y)) as staged,
         with_plain_epilogue(plan, staged) as p,
     ):
-        formula = "identity" if p.activation == IDENTITY else p.activation.formula
-        epilogue = Epilogue.of(p.x.dtype, p)
+        formula, epilogue = formula_of(p.activation), Epilogue.of(p.x.dtype, p)
         _slide(plan, Roles.of(p), _images(Roles.of(p)), columns, warps, formula, epilogue)
 
 

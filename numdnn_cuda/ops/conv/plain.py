@@ -7,8 +7,8 @@ from numdnn.backend.problems.conv import Conv, ConvBackwardWeight
 from numdnn.backend.problems.elementwise import Map, Transform
 
 from ...gpu import gpu_of
+from ...skeletons.blocking import ceil_div
 from ...skeletons.plain import launch_plainly
-from ...skeletons.sweep.geometry import ceil_div
 from .roles import AnyPass, sum_over_parts
 
 _BUSY_THREADS = 2048  # For each multiprocessor.

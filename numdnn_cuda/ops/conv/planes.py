@@ -3,15 +3,15 @@
 from __future__ import annotations
 
 from numdnn.backend import Candidate, Proposals
-from numdnn.backend.problems.conv import Conv, ConvBackwardWeight
+from numdnn.backend.problems.conv import Conv
 from numdnn.backend.problems.matmul import Matmul
 
 from ...gpu import Gpu
 from ...skeletons.contraction.stacks import is_stack
-from .roles import Roles
+from .roles import DirectPass, Roles
 
 
-def propose(problem: Conv | ConvBackwardWeight, gpu: Gpu) -> Proposals:
+def propose(problem: DirectPass, gpu: Gpu) -> Proposals:
     """A product has no bias for its rows, so there must be none."""
     if not (isinstance(problem, Conv) and gpu.target.has_wgmma and problem.x.itemsize == 2):
         return

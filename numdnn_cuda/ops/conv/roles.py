@@ -19,6 +19,8 @@ from ...skeletons.reduction import add_parts
 from ...skeletons.window import check_positions
 
 AnyPass = Conv | ConvBackwardInput | ConvBackwardWeight
+DirectPass = Conv | ConvBackwardWeight  # The input gradient is mostly made of forward passes.
+Proposer = Callable[[DirectPass, Gpu], Proposals]
 
 FILTERS_LAST: Order = (0, 1, 3, 4, 5, 2)  # A weight's memory order with the input channel innermost.
 OUTPUTS_LAST: Order = (0, 2, 3, 4, 5, 1)  # And with the output channel, which is one transposition from PyTorch's.

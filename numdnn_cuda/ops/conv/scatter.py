@@ -15,10 +15,10 @@ from numdnn.backend.problems.conv import Conv, ConvBackwardInput
 
 from ...arguments import Divisor, Long
 from ...gpu import Gpu, gpu_of
+from ...skeletons.blocking import ceil_div, round_up
 from ...skeletons.contraction.geometry import SUM_BYTES, Matrix, Tile, Walk, group_steps
 from ...skeletons.contraction.tiers import contract, gathering_tiles, lanes_for, mma_kernel, ranked
 from ...skeletons.epilogue.geometry import Epilogue
-from ...skeletons.sweep.geometry import ceil_div
 from . import matrices, terms, tf32
 from .roles import AnyPass, Roles, refuse_gathering
 from .terms_geometry import Reach
@@ -148,7 +148,7 @@ def _collect(problem: ConvBackwardInput, tile: Tile | None, plan: Planner) -> No
         weight = whole.weight if tile else _as_pointwise(whole, plan)
         for p in _pieces(whole):
             rows, columns = (matrix.rows.length for matrix in _operands(p))
-            pitch, dtype, window = columns + -columns % _RUN, p.dx.dtype, p.window
+            pitch, dtype, window = round_up(columns, _RUN), p.dx.dtype, p.window
             room = plan.scratch((rows, pitch), "float32")
             by_pixel, by_feature = (pitch, 1) if _runs_along_channels(p) else (1, pitch)
             image, *outputs = _steps((p.dy.shape[0], *p.dy.shape[2:]), None, by_pixel)

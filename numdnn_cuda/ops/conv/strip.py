@@ -11,12 +11,12 @@ from numdnn.backend.problems.conv import Conv, ConvBackwardWeight
 from ...arguments import Divisor, Long
 from ...gpu import gpu_of, launch
 from ...kernel import Kernel
-from ...skeletons.sweep.geometry import ceil_div
+from ...skeletons.blocking import ceil_div
 from ...skeletons.vectors import lanes_along, wide_bytes
 from ...skeletons.window import THREADS, volume_of
 from ...skeletons.window.geometry import Filters, Volume
 from .endings import with_ending
-from .roles import Roles, sum_over_parts
+from .roles import DirectPass, Roles, sum_over_parts
 
 _GROUPS_LAST = (1, 2, 3, 4, 5, 0)
 _BLOCKS = 32  # For each multiprocessor.
@@ -28,7 +28,7 @@ class _Strip(NamedTuple):
     chunk: int
 
 
-def propose(problem: Conv | ConvBackwardWeight) -> Proposals:
+def propose(problem: DirectPass) -> Proposals:
     _, _, y, window = Roles.of(problem)
     # In channels-first data neighbouring threads take neighbouring columns, so the strip goes down.
     axes = (2, 1, 0) if y.channels_last else (1, 0, 2)

@@ -10,8 +10,8 @@ from numdnn.backend.problems.conv import Conv, ConvBackwardInput
 from ...arguments import Divisor, Long, check_counts
 from ...gpu import launch
 from ...kernel import Kernel
+from ...skeletons.blocking import ceil_div
 from ...skeletons.epilogue.geometry import Epilogue
-from ...skeletons.sweep.geometry import ceil_div
 from .terms_geometry import CHANNELS, THREADS, Collection, Reach
 
 

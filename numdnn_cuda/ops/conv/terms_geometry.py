@@ -24,9 +24,8 @@ class Reach(NamedTuple):
 
 class Collection(NamedTuple):
     items: int
-    radices: tuple[
-        Divisor, ...
-    ]  # Channels, width, height, depth and channels again, fastest first. One of the two is 1.
+    # Channels, width, height, depth and channels again, fastest first. One of the two is 1.
+    radices: tuple[Divisor, ...]
     axes: tuple[Reach, ...]
     channels: int
     image_step: Long  # Among the terms.

@@ -10,27 +10,27 @@ from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
 
-from numdnn.backend import CHANNELS_LAST, IDENTITY, Candidate, Order, Planner, Proposals, Refusal, Tensor
+from numdnn.backend import CHANNELS_LAST, Candidate, Order, Planner, Proposals, Refusal, Tensor
 from numdnn.backend.problems.conv import Conv, ConvBackwardWeight
 
 from ...arguments import Divisor
 from ...gpu import Gpu, gpu_of, launch
 from ...kernel import Kernel
+from ...skeletons.blocking import ceil_div, round_up
 from ...skeletons.contraction.geometry import TF32_DEPTH as DEPTH
-from ...skeletons.contraction.geometry import Correlation, Pixels
+from ...skeletons.contraction.geometry import Pixels
+from ...skeletons.epilogue import as_own_residual
 from ...skeletons.orders import order_of
-from ...skeletons.sweep.geometry import ceil_div
 from ...tensor_map import PANEL
 from . import matrices
 from .endings import with_ending
-from .roles import FILTERS_LAST, Roles, sum_over_parts
+from .roles import FILTERS_LAST, DirectPass, Roles, sum_over_parts
 from .tf32_geometry import HELPERS, WARP_ROWS, Block, Factors, Result
 from .wgmma_maps import TAP_AXES, filters_of, is_mappable, pixels_of, refuse_window, sliding_of
-
-Problem = Conv | ConvBackwardWeight
+from .wgmma_tilings import Split
 
 _RUN = 4  # The copy engine wants strides in multiples of 16 bytes.
-_LONGEST_PART, _LONGEST_EXACT_PART = 2048, 256  # Steps. A longer sum would drift.
+_LONGEST_SPLIT, _LONGEST_EXACT_SPLIT = 2048, 256  # Steps. A longer sum would drift.
 
 
 class _Tiling(NamedTuple):
@@ -47,7 +47,7 @@ class _Tiling(NamedTuple):
 
 
 _turning, _splitting = partial(Block, helpers=HELPERS), partial(Block, splits=True, helpers=HELPERS)
-_SPLIT = (
+_EXACT = (
     _Tiling(_splitting(128, 128, 4, held=2), 1.15),
     _Tiling(_splitting(192, 64, 5, held=1), 0.88),
     _Tiling(_splitting(128, 64, 6, held=2), 0.69),
@@ -55,7 +55,7 @@ _SPLIT = (
 )
 # By precision.
 _FORWARD = {
-    "default": (*_SPLIT, _Tiling(_splitting(192, 16, 8), 0.52)),
+    "default": (*_EXACT, _Tiling(_splitting(192, 16, 8), 0.52)),
     "tf32": (
         _Tiling(Block(128, 128, 6, held=2, in_turns=True), 0.325),
         _Tiling(Block(192, 128, 4, held=2), 0.48),
@@ -65,7 +65,7 @@ _FORWARD = {
     ),
 }
 _BACKWARD = {
-    "default": _SPLIT,
+    "default": _EXACT,
     "tf32": (
         _Tiling(_turning(128, 128, 7), 0.56),
         _Tiling(_turning(192, 128, 5), 0.7),
@@ -79,7 +79,7 @@ def takes(dtype: str, precision: str, gpu: Gpu) -> bool:
     return dtype == "float32" and precision in _FORWARD and gpu.target.has_wgmma
 
 
-def propose(problem: Problem, gpu: Gpu, members: int) -> Proposals:
+def propose(problem: DirectPass, gpu: Gpu, members: int) -> Proposals:
     roles = Roles.of(problem)
     groups, filters, channels = roles.weight.shape[:3]
     if not takes(roles.x.dtype, problem.precision, gpu):
@@ -93,7 +93,7 @@ def propose(problem: Problem, gpu: Gpu, members: int) -> Proposals:
             yield Candidate(str(tiling), partial(_convolve, problem, tiling))
     else:
         tilings = _fitting(_BACKWARD[problem.precision], max(filters, PANEL))
-        for tiling in sorted(tilings, key=lambda tiling: _share(roles, gpu, tiling).time):
+        for tiling in sorted(tilings, key=lambda tiling: _split(roles, gpu, tiling).time):
             yield Candidate(str(tiling), partial(_correlate, problem, tiling))
 
 
@@ -117,8 +117,7 @@ def _forward_time(problem: Conv, gpu: Gpu, tiling: _Tiling) -> float:
 
 
 def _convolve(problem: Conv, tiling: _Tiling, plan: Planner) -> None:
-    if problem.accumulate and problem.residual is None and problem.activation == IDENTITY:
-        problem = replace(problem, residual=problem.y, accumulate=False)
+    problem = as_own_residual(problem)
     copies: dict[str, Order | None] = {} if is_mappable(problem.x, 1) else {"x": CHANNELS_LAST}
     copies.update({} if is_mappable(problem.weight, 2, TAP_AXES) else {"weight": FILTERS_LAST})
     copies.update({"y": order_of(problem.y)} if problem.accumulate else {})
@@ -146,40 +145,34 @@ def _convolve(problem: Conv, tiling: _Tiling, plan: Planner) -> None:
         )
 
 
-class _Share(NamedTuple):
-    time: float
-    across: int
-    down: int
-    span: int  # Pixels.
-    parts: int
-
-
-def _share(roles: Roles, gpu: Gpu, tiling: _Tiling) -> _Share:
+def _split(roles: Roles, gpu: Gpu, tiling: _Tiling) -> Split:
     """The cheapest way to share the pixels among blocks: one part, or enough to fill a few waves."""
     (filters, channels), (rows, columns) = roles.weight.shape[1:3], tiling.block[:2]
-    down = ceil_div(roles.window.taps * ceil_div(channels, DEPTH) * DEPTH, rows)
+    down = ceil_div(roles.window.taps * round_up(channels, DEPTH), rows)
     across, steps = ceil_div(filters, columns), ceil_div(roles.y.size // filters, DEPTH)
-    longest = _LONGEST_EXACT_PART if tiling.block.splits else _LONGEST_PART
+    longest = _LONGEST_EXACT_SPLIT if tiling.block.splits else _LONGEST_SPLIT
 
-    def share(blocks: int) -> _Share:
+    def split(blocks: int) -> Split:
         span = min(ceil_div(steps, max(blocks // (across * down), 1)), longest)
         parts = ceil_div(steps, span)
         each = span * tiling.step + 1.5 + rows * columns / 8000
         adding = 1.8 + parts * roles.weight.size / 700_000 if parts > 1 else 0
         waves = max(ceil_div(parts * across * down, gpu.multiprocessors), tiling.resident)
-        return _Share(waves * each + adding, across, down, span * DEPTH, parts)
+        return Split(waves * each + adding, across, down, span * DEPTH, parts)
 
-    return min(share(halves * gpu.multiprocessors * tiling.resident // 2) for halves in (0, 1, 2, 4, 6, 8))
+    return min(split(halves * gpu.multiprocessors * tiling.resident // 2) for halves in (0, 1, 2, 4, 6, 8))
 
 
 def _correlate(problem: ConvBackwardWeight, tiling: _Tiling, plan: Planner) -> None:
     copies = {name: CHANNELS_LAST for name in ("dy", "x") if not is_mappable(problem.tensors[name], 1)}
     with plan.staged(problem, **copies) as p:
         roles, block = Roles.of(p), tiling.block._replace(held=0)
-        (filters, channels), (_, across, down, span, parts) = p.dweight.shape[1:3], _share(roles, gpu_of(plan), tiling)
-        kernel, blocks = tiling._replace(block=block).kernel("correlate"), across * down * parts
+        kernel, split = tiling._replace(block=block).kernel("correlate"), _split(roles, gpu_of(plan), tiling)
         dy, x = _operand(p.dy, DEPTH, None, block), _operand(p.x, DEPTH, roles, block)
-        c = Correlation(Divisor.of(across), Divisor.of(down), filters, channels, p.dy.size // filters, span)
         factors = Factors(matrices.windows(roles).transposed(), matrices.outputs(p.dy, 1).transposed())
-        rest = sliding_of(roles, DEPTH), c, factors if block.splits else ()
-        sum_over_parts(plan, p, FILTERS_LAST, parts, lambda sums: launch(plan, kernel, blocks, dy, x, sums, *rest))
+        rest = sliding_of(roles, DEPTH), split.correlation(roles), factors if block.splits else ()
+
+        def write(sums: Tensor) -> None:
+            launch(plan, kernel, split.blocks, dy, x, sums, *rest)
+
+        sum_over_parts(plan, p, FILTERS_LAST, split.parts, write)

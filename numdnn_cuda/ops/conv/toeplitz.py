@@ -11,18 +11,16 @@ from numdnn.backend.problems.conv import Conv, ConvBackwardWeight
 from ...arguments import Divisor, Long, check_counts
 from ...gpu import Gpu, gpu_of, launch
 from ...kernel import Kernel
+from ...skeletons.blocking import ceil_div
 from ...skeletons.contraction.definition_geometry import Definition
 from ...skeletons.contraction.fragments import BLOCK, RUN
-from ...skeletons.sweep.geometry import ceil_div
 from ...skeletons.vectors import lanes_along
 from ...skeletons.window import THREADS, check_positions, has_unit_pixels
 from ...skeletons.window.geometry import Plane
 from ...target import WARP
 from .endings import with_ending
-from .roles import AnyPass, Roles, sum_over_parts
+from .roles import AnyPass, DirectPass, Roles, sum_over_parts
 from .toeplitz_geometry import STRIPES, Forward, Gradient, Taps, Tiles, steps_for
-
-Problem = Conv | ConvBackwardWeight
 
 
 class _Tile(NamedTuple):
@@ -50,7 +48,7 @@ _MOST_TILES = 32  # For one block, so that the weight gradient's sums do not dri
 _WORTH_TILES, _WORTH_TRANSPOSING, _WORTH_A_PATCH = 10, 24, 16
 
 
-def propose(problem: Problem, gpu: Gpu, rivals: Proposals) -> Proposals:
+def propose(problem: DirectPass, gpu: Gpu, rivals: Proposals) -> Proposals:
     """The tiles that waste least, before or after the `rivals`."""
     roles = _as_planes(Roles.of(problem))
     x, _, y, _ = roles

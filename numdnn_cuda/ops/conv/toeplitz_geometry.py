@@ -5,8 +5,8 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from ...arguments import Divisor, Long
+from ...skeletons.blocking import ceil_div
 from ...skeletons.contraction.fragments import BLOCK, RUN
-from ...skeletons.sweep.geometry import ceil_div
 from ...skeletons.window.geometry import Plane
 from ...target import WARP
 

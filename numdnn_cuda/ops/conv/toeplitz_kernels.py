@@ -34,12 +34,12 @@ from ...language import (
 )
 from ...language.memory import await_copies, commit_copies, copy_async
 from ...language.tensor_cores import FRAGMENT, load_fragment, load_fragment_transposed, multiply_add
+from ...skeletons.blocking import ceil_div
 from ...skeletons.contraction.definition_geometry import Definition
 from ...skeletons.contraction.definition_kernels import Output, defined_sum
 from ...skeletons.contraction.fragments import BLOCK, RUN
 from ...skeletons.epilogue.geometry import Epilogue
 from ...skeletons.epilogue.kernels import hook
-from ...skeletons.sweep.geometry import ceil_div
 from ...skeletons.window.geometry import Plane
 from .toeplitz_geometry import STRIPES, Forward, Gradient, Layout, Tiles
 

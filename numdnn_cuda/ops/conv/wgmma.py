@@ -16,15 +16,17 @@ from numdnn.backend.problems.norm import Moments
 from ...arguments import Divisor, Long
 from ...gpu import Gpu, gpu_of, launch
 from ...kernel import Kernel
+from ...skeletons.blocking import ceil_div
 from ...skeletons.contraction.definition_geometry import Definition
+from ...skeletons.contraction.fragments import RUN
 from ...skeletons.contraction.geometry import Tally
 from ...skeletons.contraction.pipeline_geometry import HalfLayout, run_across
+from ...skeletons.epilogue import as_own_residual
 from ...skeletons.epilogue.geometry import Epilogue
 from ...skeletons.moments import in_parts
-from ...skeletons.sweep.geometry import ceil_div
 from ...tensor_map import PANEL, TensorMap
 from . import wgmma_weight
-from .roles import FILTERS_LAST, OUTPUTS_LAST, Roles, with_plain_epilogue
+from .roles import FILTERS_LAST, OUTPUTS_LAST, DirectPass, Roles, with_plain_epilogue
 from .wgmma_geometry import ADDED_EACH, ADDING_THREADS, MOST_PARTS, Addition, Phase, Shares
 from .wgmma_maps import (
     filters_of,
@@ -40,13 +42,12 @@ from .wgmma_maps import (
 )
 from .wgmma_tilings import FITTED, FORWARD, IN_PARTS, Tiling, count_tiles, keeps_filters, shortlist, steps_of, tile_time
 
-_RUN = 8  # The copy engine wants strides in multiples of 16 bytes.
 _TOLERATED_ROUNDS = 1.04  # Of those that all multiprocessors would take, for blocks that keep to their columns.
 _TALLY_TIME = 1.7  # Microseconds for a tile to leave moments of its own.
 _TOGETHER = 4  # Phases in a launch. The maps of eight would not fit among a kernel's parameters.
 
 
-def propose(problem: Conv | ConvBackwardWeight, gpu: Gpu, members: int) -> Proposals:
+def propose(problem: DirectPass, gpu: Gpu, members: int) -> Proposals:
     if reason := _refuse(Roles.of(problem), gpu):
         return [Refusal("gemm/wgmma", reason)]
     if isinstance(problem, ConvBackwardWeight):
@@ -88,11 +89,11 @@ def _refuse(roles: Roles, gpu: Gpu) -> str:
         return "needs float16 or bfloat16"
     if weight.shape[0] > 1 and (weight.shape[1] % PANEL or weight.shape[2] % PANEL):
         return f"needs one group, or the channels of each in multiples of {PANEL}"
-    if y.shape[1] % _RUN or (
-        x.shape[1] % _RUN
+    if y.shape[1] % RUN or (
+        x.shape[1] % RUN
         and not (is_mappable(x, 1) and x.shape[1] % 2 == 0 and window.taps == 1 and is_mappable(weight, 2))
     ):
-        return f"needs channels in multiples of {_RUN}"
+        return f"needs channels in multiples of {RUN}"
     return refuse_window(roles)
 
 
@@ -141,10 +142,7 @@ def _staged(plan: Planner, problem: Any, *images: str, **more: Order | None) -> 
 
 
 def _with_residual(problem: Conv) -> Conv:
-    """Where it can, a result that accumulates becomes its own residual."""
-    if problem.accumulate and problem.residual is None and problem.activation == IDENTITY and is_mappable(problem.y, 1):
-        return replace(problem, residual=problem.y, accumulate=False)
-    return problem
+    return as_own_residual(problem) if is_mappable(problem.y, 1) else problem
 
 
 def _filters(weight: Tensor, tiling: Tiling, transposed: bool) -> tuple[TensorMap, tuple[int, ...]]:
@@ -176,15 +174,7 @@ def _launch(
         phases += [phases[0]._replace(first=sum(blocks))] * (_TOGETHER - len(phases))
     (down, across), dtype, filters = count_tiles(p, tiling), p.x.dtype, p.y.shape[1]
     formula, pixels = "identity" if p.moments else p.activation.formula, p.y.size // filters
-    options = (
-        dtype,
-        tiling.form,
-        transposed,
-        formula,
-        members > 1,
-        bool(p.moments),
-        len(phases),
-    )
+    options = dtype, tiling.form, transposed, formula, members > 1, bool(p.moments), len(phases)
     shared = HalfLayout.of(tiling.tile, tiling.form.stages).nbytes
     kernel = Kernel("conv.wgmma.convolve", options, tiling.tile.threads, tiling.resident, shared)
     with in_parts(plan, p.y, p.moments, ceil_div(min(period * tiling.rows, pixels), PANEL)) as parts:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import Any, NamedTuple
 
 from ...arguments import Divisor, Long
+from ...skeletons.blocking import round_up
 from ...skeletons.contraction.geometry import Pixels, Sliding, Tile
 from ...skeletons.contraction.pipeline_geometry import Stages
 from ...tensor_map import PANEL
@@ -40,7 +41,7 @@ class Form(NamedTuple):
 def patch_stages(channels: int, number: int) -> Stages:
     """Of the weight gradient. Each has a patch of `dy`, and then the inputs under it."""
     nbytes = 2 * PANEL * PANEL + patch_bytes(channels)[0]
-    return Stages(0, number, nbytes + -nbytes % 1024)
+    return Stages(0, number, round_up(nbytes, 1024))
 
 
 class Phase(NamedTuple):

@@ -26,6 +26,7 @@ from ...language.hopper import (
 )
 from ...language.tensor_cores import ACCUMULATOR
 from ...language.tuples import digits_of, dot, picked
+from ...skeletons.blocking import ceil_div
 from ...skeletons.contraction.definition_geometry import Definition
 from ...skeletons.contraction.definition_kernels import Output, mender, output_at
 from ...skeletons.contraction.duet_kernels import my_group
@@ -50,7 +51,6 @@ from ...skeletons.contraction.pipeline_kernels import (
 from ...skeletons.contraction.ring_kernels import Turn
 from ...skeletons.epilogue.geometry import Epilogue
 from ...skeletons.epilogue.kernels import hook
-from ...skeletons.sweep.geometry import ceil_div
 from ...tensor_map import PANEL
 from .patch_kernels import load_patch, over_patches, patch_of, store_patch
 from .tally_kernels import tallier
@@ -159,10 +159,10 @@ def convolve(
         filters: int,
         definition: Definition,
         epilogue: Epilogue,
-        plain: bool,
+        is_bare: bool,
         t: Tally,
     ) -> None:
-        """A `plain` result has no epilogue."""
+        """A result that `is_bare` has no epilogue."""
         group, thread = my_group(), cuda.threadIdx.x % WARPGROUP
         shared, phase = cuda.shared.array(0, dtype), my_phase(phases)
         outgoing = shared + layout.outgoing + group * PANEL * tile.columns
@@ -200,7 +200,7 @@ def convolve(
                 if mine < tile.columns:
                     store(table + mine, factors[k][0])
                     store(table + tile.columns + mine, factors[k][1])
-            parity = deposit(Exit(outgoing, table, arrived), parity, totals, epilogue, has_residual, plain)
+            parity = deposit(Exit(outgoing, table, arrived), parity, totals, epilogue, has_residual, is_bare)
             if thread == 0:
                 send(outgoing, my_phase(phases), pixel, column)
             sums = tally.include(sums, outgoing, t, down, column)

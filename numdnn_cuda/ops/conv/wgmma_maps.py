@@ -7,8 +7,9 @@ import math
 from numdnn.backend import CHANNELS_LAST, Tensor, Window
 
 from ...arguments import MAX_COUNT, Divisor
+from ...skeletons.blocking import ceil_div
 from ...skeletons.contraction.geometry import Pixels, Sliding
-from ...skeletons.sweep.geometry import ceil_div
+from ...target import WIDEST
 from ...tensor_map import PANEL, TensorMap
 from .roles import Roles
 from .wgmma_geometry import REACH, SIDE, SIZE
@@ -33,9 +34,9 @@ def is_mappable(tensor: Tensor, inner: int, signed: tuple[int, ...] = ()) -> boo
     """Whether a tensor map can describe it, with `inner` innermost. Only the `signed` axes may run backwards."""
     others = [(axis, step) for axis, step in enumerate(tensor.strides) if axis != inner and tensor.shape[axis] > 1]
     usable = all(
-        step * tensor.itemsize % 16 == 0 and (step > 0 or (step < 0 and axis in signed)) for axis, step in others
+        step * tensor.itemsize % WIDEST == 0 and (step > 0 or (step < 0 and axis in signed)) for axis, step in others
     )
-    return tensor.strides[inner] == 1 and tensor.alignment == 16 and usable
+    return tensor.strides[inner] == 1 and tensor.alignment == WIDEST and usable
 
 
 def _is_deep(roles: Roles) -> bool:
@@ -116,7 +117,7 @@ def filters_of(weight: Tensor, inner: int, rows: int, run: int = PANEL) -> tuple
     """A map over (the other channel of every group, tap, `inner` channel), and the number in it of each tap."""
     outer, steps = 3 - inner, weight.strides[3:]
     reaches = [(size - 1) * step for size, step in zip(weight.shape[3:], steps, strict=True)]
-    unit, lowest = math.gcd(*steps) or 16 // weight.itemsize, sum(min(reach, 0) for reach in reaches)
+    unit, lowest = math.gcd(*steps) or WIDEST // weight.itemsize, sum(min(reach, 0) for reach in reaches)
     shape = (weight.shape[0] * weight.shape[outer], sum(map(abs, reaches)) // unit + 1, weight.shape[inner])
     view = weight.view(shape, (weight.strides[outer], unit, 1), lowest)
     return TensorMap(view, rows, run=run), (-lowest // unit, *(step // unit for step in steps))

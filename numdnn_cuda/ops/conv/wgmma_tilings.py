@@ -7,12 +7,14 @@ from typing import NamedTuple
 
 from numdnn.backend.problems.conv import Conv
 
+from ...arguments import Divisor
 from ...gpu import Gpu
-from ...skeletons.contraction.geometry import Tile
+from ...skeletons.blocking import ceil_div
+from ...skeletons.contraction.geometry import Correlation, Tile
 from ...skeletons.contraction.pipeline_geometry import Stages, run_across
-from ...skeletons.sweep.geometry import ceil_div
 from ...target import WARP
 from ...tensor_map import PANEL
+from .roles import Roles
 from .wgmma_geometry import NARROW, REACH, SIZE, Form
 from .wgmma_maps import count_patches
 
@@ -54,6 +56,26 @@ class Tiling(NamedTuple):
 
     def __str__(self) -> str:
         return self.name()
+
+
+class Split(NamedTuple):
+    """How the blocks of a weight gradient share its tiles and the pixels."""
+
+    time: float
+    across: int
+    down: int
+    span: int  # Pixels.
+    parts: int
+
+    @property
+    def blocks(self) -> int:
+        return self.across * self.down * self.parts
+
+    def correlation(self, roles: Roles, layers: int = 1) -> Correlation:
+        """Only one plane in every so many `layers` is counted."""
+        filters, channels = roles.y.shape[1], roles.weight.shape[2]
+        pixels = roles.y.size // (filters * layers)
+        return Correlation(Divisor.of(self.across), Divisor.of(self.down), filters, channels, pixels, self.span)
 
 
 FORWARD = (

@@ -3,16 +3,13 @@
 from __future__ import annotations
 
 from functools import partial
-from typing import NamedTuple
 
-from numdnn.backend import CHANNELS_LAST, Candidate, Planner, Proposals, Refusal
+from numdnn.backend import CHANNELS_LAST, Candidate, Planner, Proposals, Refusal, Tensor
 from numdnn.backend.problems.conv import ConvBackwardWeight
 
-from ...arguments import Divisor
 from ...gpu import Gpu, gpu_of, launch
 from ...kernel import Kernel
-from ...skeletons.contraction.geometry import Correlation
-from ...skeletons.sweep.geometry import ceil_div
+from ...skeletons.blocking import ceil_div
 from ...target import WARP
 from ...tensor_map import PANEL
 from .roles import FILTERS_LAST, Roles, sum_over_parts
@@ -26,7 +23,7 @@ from .wgmma_maps import (
     slides_over_patches,
     sliding_of,
 )
-from .wgmma_tilings import BACKWARD, FITTED_BACKWARD, Tiling, shortlist
+from .wgmma_tilings import BACKWARD, FITTED_BACKWARD, Split, Tiling, shortlist
 
 _LONGEST_SPLIT = 1024  # Steps. A longer sum would drift.
 _PATCH_THREADS = SIZE * 2 * PANEL + WARP
@@ -57,15 +54,7 @@ def _layers(tiling: Tiling) -> int:
     return ceil_div(PANEL, tiling.rows)
 
 
-class _Split(NamedTuple):
-    time: float
-    across: int
-    down: int
-    span: int  # Pixels.
-    parts: int
-
-
-def _split(roles: Roles, gpu: Gpu, tiling: Tiling) -> _Split:
+def _split(roles: Roles, gpu: Gpu, tiling: Tiling) -> Split:
     """The cheapest way to share the pixels among blocks: one part, or enough to fill a few waves."""
     filters, channels, layers = roles.y.shape[1], roles.weight.shape[2], _layers(tiling)
     panels, taken = ceil_div(channels, tiling.run), tiling.columns // tiling.run
@@ -77,14 +66,14 @@ def _split(roles: Roles, gpu: Gpu, tiling: Tiling) -> _Split:
     cut = layers * ceil_div(-filters % tiling.rows, PANEL) * PANEL / down + under / panels * (channels % tiling.run > 0)
     room = gpu.multiprocessors * tiling.resident
 
-    def split(wanted: int) -> _Split:
+    def split(wanted: int) -> Split:
         span = min(ceil_div(steps, max(wanted, 1)), _LONGEST_SPLIT)
         parts = ceil_div(steps, span)
         waves = ceil_div(parts * across * down, gpu.multiprocessors)
         sharing, leaving = min(waves, tiling.resident), 0.75 + layers * tiling.rows * tiling.columns / 12000
         block = span * tiling.stage_time(sharing, own + under, cut) + leaving / sharing**0.5
         adding = 1.2 + layers * parts * roles.weight.size / 480_000 if layers * parts > 1 else 0
-        return _Split(waves * block + adding, across, down, span * PANEL, parts)
+        return Split(waves * block + adding, across, down, span * PANEL, parts)
 
     fewest = ceil_div(ceil_div(steps, _LONGEST_SPLIT) * across * down, room)  # Waves.
     return min(split(int(waves * room) // (across * down)) for waves in (0, 0.5, 1, 2, 3, fewest))
@@ -93,8 +82,8 @@ def _split(roles: Roles, gpu: Gpu, tiling: Tiling) -> _Split:
 def _correlate(problem: ConvBackwardWeight, tiling: Tiling, plan: Planner) -> None:
     copies = {name: CHANNELS_LAST for name in ("dy", "x") if not is_mappable(problem.tensors[name], 1)}
     with plan.staged(problem, **copies) as p:
-        roles, dtype, filters, run = Roles.of(p), p.x.dtype, p.dy.shape[1], tiling.run
-        (_, across, down, span, parts), layers = _split(roles, gpu_of(plan), tiling), _layers(tiling)
+        roles, dtype, run = Roles.of(p), p.x.dtype, tiling.run
+        split, layers = _split(roles, gpu_of(plan), tiling), _layers(tiling)
         if tiling.patched:
             shared, window = patch_stages(run, tiling.stages).end, p.window
             kernel = Kernel("conv.patch.correlate", (dtype, tiling.rows, run, tiling.stages), _PATCH_THREADS, 1, shared)
@@ -104,10 +93,8 @@ def _correlate(problem: ConvBackwardWeight, tiling: Tiling, plan: Planner) -> No
             options, threads = (dtype, tiling.tile, run), tiling.tile.threads
             kernel = Kernel("conv.wgmma_weight.correlate", options, threads, tiling.resident, tiling.ring_bytes)
             operands, g = (pixels_of(p.dy, PANEL), pixels_of(p.x, PANEL, roles, run)), sliding_of(roles, run)
-        c = Correlation(
-            Divisor.of(across), Divisor.of(down), filters, p.dweight.shape[2], p.dy.size // (filters * layers), span
-        )
-        blocks = across * down * parts
-        sum_over_parts(
-            plan, p, FILTERS_LAST, layers * parts, lambda sums: launch(plan, kernel, blocks, *operands, sums, g, c)
-        )
+
+        def write(sums: Tensor) -> None:
+            launch(plan, kernel, split.blocks, *operands, sums, g, split.correlation(roles, layers))
+
+        sum_over_parts(plan, p, FILTERS_LAST, layers * split.parts, write)

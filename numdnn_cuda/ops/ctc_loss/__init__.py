@@ -11,7 +11,7 @@ from numdnn.backend.problems.ctc_loss import Alignment, CtcLoss
 from ...arguments import Divisor, Long, Null, check_counts, optional
 from ...gpu import Gpu, launch
 from ...kernel import Kernel
-from ...skeletons.sweep.geometry import ceil_div
+from ...skeletons.blocking import ceil_div
 from ...skeletons.vectors import wide_bytes
 from ...target import WARP
 from .geometry import Lattice, Scores, Sequences

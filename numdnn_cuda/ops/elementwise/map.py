@@ -12,7 +12,7 @@ from numdnn.backend.problems.elementwise import MapEach
 from ...arguments import PARAMETER_WORDS, Long, Table
 from ...gpu import gpu_of, launch
 from ...kernel import Kernel
-from ...skeletons.sweep.geometry import ceil_div
+from ...skeletons.blocking import ceil_div, round_up
 from ...target import WARP
 from .geometry import THREADS, Bound, Span, steps_of
 from .work import Work, in_one_order, in_vectors, is_index, strided
@@ -50,7 +50,7 @@ def _launch(work: Work, plan: Planner) -> None:
     axis = _walked_axis(work, sizes)
     body, size = work.body(lanes, [axis], _BYTES, _DEPTH), sizes[axis]
     gap = ceil_div(size, max(1, min(body.depth, math.prod(sizes) // (_BUSY * gpu_of(plan).multiprocessors))))
-    sizes[axis] = gap = gap + -gap % WARP if gap > WARP * WARP else gap  # So that a warp's runs start on cache lines.
+    sizes[axis] = gap = round_up(gap, WARP) if gap > WARP * WARP else gap  # So that a warp's runs start on cache lines.
     steps = [in_vectors(tensor.strides, lanes) for tensor in work.tensors]
     arrays = [
         strided(t, steps_of(own, _RANK), (Long(own[axis] * gap),)) for t, own in zip(work.tensors, steps, strict=True)

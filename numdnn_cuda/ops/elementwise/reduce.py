@@ -12,7 +12,8 @@ from numdnn.backend.problems.elementwise import Map, Reduce, Zero
 from ...arguments import Divisor, Long
 from ...gpu import gpu_of, launch
 from ...kernel import Kernel
-from ...skeletons.sweep.geometry import ceil_div, width_for
+from ...skeletons.blocking import ceil_div
+from ...skeletons.sweep.geometry import width_for
 from ...target import WARP
 from .geometry import THREADS, Span, Strided, Teams, steps_of
 from .work import Work, in_one_order, in_vectors, strided

@@ -19,7 +19,7 @@ from ...language.vectors import stretched
 from .access_kernels import cursor_of, visitor, writer
 from .geometry import THREADS, Body, Span, Teams
 
-_WARP_BITS, _BLOCK_BITS = WARP.bit_length() - 1, THREADS.bit_length() - 1
+_WARP_BITS = WARP.bit_length() - 1
 
 
 @functools.cache

@@ -8,7 +8,7 @@ from numdnn.backend.problems.elementwise import Transform
 from ...arguments import Long, real
 from ...gpu import launch
 from ...kernel import Kernel
-from ...skeletons.sweep.geometry import ceil_div
+from ...skeletons.blocking import ceil_div
 from ...skeletons.vectors import as_bits, full_lanes, lanes_along
 from .geometry import THREADS, TILE, Span, Strided, steps_of
 

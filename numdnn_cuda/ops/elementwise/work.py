@@ -13,7 +13,7 @@ from numdnn.backend import Expr, Planner, Tensor, coalesce, expr, separated
 from numdnn.backend.problems.elementwise import Transform
 
 from ...arguments import PARAMETER_WORDS, Long, passed
-from ...skeletons.vectors import WIDEST
+from ...target import WIDEST
 from .geometry import Access, Body, Strided
 from .transpose import turned
 

@@ -13,8 +13,8 @@ from numdnn.backend.problems.grid_sample import GridSample, GridSampleBackwardIn
 from ...arguments import Divisor, Long, check_counts, real
 from ...gpu import Gpu, gpu_of, launch
 from ...kernel import Kernel
+from ...skeletons.blocking import ceil_div
 from ...skeletons.orders import order_of
-from ...skeletons.sweep.geometry import ceil_div
 from ...skeletons.vectors import lanes_along
 from ...target import WARP
 from .geometry import CELLS_EACH, CROWD, THRONG, Bins, Images, Points, Steps, Style

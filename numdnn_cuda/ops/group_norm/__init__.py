@@ -11,10 +11,11 @@ from numdnn.backend.problems.group_norm import GroupNorm, GroupNormBackward
 from ...arguments import Divisor, check_counts, optional, real
 from ...gpu import Gpu, gpu_of, launch
 from ...kernel import Kernel
+from ...skeletons.blocking import ceil_div
 from ...skeletons.normalisation.geometry import Affine, Runs
 from ...skeletons.orders import dense_like
 from ...skeletons.reduction import THREADS, Reduction, add_parts
-from ...skeletons.sweep.geometry import DEPTH, Sweep, ceil_div, width_for
+from ...skeletons.sweep.geometry import DEPTH, Sweep, width_for
 from ...skeletons.vectors import packs_tightly, wide_bytes
 from ...target import WARP
 from .geometry import Images, Parts

@@ -11,8 +11,9 @@ from numdnn.backend.problems.layer_norm import LayerNorm, LayerNormBackward
 from ...arguments import Divisor, Long, Null, optional, real
 from ...gpu import Gpu, gpu_of, launch
 from ...kernel import Kernel
+from ...skeletons.blocking import ceil_div
 from ...skeletons.reduction import Reduction, add_parts
-from ...skeletons.sweep.geometry import LARGEST_TEAM, ceil_div
+from ...skeletons.sweep.geometry import LARGEST_TEAM
 from ...skeletons.vectors import packs_tightly, wide_bytes
 from ...target import WARP
 from ..elementwise.sequel import Sequel, add_up

@@ -13,6 +13,7 @@ from numdnn.backend.problems.matmul import Matmul, runs_along, swapped
 from ...arguments import Divisor
 from ...gpu import Gpu, gpu_of, launch
 from ...kernel import Kernel
+from ...skeletons.blocking import ceil_div
 from ...skeletons.contraction.geometry import Matrix, Tile, Walk, group_steps
 from ...skeletons.contraction.tiers import (
     LONGEST_RUN,
@@ -27,8 +28,7 @@ from ...skeletons.contraction.tiers import (
     span_of,
 )
 from ...skeletons.epilogue.geometry import Epilogue
-from ...skeletons.sweep.geometry import ceil_div
-from ...skeletons.vectors import WIDEST
+from ...target import WIDEST
 from .padding import padded
 
 _SMALLEST_TILE = 64 * 64

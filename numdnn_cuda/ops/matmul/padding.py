@@ -14,7 +14,8 @@ from numdnn.backend.problems.elementwise import Transform, Zero
 from numdnn.backend.problems.matmul import Matmul, runs_along
 
 from ...gpu import Gpu, gpu_of
-from ...skeletons.vectors import WIDEST
+from ...skeletons.blocking import round_up
+from ...target import WIDEST
 from .. import conv
 from ..conv.roles import build_named
 
@@ -41,7 +42,7 @@ def padded(plan: Planner, source: Tensor, shape: Sequence[int]) -> Tensor:
 def _enlarged(problem: Matmul, enlarge: Callable[[Tensor, Sequence[int]], Tensor]) -> Matmul:
     """A convolution needs whole vectors of depth and of columns, and a weight gradient of rows and of columns."""
     (*batch, height, width), depth, run = problem.y.shape, problem.a.shape[-1], WIDEST // problem.y.itemsize
-    rows, inner, columns = (size + -size % run for size in (height, depth, width))
+    rows, inner, columns = (round_up(size, run) for size in (height, depth, width))
     rows, inner = (height, inner) if isinstance(problem.as_convolution(), Conv) else (rows, depth)
     b, result = problem.b.view((depth, width), problem.b.strides[-2:]), (*batch, rows, columns)
     shapes = {"a": (*batch, rows, inner), "b": (inner, columns), "bias": (columns,), "residual": result, "y": result}

@@ -11,9 +11,9 @@ from numdnn.backend.problems.matmul import Matmul, swapped
 from ...arguments import Divisor, Long
 from ...gpu import launch
 from ...kernel import Kernel
+from ...skeletons.blocking import ceil_div
 from ...skeletons.contraction.geometry import Grid
 from ...skeletons.epilogue.geometry import Epilogue
-from ...skeletons.sweep.geometry import ceil_div
 from ...skeletons.vectors import full_lanes
 from ...target import WARP
 from .gemm import matrix_of, with_plain_epilogue

@@ -7,16 +7,17 @@ from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
 
-from numdnn.backend import IDENTITY, Candidate, Planner, Proposals, Refusal, Tensor
+from numdnn.backend import Candidate, Planner, Proposals, Refusal, Tensor
 from numdnn.backend.problems.matmul import Matmul, runs_along, swapped
 
 from ...arguments import MAX_COUNT, Divisor, Long, Null
 from ...gpu import Gpu, gpu_of, launch
 from ...kernel import Kernel
+from ...skeletons.blocking import ceil_div
 from ...skeletons.contraction.stack_geometry import BATCH_AXES, Stack
 from ...skeletons.contraction.stacks import as_stack, into_stack, is_stack
+from ...skeletons.epilogue import as_own_residual, formula_of
 from ...skeletons.epilogue.geometry import Epilogue
-from ...skeletons.sweep.geometry import ceil_div
 from ...tensor_map import PANEL
 from ..elementwise.sequel import Sequel, add_up
 from .wgmma_geometry import ADDING_THREADS, Jobs, Layout, Tiling
@@ -119,14 +120,13 @@ def _operand(plan: Planner, matrices: Tensor, rows: int) -> tuple[Stack, bool, i
 
 
 def _build(p: Matmul, t: Tiling, sequel: Sequel | None, plan: Planner) -> None:
-    if p.accumulate and p.residual is None and p.activation == IDENTITY and is_stack(p.y, written=True):
-        p = replace(p, residual=p.y, accumulate=False)
+    p = as_own_residual(p) if is_stack(p.y, written=True) else p
     left, left_transposed, left_spared = _operand(plan, p.a, t.rows)
     right, right_transposed, right_spared = _operand(plan, swapped(p.b), t.columns)
     p = replace(p, bias=p.bias if p.bias is None or p.bias.is_dense() else plan.copy(p.bias))
 
     def run(p: Matmul, sums: Tensor | None = None) -> None:
-        gpu, dtype, formula = gpu_of(plan), p.y.dtype, "identity" if p.activation == IDENTITY else p.activation.formula
+        gpu, dtype, formula = gpu_of(plan), p.y.dtype, formula_of(p.activation)
         jobs, epilogue = _schedule(p, gpu, t, sequel).jobs, Epilogue.of(dtype, p)
         how, ending = (sequel.finish(sequel.lanes), sequel.ending(sums)) if sequel else (None, ())
         outputs = (left, left) if sequel else (Stack.of(p.y, PANEL), Stack.of(p.residual or p.y, PANEL))

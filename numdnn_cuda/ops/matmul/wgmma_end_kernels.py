@@ -10,6 +10,7 @@ from numba import cuda, int64
 from ...language import WARP, Pointer, Vector, load, store, unroll, vector, zeros
 from ...language.hopper import WARPGROUP, thread_afresh
 from ...language.tuples import added, digits_of, dot, each
+from ...skeletons.contraction.fragments import RUN
 from ...skeletons.contraction.panel_kernels import Batch
 from ...skeletons.contraction.pipeline_kernels import SQUARE
 from ...skeletons.epilogue.geometry import Epilogue
@@ -21,7 +22,6 @@ from ..elementwise.geometry import Ending, Finish
 from ..elementwise.sequel_kernels import Spot, ender
 from .wgmma_geometry import ADDING_THREADS, BAND, Jobs, Tiling
 
-_RUN = 8  # Halves that the swizzle keeps together.
 _AHEAD = 64  # Sums that a thread loads at once.
 
 
@@ -61,7 +61,7 @@ def walker(t: Tiling, how: Finish | None) -> Callable[..., None]:
     @cuda.jit(device=True)
     def finish(at: Spot, held: Any, panel: Pointer, column: int, ending: Ending) -> tuple[Vector]:
         line = at.row % PANEL
-        return (end.finish(at, load(Link, panel + (line * PANEL + (column ^ line % _RUN * _RUN))), held, ending),)
+        return (end.finish(at, load(Link, panel + (line * PANEL + (column ^ line % RUN * RUN))), held, ending),)
 
     @cuda.jit(device=True)
     def walk(outgoing: Pointer, ending: Ending, jobs: Jobs, at: Corner) -> None:

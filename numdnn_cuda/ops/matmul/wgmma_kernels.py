@@ -12,6 +12,7 @@ from numba import cuda, int64
 
 from ...language import ACCUMULATOR, WARP, Pointer, Registers, join, recast, registers, store, unroll, vector, zeros
 from ...language.hopper import WARPGROUP, await_stores, commit_stores, expect, init_barrier, prefetch_map
+from ...skeletons.blocking import ceil_div
 from ...skeletons.contraction.duet_kernels import close_turns, my_group, open_turns
 from ...skeletons.contraction.fragments import BLOCK
 from ...skeletons.contraction.panel_kernels import Batch, Exit, depositor, load_panel, store_panel
@@ -20,7 +21,6 @@ from ...skeletons.contraction.ring_kernels import Turn
 from ...skeletons.contraction.stack_geometry import Stack
 from ...skeletons.epilogue.geometry import Epilogue
 from ...skeletons.epilogue.kernels import hook
-from ...skeletons.sweep.geometry import ceil_div
 from ...tensor_map import PANEL
 from ..elementwise.geometry import Ending, Finish
 from .wgmma_end_kernels import Corner, corner_of, walker
@@ -123,7 +123,7 @@ def multiply(
         jobs: Jobs,
         spared: int,
         epilogue: Epilogue,
-        plain: bool,
+        is_bare: bool,
         ending: Ending,
     ) -> None:
         group, thread = my_group(), cuda.threadIdx.x % WARPGROUP
@@ -164,7 +164,7 @@ def multiply(
                 for k in unroll(biases):
                     if k * WARPGROUP + thread < width:
                         store(way.table + (width + k * WARPGROUP + thread), bias[lap, k])
-                parity = deposit(way, parity, these, epilogue, has_residual, plain)
+                parity = deposit(way, parity, these, epilogue, has_residual, is_bare)
                 if is_chained:
                     walk(way.outgoing, ending, jobs, at)
                 elif thread == 0:

@@ -12,13 +12,14 @@ from numdnn.backend.problems.norm import BatchNorm, BatchNormBackward, Moments
 
 from ...arguments import Long, Null, optional, real
 from ...gpu import Gpu, gpu_of, launch
+from ...skeletons.blocking import ceil_div
 from ...skeletons.epilogue.geometry import Epilogue, PerChannel
 from ...skeletons.moments import in_parts, rows_of
 from ...skeletons.normalisation.geometry import Affine, Runs
 from ...skeletons.orders import order_of
 from ...skeletons.reduction import THREADS, Reduction, add_parts, by_channel
-from ...skeletons.sweep.geometry import DEPTH, Items, ceil_div
-from ...skeletons.vectors import WIDEST
+from ...skeletons.sweep.geometry import DEPTH, Items
+from ...target import WIDEST
 from .geometry import Gradients, Rows, Slopes, Statistics
 
 _WHOLE_THREADS = {True: 256, False: 512}  # By whether vectors run along the channels.

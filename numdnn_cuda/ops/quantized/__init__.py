@@ -12,13 +12,12 @@ from numdnn.backend.problems.quantized import QuantizedConv
 from ...arguments import INT32_MAX
 from ...gpu import Gpu, gpu_of, launch
 from ...kernel import Kernel
+from ...skeletons.blocking import ceil_div
 from ...skeletons.contraction.geometry import FEW_CHANNELS
 from ...skeletons.epilogue.quantized_geometry import Requantization, Scaling
-from ...skeletons.sweep.geometry import ceil_div
-from ...skeletons.vectors import WIDEST
 from ...skeletons.window import THREADS, patches_of, square_of
 from ...skeletons.window.geometry import Patch
-from ...target import WARP
+from ...target import WARP, WIDEST
 from .. import elementwise
 from ..conv import gemm, strip
 from ..conv.roles import FILTERS_LAST, build_named

@@ -14,9 +14,9 @@ from numba import cuda
 
 from ...language import WARP, Pointer, Registers, load, recast, registers, store, unroll, vector, within, zeros
 from ...language.integers import QUAD, dot_add, interleave
+from ...skeletons.blocking import ceil_div
 from ...skeletons.epilogue.quantized_geometry import Requantization, Scaling
 from ...skeletons.epilogue.quantized_kernels import Terms, requantizer, terms_reader
-from ...skeletons.sweep.geometry import ceil_div
 from ...skeletons.sweep.kernels import share_of
 from ...skeletons.window.geometry import Patch, Patches
 from ...skeletons.window.kernels import Spot, addresser, locator, mover, putter, writer

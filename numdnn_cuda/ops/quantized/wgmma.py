@@ -10,16 +10,16 @@ from numdnn.backend.problems.quantized import QuantizedConv
 from ...arguments import Divisor, Long
 from ...gpu import Gpu, gpu_of, launch
 from ...kernel import Kernel
+from ...skeletons.blocking import ceil_div
 from ...skeletons.contraction.geometry import Outputs
 from ...skeletons.contraction.pipeline_geometry import ByteLayout
-from ...skeletons.sweep.geometry import ceil_div
+from ...target import WIDEST
 from ...tensor_map import PANEL
 from ..conv.endings import with_ending
 from ..conv.roles import FILTERS_LAST, Roles
 from ..conv.wgmma_maps import TAP_AXES, filters_of, is_mappable, pixels_of, refuse_window, sliding_of
 from ..conv.wgmma_tilings import Tiling, forward_time
 
-_RUN = 16  # The copy engine wants strides in multiples of 16 bytes.
 _MIXED_SIGNS = 12040  # The first driver that assembles a wgmma of unsigned and signed bytes.
 # By the channels in a panel. The times are those of halves, for as many bytes.
 _TILINGS = {
@@ -50,8 +50,8 @@ def propose(problem: QuantizedConv, gpu: Gpu) -> Proposals:
         reason = "needs sm_90a"
     elif problem.x.dtype == "uint8" and (gpu.driver_version or _MIXED_SIGNS) < _MIXED_SIGNS:
         reason = "for uint8, needs a driver for CUDA 12.4 or later"
-    elif groups > 1 or channels % _RUN or filters % _RUN or channels < PANEL:
-        reason = f"needs one group, channels in multiples of {_RUN}, and {PANEL} input channels or more"
+    elif groups > 1 or channels % WIDEST or filters % WIDEST or channels < PANEL:
+        reason = f"needs one group, channels in multiples of {WIDEST}, and {PANEL} input channels or more"
     else:
         reason = refuse_window(Roles.of(problem))
     if reason:
@@ -66,7 +66,7 @@ def propose(problem: QuantizedConv, gpu: Gpu) -> Proposals:
 def _as_matrix(y: Tensor) -> Tensor | None:
     """A row for each pixel, if `y` has such a view and a thread can store a run of it at once."""
     matrix = y.permute(*CHANNELS_LAST).try_reshape((y.size // y.shape[1], y.shape[1]))
-    return matrix if matrix is not None and matrix.has_vectors(1, _RUN // y.itemsize) else None
+    return matrix if matrix is not None and matrix.has_vectors(1, WIDEST // y.itemsize) else None
 
 
 def _convolve(problem: QuantizedConv, tiling: Tiling, depth: int, plan: Planner) -> None:

@@ -23,6 +23,7 @@ from ...language.hopper import (
     shed_registers,
     warpgroup_barrier,
 )
+from ...skeletons.blocking import ceil_div
 from ...skeletons.contraction.duet_kernels import my_group
 from ...skeletons.contraction.fragments import BLOCK
 from ...skeletons.contraction.geometry import Outputs, Pixels, Sliding, Tile
@@ -38,12 +39,11 @@ from ...skeletons.contraction.pipeline_kernels import (
 from ...skeletons.contraction.ring_kernels import Ring, Turn
 from ...skeletons.epilogue.quantized_geometry import Requantization, Scaling, sum_dtype
 from ...skeletons.epilogue.quantized_kernels import Terms, requantizer, terms_reader
-from ...skeletons.sweep.geometry import ceil_div
+from ...target import WIDEST
 from ...tensor_map import PANEL
 
 _PRODUCER_REGISTERS, _CONSUMER_REGISTERS = 32, 160  # Of four warpgroups.
-_RUN = 16  # Bytes that a thread stores at once.
-_WORDS, _REALS, _BYTES = vector("int32", 2), vector("float32", 2), vector("int32", _RUN // 4)
+_WORDS, _REALS, _BYTES = vector("int32", 2), vector("float32", 2), vector("int32", WIDEST // 4)
 
 _Corner = tuple[int, int]  # A warpgroup's first pixel and first filter.
 
@@ -77,7 +77,7 @@ def convolve(dtype: str, tile: Tile, depth: int, ending: Requantization) -> Call
     gathered in shared memory, so that they leave in whole rows.
     """
     groups, columns, rounds = tile.rows // PANEL, tile.columns, ceil_div(tile.columns, WARPGROUP)
-    layout, runs, is_float = ByteLayout.of(tile, depth), columns // _RUN, ending.dtype == "float32"
+    layout, runs, is_float = ByteLayout.of(tile, depth), columns // WIDEST, ending.dtype == "float32"
     borrows = tile.threads % WARPGROUP == 0  # Registers, from the last warpgroup.
     Totals = registers(vector(sum_dtype(dtype), 8), columns // BLOCK)
     Words, Reals = registers(vector("int32"), rounds), registers(vector("float32"), rounds)
@@ -112,7 +112,7 @@ def convolve(dtype: str, tile: Tile, depth: int, ending: Requantization) -> Call
     def send(staging: Pointer, y: Outputs, corner: _Corner) -> None:
         for k in unroll(PANEL * runs // WARPGROUP):
             line = k * (WARPGROUP // runs) + cuda.threadIdx.x % WARPGROUP // runs
-            column = cuda.threadIdx.x % runs * _RUN
+            column = cuda.threadIdx.x % runs * WIDEST
             pixel, channel = corner[0] + line, corner[1] + column
             run = load(_BYTES, recast("int32", staging + (line * layout.pitch + column)))
             target = recast("int32", y.data + (pixel * y.pitch + channel))

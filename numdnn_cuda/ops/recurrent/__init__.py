@@ -13,9 +13,9 @@ from numdnn.backend.problems.recurrent import GATES, ClearPadding, Recur, RecurB
 from ...arguments import Long, optional
 from ...gpu import Gpu, gpu_of, launch, launch_resident
 from ...kernel import Kernel
-from ...skeletons.sweep.geometry import ceil_div
-from ...skeletons.vectors import WIDEST, wide_bytes
-from ...target import WARP
+from ...skeletons.blocking import ceil_div
+from ...skeletons.vectors import wide_bytes
+from ...target import WARP, WIDEST
 from .geometry import LAP, SEQUENCES, TEAM, UNITS, Backward, Forward, Loop, Product, Series
 
 

@@ -10,8 +10,8 @@ from numdnn.backend.problems.softmax import CrossEntropy, Softmax, SoftmaxBackwa
 from ...arguments import Long
 from ...gpu import Gpu, gpu_of, launch
 from ...kernel import Kernel
+from ...skeletons.blocking import ceil_div
 from ...skeletons.reduction import THREADS, Reduction
-from ...skeletons.sweep.geometry import ceil_div
 from ...skeletons.vectors import packs_tightly, wide_bytes
 from ...target import WARP
 

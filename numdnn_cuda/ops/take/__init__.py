@@ -11,7 +11,8 @@ from numdnn.backend.problems.take import Take, TakeBackward
 from ...arguments import MAX_COUNT, Divisor, Long, check_counts
 from ...gpu import Gpu, launch
 from ...kernel import Kernel
-from ...skeletons.sweep.geometry import ceil_div, width_for
+from ...skeletons.blocking import ceil_div
+from ...skeletons.sweep.geometry import width_for
 from ...skeletons.vectors import as_bits, lanes_along
 from ...target import WARP
 from .geometry import RUN, Lines, Lookup, Spread

@@ -10,8 +10,6 @@ from numba import cuda
 from ...language import FULL_MASK
 from ...language.hopper import WARPGROUP, meet_other, signal_other
 
-PRODUCER = 2  # The number of that warpgroup.
-
 _TURNS = 8  # The first of two barriers, after those that warpgroups have to themselves.
 
 

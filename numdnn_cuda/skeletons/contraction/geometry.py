@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from ...arguments import MAX_COUNT, Divisor, Long, narrow
+from ...target import WIDEST
 
 MAX_COORDINATE = 2**30
 FEW_CHANNELS = 4  # In a group, below which a matrix product is mostly padding.
@@ -14,7 +15,7 @@ SUM_BYTES = 4  # A float32 or an int32.
 RESULT_PADDING = 8  # Elements after each row of a finished tile in shared memory, against bank conflicts.
 PORTABLE_DEPTH = 16  # Elements of the contracted index in one step of the portable tier.
 STAGE_BYTES = 128  # Bytes of it in one stage on tensor cores.
-RUN_BYTES, WORD_BYTES = 16, 4  # The most and the least that an asynchronous copy moves.
+WORD_BYTES = 4  # The least that an asynchronous copy moves.
 TF32_DEPTH = STAGE_BYTES // 4  # Elements of it in such a stage of float32.
 _MOST_SUMS = 128 * 128  # That fit the shared memory of sm_86.
 
@@ -170,7 +171,7 @@ class Matrix(NamedTuple):
     def lanes(self) -> int:
         """The widest vector of columns, up to 16 bytes."""
         steps = self.rows.start + self.columns.start, *self.group_steps, *(digit[1] for digit in self.rows.digits())
-        return math.gcd(self.columns.run(), *steps, min(self.data.alignment, RUN_BYTES) // self.data.itemsize)
+        return math.gcd(self.columns.run(), *steps, min(self.data.alignment, WIDEST) // self.data.itemsize)
 
     def grained(self) -> Matrix:
         """With the direction that allows the widest accesses, and their bytes."""
@@ -248,17 +249,3 @@ class Correlation(NamedTuple):
     channels: int  # Of a group.
     pixels: int
     span: int  # Pixels in a part.
-
-
-class Fold(NamedTuple):
-    """A copy that puts the rows under a filter side by side, as channels."""
-
-    items: int
-    width: Divisor  # Of the copy.
-    height: Divisor
-    depth: Divisor
-    stride: tuple[int, ...]
-    dilation: tuple[int, ...]
-    before: tuple[int, ...]
-    extent: tuple[int, ...]  # Of the source.
-    steps: tuple[Long, ...]  # Of the source: image, channel, plane, row, pixel.

@@ -15,14 +15,15 @@ from numba import cuda
 from ...language import WARP, Pointer, Registers, Vector, join, load, recast, registers, store, unroll, vector, zeros
 from ...language.memory import await_copies, commit_copies, copy_async, piece_copier
 from ...language.tensor_cores import FRAGMENT, load_fragment, load_fragment_transposed, multiply_add, to_tf32
+from ...target import WIDEST
 from ..epilogue.geometry import Epilogue
 from ..epilogue.quantized_geometry import Requantization, sum_dtype
 from .fragments import BLOCK
-from .geometry import RESULT_PADDING, RUN_BYTES, STAGE_BYTES, WORD_BYTES, Grid, Matrix, Operand, Tile
+from .geometry import RESULT_PADDING, STAGE_BYTES, WORD_BYTES, Grid, Matrix, Operand, Tile
 from .kernels import Job, RowKeeper, Rows, job_of, placer, row_keeper, tile_writer
 
 STEPS = STAGE_BYTES // 32  # Fragments in a stage's depth.
-RUNS = STAGE_BYTES // RUN_BYTES  # In a line of shared memory.
+RUNS = STAGE_BYTES // WIDEST  # In a line of shared memory.
 
 
 class _Source(NamedTuple):
@@ -47,11 +48,11 @@ def _loader(operand: Operand, threads: int, is_right: bool) -> _Loader:
 
     With a finer grain, each takes as many bytes in several pieces. Single halves are `held` until they land.
     """
-    run, depth, Word, Half = RUN_BYTES // operand.itemsize, operand.depth, vector("int32"), vector("bfloat16")
+    run, depth, Word, Half = WIDEST // operand.itemsize, operand.depth, vector("int32"), vector("bfloat16")
     along_rows, is_tf32, is_held = operand.along_rows, operand.itemsize == 4, operand.grain < WORD_BYTES
     sharing = min(RUNS, operand.rows // run) if along_rows else RUNS
     apart = threads // sharing  # A thread's lines.
-    pieces, grain = RUN_BYTES // operand.grain, operand.grain // operand.itemsize
+    pieces, grain = WIDEST // operand.grain, operand.grain // operand.itemsize
     if along_rows:
         depths, count = depth // apart, operand.size // depth**2 * pieces
         depth_step, row_step = apart, sharing * grain
@@ -145,7 +146,7 @@ def contract(
     lefts, rights = _loader(operands[0], tile.threads, False), _loader(operands[1], tile.threads, True)
     left_size, stage_size = operands[0].size, operands[0].size + operands[1].size
     depth, pitch, ahead, shelf = operands[0].depth, tile.columns + RESULT_PADDING, tile.stages - 1, tile.shelf.rows
-    gathers = min(operand.grain for operand in operands) < RUN_BYTES
+    gathers = min(operand.grain for operand in operands) < WIDEST
     has_room = tile.threads > 4 * WARP or all(operand.along_rows for operand in operands)
     is_light = all(operand.itemsize == 2 and operand.access.padded < 3 for operand in operands)
     lag = blocks == 16 and has_room and is_light and not gathers

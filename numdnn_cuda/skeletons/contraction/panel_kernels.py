@@ -97,8 +97,8 @@ def depositor(end: Hook, columns: int, slabs: int, may_scale: bool) -> Callable[
             store_accumulator(line_of(outgoing, thread, block), end.activate(value, epilogue))
 
     @cuda.jit(device=True)
-    def deposit(at: Exit, parity: int, totals: Registers, epilogue: Epilogue, has_residual: bool, plain: bool) -> int:
-        """A `plain` result has no epilogue. It gives the parity of the next residual."""
+    def deposit(at: Exit, parity: int, totals: Registers, epilogue: Epilogue, has_residual: bool, is_bare: bool) -> int:
+        """A result that `is_bare` has no epilogue. It gives the parity of the next residual."""
         group = cuda.threadIdx.x // WARPGROUP
         if cuda.threadIdx.x % WARPGROUP == 0:
             await_stores()
@@ -106,7 +106,7 @@ def depositor(end: Hook, columns: int, slabs: int, may_scale: bool) -> Callable[
         if has_residual:
             wait(at.arrived, parity)
             parity ^= 1
-        if plain:
+        if is_bare:
             put(at.outgoing, totals)
         else:
             finish(at.outgoing, totals, at.table, has_residual, epilogue)

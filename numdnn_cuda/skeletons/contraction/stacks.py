@@ -8,7 +8,8 @@ from contextlib import contextmanager
 from numdnn.backend import Planner, Tensor
 from numdnn.backend.problems.elementwise import Transform
 
-from ..vectors import WIDEST
+from ...target import WIDEST
+from ..blocking import round_up
 from .stack_geometry import distinct
 
 
@@ -22,7 +23,7 @@ def is_stack(matrices: Tensor, written: bool = False) -> bool:
 
 def _room_for(matrices: Tensor) -> Tensor:
     *others, width = matrices.shape
-    pitch = width + -width % (WIDEST // matrices.itemsize)
+    pitch = round_up(width, WIDEST // matrices.itemsize)
     return Planner.scratch((*others, pitch), matrices.dtype).slice(matrices.ndim - 1, 0, width)
 
 

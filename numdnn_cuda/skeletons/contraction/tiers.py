@@ -11,12 +11,12 @@ from numdnn.backend import ITEMSIZES, Planner
 from ...arguments import Divisor, Long
 from ...gpu import Gpu, launch
 from ...kernel import Kernel
+from ...target import WIDEST
+from ..blocking import ceil_div, round_up
 from ..epilogue.geometry import Epilogue
 from ..epilogue.quantized_geometry import Scaling
-from ..sweep.geometry import ceil_div
-from ..vectors import WIDEST
 from .definition_geometry import Definition
-from .geometry import PORTABLE_DEPTH, RUN_BYTES, STAGE_BYTES, SUM_BYTES, WORD_BYTES, Grid, Matrix, Operand, Tile
+from .geometry import PORTABLE_DEPTH, STAGE_BYTES, SUM_BYTES, WORD_BYTES, Grid, Matrix, Operand, Tile
 
 # Makes the kernel for (left, right, the result's widest vector, formula).
 KernelMaker = Callable[[Matrix, Matrix, int, Any], Kernel]
@@ -116,18 +116,13 @@ def mma_kernel(tile: Tile, bundled: bool, gpu: Gpu, left: Matrix, right: Matrix,
     stage = itemsize * sum(operand.size for operand in operands)
     tile = tile._replace(stages=min(tile.stages, gpu.target.shared_bytes // stage))
     shared = max(stage * tile.stages, tile.shelf.result_bytes)
-    return Kernel(
-        "contraction.mma.contract",
-        (dtype, tile, operands, lanes, formula, bundled),
-        tile.threads,
-        tile.resident,
-        shared,
-    )
+    options = dtype, tile, operands, lanes, formula, bundled
+    return Kernel("contraction.mma.contract", options, tile.threads, tile.resident, shared)
 
 
 def _operand(matrix: Matrix, rows: int) -> Operand:
     along_rows = matrix.along_rows if matrix.grain else _runs_along_rows(matrix)
-    return Operand(rows, matrix.data.itemsize, along_rows, matrix.grain or RUN_BYTES, matrix.access())
+    return Operand(rows, matrix.data.itemsize, along_rows, matrix.grain or WIDEST, matrix.access())
 
 
 def _runs_along_rows(matrix: Matrix) -> bool:
@@ -152,7 +147,7 @@ def span_of(left: Matrix, right: Matrix, tiles: int, room: int) -> int:
     def span_for(waves: int) -> int:
         splits = max(min(waves * room // tiles, most), 1)
         span = min(max(ceil_div(depth, splits), _SHORTEST_SPLIT), _LONGEST_SPLIT)
-        return span + -span % STAGE_BYTES
+        return round_up(span, STAGE_BYTES)
 
     def cost(span: int) -> int:
         return ceil_div(tiles * ceil_div(depth, span), room) * (span + 2 * _SHORTEST_SPLIT)
@@ -165,7 +160,7 @@ def shared_span(left: Matrix, right: Matrix, tiles: int, gpu: Gpu) -> int:
     depth, is_held = left.columns.length, any(0 < matrix.grain < WORD_BYTES for matrix in (left, right))
     count = min(2 * gpu.multiprocessors // tiles, depth * (1 + is_held) // _SHORTEST_SPLIT, _MOST_SHARES)
     span = ceil_div(depth, count) if count >= _FEWEST_SHARES else depth
-    return min(span + -span % STAGE_BYTES, depth)
+    return min(round_up(span, STAGE_BYTES), depth)
 
 
 def contract(

@@ -11,7 +11,7 @@ from numdnn.backend import Candidate, Planner, Problem, Proposals, Refusal, Tens
 from ...arguments import as_numba_would
 from ...gpu import launch
 from ...kernel import Kernel
-from ..sweep.geometry import ceil_div
+from ..blocking import ceil_div
 
 _THREADS = 128
 _MOST_BLOCKS = 1 << 20  # Beyond so many, a thread makes several results.

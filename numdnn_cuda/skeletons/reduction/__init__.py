@@ -9,7 +9,9 @@ from numdnn.backend import Planner, Tensor, accumulator_dtype
 from ...arguments import Divisor, Long, check_counts, real
 from ...gpu import gpu_of, launch
 from ...kernel import Kernel
-from ..sweep.geometry import DEPTH, Items, Sweep, ceil_div, width_for
+from ...target import WARP
+from ..blocking import ceil_div
+from ..sweep.geometry import DEPTH, Items, Sweep, width_for
 from ..vectors import full_lanes, wide_bytes
 
 THREADS = 256
@@ -54,9 +56,9 @@ class Reduction(NamedTuple):
     def width(self, widest: int) -> int:
         return width_for(self.vectors, widest) if self.across else 1
 
-    def split(self, blocks: int, widest: int = 32) -> Items:
+    def split(self, blocks: int) -> Items:
         """In as many parts as keep `blocks` blocks busy."""
-        return self._items(Sweep.filling(self.vectors, self.length, self.width(widest), THREADS, blocks, DEPTH))
+        return self._items(Sweep.filling(self.vectors, self.length, self.width(WARP), THREADS, blocks, DEPTH))
 
     def in_parts(self, parts: int, widest: int) -> Items:
         return self._items(Sweep.of(self.vectors, self.length, self.width(widest), self.length // parts))

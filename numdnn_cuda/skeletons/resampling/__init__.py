@@ -10,8 +10,8 @@ from numdnn.backend import Planner, Tensor
 from ...arguments import Divisor, Long, check_counts
 from ...gpu import launch
 from ...kernel import Kernel
+from ..blocking import ceil_div
 from ..reduction import THREADS, Reduction
-from ..sweep.geometry import ceil_div
 from .geometry import Grids
 
 _REPEATS, _SCALAR_REPEATS = 4, 8  # Loads that a thread has under way.

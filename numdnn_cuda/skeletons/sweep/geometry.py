@@ -6,14 +6,11 @@ from typing import NamedTuple
 
 from ...arguments import Divisor, Long
 from ...target import WARP
+from ..blocking import ceil_div, round_up
 
 DEPTH = 4  # Vectors of each array that a thread loads at once, so the fewest that it is worth giving one.
 LARGEST_TEAM = 1024  # Its rows take all the registers of a multiprocessor.
 _TOLERATED_WASTE = 1.15  # Of the threads of a block that lie past the last channel.
-
-
-def ceil_div(count: int, size: int) -> int:
-    return -(-count // size)
 
 
 class Sweep(NamedTuple):
@@ -51,7 +48,7 @@ class Sweep(NamedTuple):
 def width_for(vectors: int, widest: int = WARP) -> int:
     """The widest block that leaves few threads without a channel, but no narrower than 4 for that reason."""
     width = min(widest, 1 << (vectors - 1).bit_length())
-    while width > 4 and ceil_div(vectors, width) * width > _TOLERATED_WASTE * vectors:
+    while width > 4 and round_up(vectors, width) > _TOLERATED_WASTE * vectors:
         width //= 2
     return width
 

@@ -8,7 +8,8 @@ from typing import Any
 from numdnn.backend import Tensor, Window
 
 from ...arguments import INT32_MAX, Divisor, Long, check_counts
-from ..sweep.geometry import Sweep, ceil_div, width_for
+from ..blocking import ceil_div
+from ..sweep.geometry import Sweep, width_for
 from .geometry import Axis, Patch, Patches, Plane, Volume
 
 THREADS = 128
