@@ -26,8 +26,8 @@ class Backend(contract.Backend):
         return (host_device(),)
 
     def propose(self, problem: Problem, device: Device) -> Proposals:
-        if problem.op == "moments" or not {"moments", "sums"}.isdisjoint(problem.tensors):
-            yield Refusal("cpu", "its norms find their own moments and sums")
+        if "moments" in problem.tensors:
+            yield Refusal("cpu", "its norms find their own moments")
             return
         for offer in self.understands.module(problem).propose(problem, as_cpu(device)):
             yield with_huge_pages(problem, offer) if isinstance(offer, Candidate) else offer

@@ -46,7 +46,7 @@ def _forward(conv: Conv, variant: Variant) -> Proposals:
 
 
 def _depthwise(conv: Conv, variant: Variant) -> Iterator[Candidate | Refusal]:
-    if reason := depthwise.obstacle(conv.weight, conv.x, conv.y, conv.window):
+    if reason := depthwise.refuse(conv.weight, conv.x, conv.y, conv.window):
         yield Refusal("depthwise", reason)
         return
     shape = depthwise.tile(variant, accumulator_dtype(conv.x.dtype))
@@ -69,7 +69,7 @@ def _patches(
         weight, build = problem.dweight, partial(depthwise.patch_gradient, problem, size)
     else:
         weight, build = problem.weight, partial(depthwise.patches, problem, size)
-    if reason := depthwise.patch_obstacle(weight, x, y, problem.window, lanes):
+    if reason := depthwise.refuse_patches(weight, x, y, problem.window, lanes):
         return Refusal("depthwise/nhwc/patch", reason)
     return Candidate("depthwise/nhwc/patch/{}x{}".format(*size), build)
 
@@ -94,7 +94,7 @@ def _channels_last(conv: Conv, tile: Shape) -> list[Candidate | Refusal]:
     if conv.window.taps == conv.weight.shape[0] == 1:
         sparse = Candidate(f"sparse/nhwc/{tile}", partial(gemm.forward, conv, tile, skips=True))
         return [sparse, direct] if _pays_to_skip(conv) else [direct, sparse]
-    if reason := winograd.obstacle(conv, conv.weight, conv.y):
+    if reason := winograd.refuse(conv, conv.weight, conv.y):
         return [direct, Refusal("winograd", reason)]
     sizes: list[int | None] = [None, *winograd.SIZES]
     if not gemm.is_tiny(conv):
@@ -148,9 +148,10 @@ def _backward_weight(problem: ConvBackwardWeight, variant: Variant) -> Proposals
     dense = [Candidate(f"gemm/nhwc/{tile}", partial(gemm.backward_weight, problem, tile)) for tile in tiles]
     if winograd.fits_gradient(problem):
         tile = gemm.tile_for(variant, problem.x.shape[1], dtype)
-        fast = Candidate(f"winograd/nhwc/{tile}/f4", partial(winograd.backward_weight, problem, tile, 4))
-        dense.insert(0 if winograd.gradient_pays(problem, tile, 4) else len(dense), fast)
-    if reason := depthwise.obstacle(problem.dweight, problem.x, problem.dy, problem.window):
+        name = f"winograd/nhwc/{tile}/f{winograd.GRADIENT_SIZE}"
+        fast = Candidate(name, partial(winograd.backward_weight, problem, tile))
+        dense.insert(0 if winograd.gradient_pays(problem, tile) else len(dense), fast)
+    if reason := depthwise.refuse(problem.dweight, problem.x, problem.dy, problem.window):
         return [*dense, Refusal("depthwise", reason)]
     shape = depthwise.gradient_tile(variant, dtype)
     narrow = Candidate(f"depthwise/nhwc/{shape}", partial(depthwise.backward_weight, problem, shape, (1, 1)))

@@ -30,13 +30,13 @@ _MOST_SEGMENTS = 256  # In a split. More would let its sums drift.
 _PATCH_SPLITS, _PATCH_SPLIT_PIXELS = 16, (128, 2048)  # The splits sought, and the same two limits on each.
 
 
-def obstacle(weight: Tensor, x: Tensor, y: Tensor, window: Window) -> str | None:
+def refuse(weight: Tensor, x: Tensor, y: Tensor, window: Window) -> str:
     _, outputs, inputs = weight.shape[:3]
     if inputs > 1 and outputs > 1:
         return "needs one input or one output channel per group"
     if inputs > 1 and (x.shape[2] > 1 or y.shape[2] > 1 or window.size[0] > 1 or window.before[0]):
         return "with three spatial axes, needs one input channel per group"
-    return None
+    return ""
 
 
 def compiled_filter(window: Window) -> tuple[int, int] | None:
@@ -104,18 +104,14 @@ def _slide(
     )
 
 
-def patch_obstacle(weight: Tensor, x: Tensor, y: Tensor, window: Window, lanes: int) -> str | None:
+def refuse_patches(weight: Tensor, x: Tensor, y: Tensor, window: Window, lanes: int) -> str:
     flat = x.shape[2] == y.shape[2] and (window.size[0], window.stride[0], window.before[0]) == (1, 1, 0)
-    if (
-        not flat
-        or window.size[1:] != (3, 3)
-        or window.dilation[1:] != (1, 1)
-        or window.stride[1:] not in ((1, 1), (2, 2))
-    ):
+    is_square = window.size[1:] == (3, 3) and window.dilation[1:] == (1, 1)
+    if not (flat and is_square and window.stride[1:] in ((1, 1), (2, 2))):
         return "needs a 3×3 filter with a stride of 1 or 2"
     if weight.shape[1:3] != (1, 1) or weight.shape[0] % lanes:
         return f"needs groups of one channel, in a multiple of {lanes}"
-    return None
+    return ""
 
 
 def _in_vectors(weight: Tensor, lanes: int) -> Tensor:

@@ -18,7 +18,7 @@ from ...skeletons.reduction import split_weights
 from ...skeletons.window import sliding
 from ...variants import Shape, Variant
 from ..elementwise import copy
-from .geometry import CHAIN, Filters, Gemm, Stream, WeightGradient
+from .geometry import LONGEST_RUN, Filters, Gemm, Stream, WeightGradient
 from .rows import C, with_long_rows
 
 TAPS_THEN_INPUTS = (0, 1, 3, 4, 5, 2)  # The order in which weight gradients are summed.
@@ -193,7 +193,7 @@ def _blocked(conv: Conv, shape: Shape, cache_bytes: int, threads: int, may_pack:
     inputs, pixels = conv.x.shape[1] // groups, conv.y.size // conv.y.shape[1]
     group_panels, itemsize = ceil_div(outputs, shape.columns), max(conv.x.itemsize, 4)
     limit = min(_BLOCK_TILES * shape.rows, _TABLE_ENTRIES // taps, cache_bytes // 2 // (inputs * conv.x.itemsize))
-    slab_depth = ZERO_ELEMENTS if conv.x.dtype == "int32" else min(CHAIN, ZERO_ELEMENTS)  # Integers do not drift.
+    slab_depth = ZERO_ELEMENTS if conv.x.dtype == "int32" else min(LONGEST_RUN, ZERO_ELEMENTS)  # Integers do not drift.
     block, slab_inputs = cut(pixels, limit, shape.rows), cut(inputs, slab_depth)
     # Threads keep to their own pixels, as in the layers around, unless reading all the weights would then bound them.
     panels_outermost, wanted = pixels < min(outputs, threads * _PIXELS_PER_THREAD), threads * _ITEMS_PER_THREAD
@@ -229,7 +229,7 @@ def _blocked(conv: Conv, shape: Shape, cache_bytes: int, threads: int, may_pack:
         list_pitch=1 + round_up(slab_inputs.block, shape.lanes),
         prefetch_step=prefetch_step(shape, max(tiles - (stream.period and tiles // stream.period), 1), itemsize),
         row_step=0,
-        fetches_y=taps * inputs <= (CHAIN if conv.y.nbytes > 2 * cache_bytes else _SHALLOW),
+        fetches_y=taps * inputs <= (LONGEST_RUN if conv.y.nbytes > 2 * cache_bytes else _SHALLOW),
         stream=stream,
     )
 

@@ -7,7 +7,8 @@ from ...skeletons.geometry import Cut
 from ...skeletons.window.geometry import Sliding, Staging
 
 # The most products that are added one after another. Equal ones all round the same way, by up to an eighth of eps each.
-CHAIN = 192
+LONGEST_RUN = 192
+WIDTH = 3  # Of Winograd's filters, which are square.
 
 
 class Filters(NamedTuple):

@@ -8,7 +8,7 @@ from ...skeletons.epilogue.kernels import Affine, epilogue, scaled_planes
 from ...skeletons.indexing import offset, peel, row_at
 from ...skeletons.window.kernels import block_stager, clip, source, source_row, stagers
 from ...variants import Shape
-from .geometry import CHAIN, PlanarDepthwise, PlanarGemm
+from .geometry import LONGEST_RUN, PlanarDepthwise, PlanarGemm
 
 _TILES_AHEAD = 2  # Each channel is a stream of its own, and they are more than the processor follows.
 
@@ -65,8 +65,8 @@ def gemm(shape: Shape, dtype: str, activation: str) -> Kernel:
             prefetch_to_write(targets + _TILES_AHEAD * columns, T)
             sums = splat(T, strided(T, bias + channel, 1, left)) if bias else full(T, 0.0)
             ahead = weights + (group * g.weight_group + (m + rows) * g.weight_output)
-            for k in range(0, depth, CHAIN):
-                steps, upcoming = min(depth - k, CHAIN), (ahead + k * rows, rows)
+            for k in range(0, depth, LONGEST_RUN):
+                steps, upcoming = min(depth - k, LONGEST_RUN), (ahead + k * rows, rows)
                 sums += multiply(full(T, 0.0), filters + k, left, 1, panel + k * columns, steps, upcoming)
             residuals = strided(T, residual + channel * e.residual.channel, e.residual.channel, left)
             finish(scaled_planes(T, sums, affine, channel, left), targets, residuals, end - begin, e)

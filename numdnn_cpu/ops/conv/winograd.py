@@ -15,9 +15,9 @@ from ...skeletons.reduction import split_weights
 from ...skeletons.window import sliding
 from ...variants import Shape
 from .gemm import TAPS_THEN_INPUTS, filters_of, is_tiny
-from .geometry import CHAIN, Winograd, WinogradFilters, WinogradGradient
+from .geometry import LONGEST_RUN, Winograd, WinogradFilters, WinogradGradient
 
-SIZES = (4, 2)
+SIZES, GRADIENT_SIZE = (4, 2), 4
 
 _FILTER_INPUTS = 64  # In an item of the filters' transform.
 _FEWEST_TILES = 4  # Each pass over the weights should serve so many, unless the weights stay in cache.
@@ -34,7 +34,7 @@ _SHORTEST_SUM = 256  # Pixels.
 _GRADIENT_MARGIN = 1.25  # A smaller saving is within the estimate's error.
 
 
-def obstacle(conv: Conv | ConvBackwardWeight, weight: Tensor, y: Tensor) -> str | None:
+def refuse(conv: Conv | ConvBackwardWeight, weight: Tensor, y: Tensor) -> str:
     window = conv.window
     if conv.precision == "strict":
         return 'precision is "strict"'
@@ -44,7 +44,7 @@ def obstacle(conv: Conv | ConvBackwardWeight, weight: Tensor, y: Tensor) -> str 
         return "needs one group and two spatial axes"
     if max(*window.before, *window.after) > 2:
         return "an output of padding alone would get its neighbours' rounding errors"
-    return None
+    return ""
 
 
 def _patches(y: Tensor, size: int) -> int:
@@ -126,7 +126,7 @@ def forward(problem: Conv, shape: Shape, size: int, plan: Planner) -> None:
             prefetch_step=shape.rows if is_lazy else ceil_div(shape.columns, tiles),
         )
         lists = [Private(count, "int64") for count in (patches.block, patches.block, tiles * shape.rows * size**2)]
-        packed = Private((min(inputs, CHAIN) + shape.lanes) * shape.columns, dtype)
+        packed = Private((min(inputs, LONGEST_RUN) + shape.lanes) * shape.columns, dtype)
         planes = (slabs.blocks * g.plane, g.product_plane, g.filter_plane * is_lazy)
         scratch = [*lists, packed, *(Private(coefficients * plane, dtype) for plane in planes)]
         launch(
@@ -142,20 +142,21 @@ def forward(problem: Conv, shape: Shape, size: int, plan: Planner) -> None:
 def fits_gradient(problem: ConvBackwardWeight) -> bool:
     """In a small image or a short sum, a tap may see little but zeros, and would get the others' rounding errors."""
     sides, pixels = (*problem.x.shape[3:], *problem.dy.shape[3:]), _patches(problem.dy, 1)
-    return not obstacle(problem, problem.dweight, problem.dy) and min(sides) >= max(SIZES) and pixels >= _SHORTEST_SUM
+    return not refuse(problem, problem.dweight, problem.dy) and min(sides) >= max(SIZES) and pixels >= _SHORTEST_SUM
 
 
-def gradient_pays(problem: ConvBackwardWeight, shape: Shape, size: int) -> bool:
+def gradient_pays(problem: ConvBackwardWeight, shape: Shape) -> bool:
     """Whether it takes fewer cycles than the direct product, with the transforms of both operands and the result."""
-    (outputs, inputs), patches = problem.dweight.shape[1:3], _patches(problem.dy, size)
+    (outputs, inputs), patches = problem.dweight.shape[1:3], _patches(problem.dy, GRADIENT_SIZE)
     vectors = outputs * round_up(inputs, shape.columns) / shape.lanes
     transformed = ceil_div(inputs, shape.lanes) * ceil_div(outputs, _GRADIENT_OUTPUTS)
     transformed += ceil_div(outputs, shape.lanes) * ceil_div(inputs, _GRADIENT_INPUTS)
-    cycles = (size + 2) ** 2 * (patches * vectors / 2 + (patches * transformed + vectors) * _TRANSFORM_CYCLES)
+    cycles = (GRADIENT_SIZE + 2) ** 2 * (patches * vectors / 2 + (patches * transformed + vectors) * _TRANSFORM_CYCLES)
     return not is_tiny(problem) and _GRADIENT_MARGIN * cycles < problem.flops / (4 * shape.lanes)
 
 
-def backward_weight(problem: ConvBackwardWeight, shape: Shape, size: int, plan: Planner) -> None:
+def backward_weight(problem: ConvBackwardWeight, shape: Shape, plan: Planner) -> None:
+    size = GRADIENT_SIZE
     with channels_adjacent(plan, problem, "x", "dy") as conv:
         dtype, coefficients, patches = accumulator_dtype(conv.x.dtype), (size + 2) ** 2, _patches(conv.dy, size)
         inputs, chunk = cut(conv.x.shape[1], _GRADIENT_INPUTS, shape.columns), math.lcm(shape.rows, shape.lanes)

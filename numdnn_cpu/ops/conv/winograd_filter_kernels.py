@@ -15,11 +15,9 @@ from ...language import Kernel, Pointer, Tile, indirect, load, local, prefetch, 
 from ...skeletons.indexing import peel
 from ...variants import Shape
 from .gemm_kernels import packer
-from .geometry import Filters, WinogradFilters
+from .geometry import WIDTH, Filters, WinogradFilters
 
 Matrix = list[list[Fraction]]
-
-TAPS = 3
 # Where the polynomials are evaluated, besides infinity. These round far less than the usual 0, ±1, ±2.
 _POINTS = {2: ("0", "1", "-1"), 4: ("0", "5/8", "-5/8", "3/2", "-3/2")}
 
@@ -51,17 +49,18 @@ def toom_cook(size: int) -> Transforms:
         return coefficients
 
     scales = [*(math.prod(point - other for other in rest) for point, rest in zip(points, others, strict=True)), 1]
-    filters = [[value / scale for value in row] for row, scale in zip(evaluation(TAPS), scales, strict=True)]
+    filters = [[value / scale for value in row] for row, scale in zip(evaluation(WIDTH), scales, strict=True)]
     return Transforms([*map(with_roots, others), with_roots(points)], filters, transposed(evaluation(size)))
 
 
 @functools.cache
 def filter_transformer(shape: Shape, dtype: str, size: int) -> Callable[..., None]:
-    span, lanes, columns, matrix = size + TAPS - 1, shape.lanes, shape.columns, toom_cook(size).filters
-    FILTER, ROW, SPAN = (Tile(rows, 1, lanes, dtype) for rows in (TAPS * TAPS, TAPS, span))
-    HALF = SPAN.with_rows(TAPS * span)  # A filter that has been transformed along one axis.
-    PACKED, tap_size = Tile(TAPS * TAPS * lanes, shape.vectors, lanes, dtype), lanes * columns
-    across = row_transform([[0] * i * TAPS + row + [0] * (TAPS - 1 - i) * TAPS for i in range(TAPS) for row in matrix])
+    span, lanes, columns, matrix = size + WIDTH - 1, shape.lanes, shape.columns, toom_cook(size).filters
+    FILTER, ROW, SPAN = (Tile(rows, 1, lanes, dtype) for rows in (WIDTH * WIDTH, WIDTH, span))
+    HALF = SPAN.with_rows(WIDTH * span)  # A filter that has been transformed along one axis.
+    PACKED, tap_size = Tile(WIDTH * WIDTH * lanes, shape.vectors, lanes, dtype), lanes * columns
+    blocks = [[0] * i * WIDTH + row + [0] * (WIDTH - 1 - i) * WIDTH for i in range(WIDTH) for row in matrix]
+    across = row_transform(blocks)
     down, pack = row_transform(matrix), packer(shape, dtype)
 
     @njit(inline="never")
@@ -83,7 +82,7 @@ def filter_transformer(shape: Shape, dtype: str, size: int) -> Callable[..., Non
         packed = local(PACKED)
         for first in range(0, depth, lanes):
             source, some = weights + first * strides.input, min(depth - first, lanes)
-            for tap in range(TAPS * TAPS):
+            for tap in range(WIDTH * WIDTH):
                 pack(packed + tap * tap_size, source + strides.taps[tap], some, count, strides)
             spread(target + first * columns, plane, strided(FILTER, packed, tap_size), columns, some, columns)
 
@@ -92,7 +91,7 @@ def filter_transformer(shape: Shape, dtype: str, size: int) -> Callable[..., Non
 
 @functools.cache
 def filter_fetcher(shape: Shape, dtype: str) -> Callable[..., None]:
-    FILTER, columns, line = Tile(TAPS * TAPS, 1, shape.lanes, dtype), shape.columns, CACHE_LINE // ITEMSIZES[dtype]
+    FILTER, columns, line = Tile(WIDTH * WIDTH, 1, shape.lanes, dtype), shape.columns, CACHE_LINE // ITEMSIZES[dtype]
 
     @njit
     def fetch(weights: Pointer, depth: int, share: int, shares: int, strides: Filters) -> None:
@@ -109,7 +108,7 @@ def filter_fetcher(shape: Shape, dtype: str) -> Callable[..., None]:
 
 def panels(shape: Shape, dtype: str, size: int) -> Kernel:
     """From filters to `(panel, coefficient, input, column)`. An item is a block of one's inputs. Memory bounds it."""
-    coefficients, lanes, columns = (size + TAPS - 1) ** 2, shape.lanes, shape.columns
+    coefficients, lanes, columns = (size + WIDTH - 1) ** 2, shape.lanes, shape.columns
     transform = filter_transformer(shape, dtype, size)
 
     @njit

@@ -33,12 +33,11 @@ from ...skeletons.window.geometry import Sliding
 from ...skeletons.window.kernels import inside, source
 from ...variants import Shape
 from .gemm_kernels import packer
-from .geometry import CHAIN, Winograd, WinogradGradient
+from .geometry import LONGEST_RUN, WIDTH, Winograd, WinogradGradient
 
 Operands = tuple[Pointer, int, Pointer, int]  # `dy` and `x`, each with its number of channels.
 Strip = tuple[int, int, int, int, int]  # An image, and the top, bottom, left and right of some outputs in it.
 
-_TAPS = 3
 _UNEVEN = 32  # A patch is not transformed if its largest value is so many times that of one of its windows.
 _HEADROOM = 16  # Transforming back multiplies by less, so it cannot overflow unless this times the scale does.
 # As shares of the scale: what is faint, and what terms are enough. Of ordinary results one in a thousand is faint,
@@ -68,7 +67,7 @@ def _strip(patch: int, count: int, size: int, g: Winograd | WinogradGradient) ->
 def _under(image: int, h: int, w: int, tap: int, g: Winograd | WinogradGradient) -> int:
     """The offset in `x` of the pixel that a tap of an output reads, or PADDING."""
     window = g.window
-    row, column = source(window.height, h, tap // _TAPS), source(window.width, w, tap % _TAPS)
+    row, column = source(window.height, h, tap // WIDTH), source(window.width, w, tap % WIDTH)
     at = offset(window.x, (image, 0, row)) + column * window.x.width
     return at if inside(window.height, row) & inside(window.width, column) else PADDING
 
@@ -77,7 +76,7 @@ def _under(image: int, h: int, w: int, tap: int, g: Winograd | WinogradGradient)
 def _seen(strip: Strip, tap: int, window: Sliding) -> tuple[Strip, int]:
     """The outputs at which a tap is not on padding, and how far on in `x` it reads."""
     (image, top, bottom, left, right), H, W = strip, window.height, window.width
-    down, across = source(H, 0, tap // _TAPS), source(W, 0, tap % _TAPS)
+    down, across = source(H, 0, tap // WIDTH), source(W, 0, tap % WIDTH)
     strip = image, max(top, -down), min(bottom, H.inputs - down), max(left, -across), min(right, W.inputs - across)
     return strip, down * window.x.height + across * window.x.width
 
@@ -88,7 +87,7 @@ def patch_judge(size: int, lanes: int, dtype: str) -> Callable[..., bool]:
     This is stricter than the outputs' test, and sees large values whose products cancel. It cannot do alone, since
     a filter may ignore the channel that makes the windows alike.
     """
-    span = size + _TAPS - 1
+    span = size + WIDTH - 1
     SPAN, ONE = Tile(span, 1, lanes, dtype), Tile(1, 1, lanes, dtype)
 
     @njit(inline="never")
@@ -119,7 +118,7 @@ def output_judge(size: int, shape: Shape, dtype: str) -> Callable[..., bool]:
     @njit
     def spend(credit: int, needed: float, image: int, h: int, w: int, x: Pointer, weights: Pointer, g: Winograd) -> int:
         """What is left of `credit` when each term costs one, or -1 if the terms are not enough."""
-        for tap in range(_TAPS * _TAPS):
+        for tap in range(WIDTH * WIDTH):
             at = _under(image, h, w, tap, g)
             for c in range(0 if at == PADDING else g.inputs):
                 needed -= abs(x[at + c] * weights[g.filters.taps[tap] + c * g.filters.input])
@@ -131,7 +130,7 @@ def output_judge(size: int, shape: Shape, dtype: str) -> Callable[..., bool]:
     @njit(inline="never")
     def clears(strip: Strip, sums: Pointer, scales: Pointer, x: Pointer, weights: Pointer, g: Winograd) -> bool:
         """For one vector of filters. It gives up once it has taken a fair part of the direct product's time."""
-        (image, top, bottom, left, right), credit = strip, size * _TAPS * max(g.inputs, 64)
+        (image, top, bottom, left, right), credit = strip, size * WIDTH * max(g.inputs, 64)
         limits = load(ONE, scales) * faint
         for h in range(top, bottom):
             for w in range(left, right):
@@ -178,13 +177,13 @@ def direct_convolver(size: int, shape: Shape, dtype: str) -> Callable[..., None]
         pixels = length * area
         for i in range(pixels, pixels + -pixels % rows):
             table[i] = PADDING
-        for tap in range(_TAPS * _TAPS):
+        for tap in range(WIDTH * WIDTH):
             for i in range(length):
                 (image, _, top), left = corner(patches[i], size, g)
                 for pixel in range(area):
                     table[i * area + pixel] = _under(image, top + pixel // size, left + pixel % size, tap, g)
-            for first in range(0, g.inputs, CHAIN):
-                depth = min(g.inputs - first, CHAIN)
+            for first in range(0, g.inputs, LONGEST_RUN):
+                depth = min(g.inputs - first, LONGEST_RUN)
                 pack(packed, weights + (g.filters.taps[tap] + first * g.filters.input), depth, count, g.filters)
                 for m in range(0, pixels, rows):
                     inputs, targets = indirect(T, x + first, table + m), strided(T, sums + m * columns, columns)
@@ -209,7 +208,7 @@ def gradient_mender(size: int, shape: Shape, dtype: str) -> Callable[..., None]:
     is ordinary, and leaves some taps with no terms. A tile's rows are such channels, and its columns are outputs.
     """
     T, ONE, (rows, _, lanes), columns = Tile(*shape, dtype), Tile(1, 1, shape.lanes, dtype), shape, shape.columns
-    taps, area, run = _TAPS * _TAPS, size * size, CHAIN // (size * size)
+    taps, area, run = WIDTH * WIDTH, size * size, LONGEST_RUN // (size * size)
     TAPS = ONE.with_rows(taps)
 
     @njit(inline="never")

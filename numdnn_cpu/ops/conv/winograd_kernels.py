@@ -29,14 +29,12 @@ from ...skeletons.contraction.kernels import multiplier
 from ...skeletons.epilogue.kernels import Affine, epilogue, load_or, scaled
 from ...skeletons.indexing import block_of, offset, peel
 from ...variants import Shape
-from .geometry import Winograd, WinogradGradient
+from .geometry import WIDTH, Winograd, WinogradGradient
 from .winograd_filter_kernels import Matrix, filter_fetcher, filter_transformer, toom_cook, transposed
 from .winograd_guard_kernels import corner, direct_convolver, gradient_mender, output_judge, patch_judge, weigh
 
 Results = tuple[Pointer, Pointer, Pointer, Affine]  # Bias, residual, `y` and any scales.
 Weights = tuple[Pointer, Pointer, Pointer]  # Transformed panels, or else the filters and room to transform a slab.
-
-_TAPS = 3
 
 
 def _analyser(
@@ -95,7 +93,7 @@ def forward(shape: Shape, dtype: str, size: int, activation: str) -> Kernel:
     speed. Transformed `panels` are (span / 3)² times the filters' size, so with few patches there are none,
     and the item transforms a slab of `weights` at a time, which stays in the cache.
     """
-    span, (rows, _, lanes), columns = size + _TAPS - 1, shape, shape.columns
+    span, (rows, _, lanes), columns = size + WIDTH - 1, shape, shape.columns
     T, SPAN, SIZE = Tile(*shape, dtype), Tile(span, 1, lanes, dtype), Tile(size, 1, lanes, dtype)
     HALF = Tile(span, span, lanes, dtype)  # A patch that has been transformed along one axis.
     SUMS, transforms = T.with_rows(size * size), toom_cook(size)
@@ -207,9 +205,9 @@ def backward_weight(shape: Shape, dtype: str, size: int) -> Kernel:
     outputs and its columns are inputs. Its products for all the coefficients are transformed back
     at once, so they never leave the cache. The products bound the speed.
     """
-    span, (rows, _, lanes), columns = size + _TAPS - 1, shape, shape.columns
-    T, SPAN, TAPS = Tile(*shape, dtype), Tile(span, 1, lanes, dtype), Tile(_TAPS, 1, lanes, dtype)
-    HALF = Tile(_TAPS, span, lanes, dtype)
+    span, (rows, _, lanes), columns = size + WIDTH - 1, shape, shape.columns
+    T, SPAN, TAPS = Tile(*shape, dtype), Tile(span, 1, lanes, dtype), Tile(WIDTH, 1, lanes, dtype)
+    HALF = Tile(WIDTH, span, lanes, dtype)
     transforms, multiply = toom_cook(size), multiplier(T)
     transform_input = njit(inline="never")(_analyser(transforms.inputs, size, lanes, dtype, least=columns))
     transform_gradient = njit(inline="never")(
@@ -226,10 +224,10 @@ def backward_weight(shape: Shape, dtype: str, size: int) -> Kernel:
             for column in range(span):
                 values = load(SPAN, strided(SPAN, product + (column * plane + c), span * plane))
                 store(strided(TAPS, half + column * lanes, span * lanes), to_taps(values))
-            for row in range(_TAPS):
+            for row in range(WIDTH):
                 sums = to_taps(load(SPAN, strided(SPAN, half + row * span * lanes, lanes)))
-                targets = strided(TAPS, taps + (row * _TAPS * inputs + c), inputs)
-                prefetch_to_write(targets + rows * _TAPS * _TAPS * inputs)  # The next tile's.
+                targets = strided(TAPS, taps + (row * WIDTH * inputs + c), inputs)
+                prefetch_to_write(targets + rows * WIDTH * WIDTH * inputs)  # The next tile's.
                 store(targets, sums if fresh else sums + load(TAPS, targets, count - c), count - c)
 
     @njit
@@ -249,7 +247,7 @@ def backward_weight(shape: Shape, dtype: str, size: int) -> Kernel:
         rest, first_input, end_input = peel(item, g.inputs)
         split, first_output, end_output = peel(rest, g.outputs)
         (begin, end), inputs = block_of(g.splits, split), end_input - first_input
-        filter_size = _TAPS * _TAPS * g.inputs.size
+        filter_size = WIDTH * WIDTH * g.inputs.size
         filters = parts + (split * g.outputs.size * filter_size + first_input)
         for c in range(2 * g.inputs.block):
             x_peaks[c] = 0.0

@@ -22,7 +22,7 @@ from ...skeletons.geometry import Cut
 from ...variants import Shape, Variant
 from .. import conv
 from ..conv.gemm import packed_panels, tile_for
-from ..conv.geometry import CHAIN, Filters
+from ..conv.geometry import LONGEST_RUN, Filters
 from .geometry import BAND, Product, Stack
 
 _BLOCK_TILES = 40  # Beyond this, more reuse of a slab gains nothing.
@@ -107,7 +107,7 @@ def _widened(plan: Planner, problem: Matmul) -> Matmul:
 
 def _tiles(problem: Matmul, shape: Shape, plan: Planner) -> None:
     (*batch, height, width), dtype = problem.y.shape, accumulator_dtype(problem.y.dtype)
-    rows, slabs = cut(height, _BLOCK_TILES * shape.rows, shape.rows), cut(problem.a.shape[-1], CHAIN)
+    rows, slabs = cut(height, _BLOCK_TILES * shape.rows, shape.rows), cut(problem.a.shape[-1], LONGEST_RUN)
     wanted = ceil_div(_ITEMS_PER_THREAD * threads_of(plan), math.prod(batch) * rows.blocks)
     room = (Private(count * shape.columns, dtype) for count in (rows.block, slabs.block + shape.lanes))
     with _with_dense_rows(plan, _widened(plan, problem)) as p:
@@ -117,7 +117,7 @@ def _tiles(problem: Matmul, shape: Shape, plan: Planner) -> None:
 def _stream(problem: Matmul, weight: Tensor, shape: Shape, plan: Planner) -> None:
     """`weight` is `b` as the convolution has it, whose packed form this shares."""
     (height, width), depth, panels = problem.y.shape, problem.a.shape[1], packed_panels(plan, weight, shape.columns)
-    slabs = cut(depth, min(max(depth // CHAIN, _STREAMED_DEPTH), CHAIN))  # The slabs' sums are a chain too.
+    slabs = cut(depth, min(max(depth // LONGEST_RUN, _STREAMED_DEPTH), LONGEST_RUN))  # Their sums are a run too.
     cuts = cut_into(height, 1, shape.rows), cut(width, shape.columns, shape.columns), slabs
     room = Private(cuts[0].block * shape.columns, panels.dtype), Private(0, panels.dtype)
     with _with_dense_rows(plan, _widened(plan, problem)) as p:
@@ -126,7 +126,8 @@ def _stream(problem: Matmul, weight: Tensor, shape: Shape, plan: Planner) -> Non
 
 def _dots(problem: Matmul, rows: int, columns: int, lanes: int, plan: Planner) -> None:
     (height, width), dtype = problem.y.shape[-2:], accumulator_dtype(problem.y.dtype)
-    cuts = cut_into(height, 1, rows), cut(width, _DOT_COLUMNS, columns), cut(problem.a.shape[-1], CHAIN * lanes, lanes)
+    slabs = cut(problem.a.shape[-1], LONGEST_RUN * lanes, lanes)
+    cuts = cut_into(height, 1, rows), cut(width, _DOT_COLUMNS, columns), slabs
     with _with_dense_rows(plan, problem) as p:
         _launch(plan, p, "matmul.dots", (rows, columns, lanes), cuts, Private(cuts[0].block * cuts[1].block, dtype))
 
@@ -135,6 +136,6 @@ def _sweep(problem: Matmul, shape: Shape, plan: Planner) -> None:
     (*batch, height, width), dtype = problem.y.shape, accumulator_dtype(problem.y.dtype)
     rows = cut_into(height, 1, shape.rows)
     blocks = max(ceil_div(width * rows.block, _SWEPT_SUMS), ceil_div(threads_of(plan), math.prod(batch)))
-    cuts = rows, cut_into(width, blocks, shape.columns), cut(problem.a.shape[-1], CHAIN * BAND, BAND)
+    cuts = rows, cut_into(width, blocks, shape.columns), cut(problem.a.shape[-1], LONGEST_RUN * BAND, BAND)
     with _with_dense_rows(plan, problem) as p:
         _launch(plan, p, "matmul.sweep", [shape], cuts, *[Private(rows.block * cuts[1].block, dtype)] * 2)
