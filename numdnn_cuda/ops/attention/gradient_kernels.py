@@ -137,11 +137,8 @@ def query_worker(t: Tiling) -> Callable[..., None]:
     Sums, write = registers(Block, tall, t.across), summariser(wide, t.drops).write
 
     def stepper(blocks: int) -> Callable[..., None]:
-        Scores, differentiate, accumulate = (
-            registers(Block, tall, blocks),
-            differentiator(t, blocks),
-            accumulator(t, blocks),
-        )
+        Scores, differentiate = registers(Block, tall, blocks), differentiator(t, blocks)
+        accumulate = accumulator(t, blocks)
 
         @cuda.jit(device=True)
         def step(g: Attending, job: Job, state: tuple[Registers, Summary], turn: Turn) -> None:
@@ -196,13 +193,8 @@ class _KeySums(NamedTuple):
 
 
 def key_worker(t: Tiling) -> Callable[..., None]:
-    f, wide, tall, scale, is_async = (
-        frame(t),
-        accumulator_dtype(t.dtype),
-        t.tall,
-        scaler(t),
-        t.arithmetic != "portable",
-    )
+    f, wide, tall, scale = frame(t), accumulator_dtype(t.dtype), t.tall, scaler(t)
+    is_async = t.arithmetic != "portable"
     Block, (Words, _) = vector(wide, 8), own_summaries(t)
     Sums, runs = registers(Block, tall, t.across), SUMMARY * ITEMSIZES[wide] // WIDEST
 
@@ -214,21 +206,16 @@ def key_worker(t: Tiling) -> Callable[..., None]:
         run = thread()  # There are threads enough for a tile's summaries.
         if run < t.others * runs:
             source = recast("uint8", summaries_at(g, state.summaries, head, query)) + run * WIDEST
-            target, inside = (
-                stage + (t.summary_start + run * WIDEST),
-                query + run // runs // BLOCK * BLOCK < g.band.rows,
-            )
+            target = stage + (t.summary_start + run * WIDEST)
+            inside = query + run // runs // BLOCK * BLOCK < g.band.rows
             if is_async:
                 copy_async(target, source, inside)
             else:
                 store(recast("int32", target), load(FRAGMENT, recast("int32", source), inside))
 
     def stepper(blocks: int) -> Callable[..., None]:
-        Scores, differentiate, accumulate = (
-            registers(Block, tall, blocks),
-            differentiator(t, blocks),
-            accumulator(t, blocks),
-        )
+        Scores, differentiate = registers(Block, tall, blocks), differentiator(t, blocks)
+        accumulate = accumulator(t, blocks)
 
         @cuda.jit(device=True)
         def step(g: Attending, job: Job, state: _KeySums, turn: Turn) -> None:

@@ -60,11 +60,8 @@ def attender(t: Tiling) -> Callable[..., None]:
     lowest, _, finish = running_softmax(wide, 1)
 
     def stepper(blocks: int) -> Callable[..., None]:
-        Scores, multiply, accumulate = (
-            registers(Block, tall, blocks),
-            products(t, blocks).multiply,
-            accumulator(t, blocks),
-        )
+        Scores, multiply = registers(Block, tall, blocks), products(t, blocks).multiply
+        accumulate = accumulator(t, blocks)
         advance = running_softmax(wide, blocks).advance
 
         @cuda.jit(device=True)

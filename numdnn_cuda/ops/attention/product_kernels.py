@@ -147,14 +147,10 @@ def _multiplier(t: Tiling, blocks: int) -> Callable[..., None]:
             for i in unroll(tall):
                 upper, lower = load(Run, at(own, row, k, i * BLOCK, 0)), load(Run, at(own, row, k, i * BLOCK + 8, 0))
                 for j in unroll(blocks):
-                    a, b = (
-                        load(Run, at(tile, column, k, j * BLOCK, 0)),
-                        load(Run, at(tile, column, k, j * BLOCK + 1, 0)),
-                    )
-                    c, d = (
-                        load(Run, at(tile, column, k, j * BLOCK + 8, 0)),
-                        load(Run, at(tile, column, k, j * BLOCK + 9, 0)),
-                    )
+                    a = load(Run, at(tile, column, k, j * BLOCK, 0))
+                    b = load(Run, at(tile, column, k, j * BLOCK + 1, 0))
+                    c = load(Run, at(tile, column, k, j * BLOCK + 8, 0))
+                    d = load(Run, at(tile, column, k, j * BLOCK + 9, 0))
                     for n in unroll(_DEPTH):
                         scores[i, j] += by_row(join(upper[n], lower[n])) * by_column(join(a[n], b[n], c[n], d[n]))
 

@@ -54,10 +54,8 @@ def repeater(t: Tiling, add: Callable[..., None]) -> Callable[..., None]:
             add(g, Visit(job, head, key, repeat == part * r.run), sums, arrays)
             cuda.syncthreads()
         if may_sum and dmask.data:
-            corner, rows = (
-                row_of(dmask, Head(outer, inner, number), 0) + part * r.part,
-                by_row(my_rows(down * t.rows + mine)),
-            )
+            corner = row_of(dmask, Head(outer, inner, number), 0) + part * r.part
+            rows = by_row(my_rows(down * t.rows + mine))
             for j in unroll(t.broad):
                 columns = by_column(my_columns(across * t.others + j * BLOCK))
                 for n in unroll(8):

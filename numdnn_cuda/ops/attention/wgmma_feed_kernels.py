@@ -158,11 +158,8 @@ def feed_of(t: Crew) -> Feed:
         ring_of(t.dtype, s, t.groups * WARPGROUP // t.reader) for s in (t.own, t.passing, t.following)
     )
     job_at, is_followed, (few, many) = _finder(t), t.result == "y", t.registers
-    carry, feed, follow = (
-        _porter(t, own, job_at),
-        _feeder(t, passing, job_at, False),
-        _feeder(t, following, job_at, True),
-    )
+    carry, feed = _porter(t, own, job_at), _feeder(t, passing, job_at, False)
+    follow = _feeder(t, following, job_at, True)
 
     @cuda.jit(device=True)
     def run(g: Attending, flow: Flow, consume: Callable[..., None]) -> None:

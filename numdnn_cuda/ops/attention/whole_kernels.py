@@ -91,11 +91,8 @@ def gradients(t: Tiling) -> Callable[..., None]:
     @cuda.jit(device=True)
     def add(g: Attending, visit: Visit, dmask: Registers, arrays: tuple[Rows, ...]) -> None:
         (dy, dq, dk, dv), job, head, turn = arrays, visit.job, visit.head, Turn(f.stage_at(0), 0, 0, True)
-        own, weights, slopes = (
-            Summary(zeros(Pairs), zeros(Pairs), zeros(Pairs), zeros(Words)),
-            zeros(Scores),
-            zeros(Scores),
-        )
+        own, weights = Summary(zeros(Pairs), zeros(Pairs), zeros(Pairs), zeros(Words)), zeros(Scores)
+        slopes = zeros(Scores)
         f.fetch_own(job, 0, g.q, head, g.size)
         f.fetch_own(job, 1, dy, head, g.value_size)
         fetch(g, visit)

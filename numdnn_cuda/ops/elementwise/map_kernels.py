@@ -83,10 +83,8 @@ def many(body: Body, most: int) -> Callable[..., None]:
         first, length = (cuda.blockIdx.x - int32(extent >> 32)) * chunk, int32(extent) >> 1
         whole = length // lanes * lanes if extent & 1 else 0
         start = first + cuda.threadIdx.x * lanes
-        sources, targets = (
-            each(cursor, operands, addresses, number, start),
-            each(cursor, results, addresses, number, start),
-        )
+        sources = each(cursor, operands, addresses, number, start)
+        targets = each(cursor, results, addresses, number, start)
         in_vectors(sources, targets, numbers, THREADS * lanes, whole - start)
         for start in range(max(first, whole) + cuda.threadIdx.x, min(first + chunk, length), THREADS):
             singly(

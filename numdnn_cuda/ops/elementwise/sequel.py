@@ -29,10 +29,8 @@ class Sequel(NamedTuple):
         results, terms = zip(
             *sorted(zip(then.results, then.expr.results, strict=True), key=lambda r: r[0].shape != shape), strict=True
         )
-        work, total = (
-            Work.of(expr.together(*terms), then.inputs, results),
-            None if results[-1].shape == shape else results[-1],
-        )
+        work = Work.of(expr.together(*terms), then.inputs, results)
+        total = None if results[-1].shape == shape else results[-1]
         place, lanes = next(k for k, t in enumerate(work.operands) if t is then.inputs[0]), work.full_lanes()
         is_light = len(work.tensors) <= _MOST_ARRAYS and len(shape) <= _MOST_AXES and work.fits_parameters()
         has_runs = all(t.has_vectors(-1, lanes) or not t.strides[-1] for t in work.tensors if not is_index(t))

@@ -104,10 +104,8 @@ def _forward(problem: GroupNorm, plan: Planner) -> None:
 
 def _backward(problem: GroupNormBackward, plan: Planner) -> None:
     with dense_like(plan, problem, problem.x) as p:
-        layout, affine = (
-            Layout.of(plan, p.mean.shape[1], p.x, p.dy, p.dx),
-            Affine.of(p, p.activation.gradient_arguments),
-        )
+        layout = Layout.of(plan, p.mean.shape[1], p.x, p.dy, p.dx)
+        affine = Affine.of(p, p.activation.gradient_arguments)
         parts, options = layout.parts(plan), (p.activation.formula,)
         resident = 2 if p.activation.formula in _LIGHT and gpu_of(plan).target.level >= 80 else 1
         layout.sweep(plan, "gradient_sums", options, resident, p.dy, p.x, affine, parts)

@@ -159,10 +159,8 @@ def backward(
     @cuda.jit(device=True)
     def report(target: Pointer, sums: Registers, column: int, left: int, g: Rows) -> None:
         """The block's first team adds the sums of all."""
-        start, mine = (
-            divmod(cuda.blockIdx.x, g.pieces)[0] * g.length + column,
-            cuda.shared.array(0, wide) + cuda.threadIdx.x * lanes,
-        )
+        start = divmod(cuda.blockIdx.x, g.pieces)[0] * g.length + column
+        mine = cuda.shared.array(0, wide) + cuda.threadIdx.x * lanes
         cuda.syncthreads()
         for k in unroll(chunks):
             store(mine + k * threads * lanes, sums[k])

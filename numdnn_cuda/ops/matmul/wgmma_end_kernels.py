@@ -85,12 +85,8 @@ def walker(t: Tiling, how: Finish | None) -> Callable[..., None]:
 
 def add(dtype: str, rows: int, columns: int, lanes: int, formula: str, how: Finish | None) -> Callable[..., None]:
     """Sums the parts of the last tiles in a fixed order, and ends them. A thread takes one vector."""
-    end, sequel, size, V = (
-        hook(dtype, lanes, lanes, formula, False),
-        ender(how),
-        rows * columns,
-        vector("float32", lanes),
-    )
+    end, sequel, size = hook(dtype, lanes, lanes, formula, False), ender(how), rows * columns
+    V = vector("float32", lanes)
     is_chained, ahead = how is not None, min(_AHEAD // lanes, 16)
 
     @cuda.jit

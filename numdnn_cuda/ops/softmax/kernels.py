@@ -52,10 +52,8 @@ def rows(dtype: str, lanes: int, team: int, chunks: int, threads: int, backward:
     @cuda.jit(device=True)
     def locate(count: int, length: int) -> tuple[int, int]:
         """The thread's first element, and how many of its row lie from there on."""
-        row, column = (
-            int64(cuda.blockIdx.x) * (threads // team) + cuda.threadIdx.x // team,
-            cuda.threadIdx.x % team * lanes,
-        )
+        row = int64(cuda.blockIdx.x) * (threads // team) + cuda.threadIdx.x // team
+        column = cuda.threadIdx.x % team * lanes
         return row * length + column, length - column if row < count else 0
 
     @cuda.jit

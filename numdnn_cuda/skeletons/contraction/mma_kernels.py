@@ -114,10 +114,8 @@ def _loader(operand: Operand, threads: int, is_right: bool) -> _Loader:
         """Of four quarters. A right one is read with the middle two swapped, as `mma.sync` pairs its registers."""
         lane, k = cuda.threadIdx.x % WARP, step * 2 * run
         if along_rows and is_tf32:  # ldmatrix transposes only 16-bit elements.
-            near, far = (
-                recast("int32", at(stage, row + lane // 4, k + lane % 4)),
-                recast("int32", at(stage, row + 8 + lane // 4, k + lane % 4)),
-            )
+            near = recast("int32", at(stage, row + lane // 4, k + lane % 4))
+            far = recast("int32", at(stage, row + 8 + lane // 4, k + lane % 4))
             words = join(load(Word, near), load(Word, far), load(Word, near + 4 * depth), load(Word, far + 4 * depth))
         else:
             lower, deeper = (lane // 16, lane // 8 % 2) if is_right else (lane // 8 % 2, lane // 16)

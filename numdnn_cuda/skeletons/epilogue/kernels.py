@@ -102,11 +102,8 @@ def hook(dtype: str, channels: int, lanes: int, name: str, scaled: bool = True, 
     A kernel that is short of registers compiles in whether there are scales, and whether it `adds` a residual or its
     output. The others find out as they run.
     """
-    V, read, value_of = (
-        vector(accumulator_dtype(dtype), lanes),
-        per_channel(dtype, channels)[0],
-        activation(name, dtype)[0],
-    )
+    V, read = vector(accumulator_dtype(dtype), lanes), per_channel(dtype, channels)[0]
+    value_of = activation(name, dtype)[0]
 
     @cuda.jit(device=True)
     def factors(epilogue: Epilogue, channel: int) -> Factors:
