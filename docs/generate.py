@@ -62,7 +62,7 @@ def _members(kind: type) -> Iterator[str]:
         yield "- Fields: " + ", ".join(f"`{name}`" for name in fields)
     private = [base for base in kind.__mro__[1:] if base.__module__.startswith("numdnn._")]
     for name, member in (item for owner in (*private, kind) for item in vars(owner).items()):
-        if not name.startswith("_") and name not in fields:
+        if not name.startswith("_") and name not in fields and ":meta private:" not in _own_text(member):
             is_method = inspect.isroutine(member) and callable(getattr(kind, name))
             title = name + (signature(getattr(kind, name)) if is_method else "")
             text = " ".join(_own_text(member).split()) if hasattr(member, "__get__") else ""

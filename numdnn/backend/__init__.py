@@ -2,14 +2,19 @@
 
 A backend imports the names below, `numdnn.backend.problems.*` and the errors, and nothing else of numdnn.
 This package's other modules are private.
+
+Only `__all__` is kept from release to release, less the members that are marked `:meta private:`. The other names
+serve the compilers of numdnn's own backends, which are released with it.
 """
 
 from . import expr as expr
 from . import problems as problems
-from ._closures import first_like
-from ._sources import kernel_key, source_digest
+from ._closures import first_like as first_like
+from ._sources import kernel_key as kernel_key
+from ._sources import source_digest
 from .activations import IDENTITY, Activation, Formula, formula
-from .cache import Recipe, machine_code
+from .cache import Recipe as Recipe
+from .cache import machine_code
 from .contract import ENTRY_POINT_GROUP, Backend, Candidate, Device, Memory, Proposals, Refusal
 from .elementary import Arithmetic, Elementary
 from .evaluator import evaluate
@@ -36,7 +41,7 @@ from .window import Window
 __all__ = [
     "CHANNELS_FIRST", "CHANNELS_LAST", "ENTRY_POINT_GROUP", "FLOAT8", "FLOATS", "IDENTITY", "ITEMSIZES",
     "Activation", "Arithmetic", "Backend", "Candidate", "Device", "Elementary", "Expr", "Families", "Formula",
-    "Launch", "Memory", "Order", "Plan", "Planner", "Problem", "Proposals", "Recipe", "Refusal", "Step",
-    "Tensor", "Tensors", "Window", "accumulator_dtype", "coalesce", "evaluate", "expr", "first_like", "formula",
-    "kernel_key", "machine_code", "separated", "source_digest", "sum_dtype",
+    "Launch", "Memory", "Order", "Plan", "Planner", "Problem", "Proposals", "Refusal", "Step", "Tensor", "Tensors",
+    "Window", "accumulator_dtype", "coalesce", "evaluate", "expr", "formula", "machine_code", "separated",
+    "source_digest", "sum_dtype",
 ]  # fmt: skip

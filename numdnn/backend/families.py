@@ -19,11 +19,13 @@ class Families(Mapping[str, str]):
     """The `understands` of a backend whose `package` has a module named after each family that it serves.
 
     Each module lists its own ops and their fields in `UNDERSTANDS`, and is imported when one is first asked for.
-    With a `revision` there are no lists: a module that has `propose` serves every problem and field that its family
-    had in that revision of the contract, and none that came later.
     """
 
     def __init__(self, package: str, revision: int | None = None) -> None:
+        """numdnn's own backends serve whole families, so they give a `revision` of the contract in place of lists.
+
+        A module that has `propose` then serves every problem and field that its family had in that revision.
+        """
         found = None if package.startswith(".") else importlib.util.find_spec(package)
         if found is None or found.submodule_search_locations is None:
             raise ArgumentError(f"package={package!r} must be the full name of a package that can be imported")

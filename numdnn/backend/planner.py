@@ -70,6 +70,8 @@ class Planner:
         """Whether to leave out a launch that needs this code, because some of it is not compiled yet.
 
         The core then compiles all that the plan lacks side by side, and builds it again.
+
+        :meta private:
         """
         if self._missing is None:
             return False

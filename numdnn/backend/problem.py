@@ -82,15 +82,24 @@ class Problem:
                 yield entry.name, value
 
     def without_function(self) -> tuple[Problem, Problem] | None:
-        """If its activation is a function: the problem without that, and the Map that then finishes the work."""
+        """If its activation is a function: the problem without that, and the Map that then finishes the work.
+
+        :meta private:
+        """
         return None
 
     def restatements(self) -> list[Any]:
-        """The same work as problems of other kinds, the most apt first, for backends and records that lack this one."""
+        """The same work as problems of other kinds, the most apt first, for backends and records that lack this one.
+
+        :meta private:
+        """
         return []
 
     def ranges(self) -> dict[str, tuple[int, int]]:
-        """The least and the greatest value of each tensor of indices. On the host, the core checks them."""
+        """The least and the greatest value of each tensor of indices. On the host, the core checks them.
+
+        :meta private:
+        """
         return {}
 
     def __str__(self) -> str:

@@ -24,6 +24,11 @@ FRAMEWORKS = {
     "onnx": ["numdnn.onnx", "numdnn.onnx.backend"],
 }
 PARTS = ["core", *FRAMEWORKS]
+# A family's module shows its problems, the types of their fields, and these. The rest serves numdnn's own backends.
+SHOWN = """
+    ConvBackwardInput.phases Transform.is_copy Line Lines Lines.parse Resampling Resampling.readers Resampling.rulers
+    Ruler Ruler.of readers MAX_TERMS RANGES ROUNDER Rescale GATES REMEMBERED Chain.link Chain.then MapEach.maps
+"""
 
 
 class _Text(str):
@@ -62,7 +67,8 @@ def _class(name, kind):
         base for base in kind.__mro__[1:] if base.__module__.startswith("numdnn._") and not issubclass(base, Problem)
     ]
     for member, value in (item for owner in (kind, *private) for item in vars(owner).items()):
-        if not member.startswith("_") and member not in (*inspect.get_annotations(kind), "op", "outputs"):
+        is_private = member.startswith("_") or ":meta private:" in (value.__doc__ or "")
+        if not is_private and member not in (*inspect.get_annotations(kind), "op", "outputs"):
             is_method = inspect.isroutine(value) and callable(getattr(kind, member))
             yield _call(f"{name}.{member}", getattr(kind, member)) if is_method else f"{name}.{member}"
 
@@ -78,6 +84,13 @@ def _module(name):
         yield _call(full, value) if inspect.isroutine(inspect.unwrap(value)) else full
         if inspect.isclass(value):
             yield from _class(full, value)
+
+
+def _family(family):
+    name = f"{problems.__name__}.{family}"
+    shown = {kind.__name__ + member for kind in problem_kinds().values() for member in ("", ".flops")}
+    shown.update(SHOWN.split())
+    return (line for line in _module(name) if re.split("[ (]", line.removeprefix(f"{name}."))[0] in shown)
 
 
 def _commands():
@@ -101,9 +114,10 @@ def _revisions():
 
 
 def _core():
-    families = (f"{problems.__name__}.{family}" for family in _ops.families("problems"))
-    for name in ("numdnn", "numdnn.testing", "numdnn.backend", *families):
-        yield from _module(name) if "._" not in name else ()
+    for name in ("numdnn", "numdnn.testing", "numdnn.backend"):
+        yield from _module(name)
+    for family in _ops.families("problems"):
+        yield from _family(family)
     yield from _revisions()
     yield from _commands()
     for source in ROOT.glob("numdnn*/**/*.py"):
