@@ -36,6 +36,7 @@ def table() -> Iterator[Case]:
     yield sample((1, 3, 3, 3), (40, 41), padding_mode="border", points=uniform(-9, 2), values="crowded")
     yield sample((1, 2, 4, 8), (5, 3), points=repeating(-1, -0.75, 0.125, 1, 0.875, 1e30, -1.25), values="exact")
     yield last((2, 36, 5, 4), (6, 7), padding_mode="reflection", dy="first", grid="sliced", fenced=True)
+    yield last((2, 3, 4, 5), (13, 11), fenced=True)  # Fewer channels than the narrowest vector has lanes.
     yield last((1, 16, 2, 2), (37, 31), points=uniform(-0.5, 0.4), values="crowded")
     yield sample((2, 5, 6, 12), (4, 3), layout="", channel_axis=-1, dy="broadcast")
     yield sample((2, 3, 5, 4), (9, 7), mode="nearest", padding_mode="reflection")

@@ -10,7 +10,21 @@ from numba import njit
 
 from numdnn.backend.problems.interpolate import Ruler
 
-from ...language import Kernel, Pointer, Tile, Values, full, load, local, store, strided, transpose
+from ...language import (
+    Kernel,
+    Pointer,
+    Tile,
+    Values,
+    full,
+    load,
+    local,
+    prefetch,
+    prefetch_to_write,
+    store,
+    strided,
+    transpose,
+)
+from ...skeletons.geometry import FETCH_AHEAD
 from ...skeletons.indexing import Row, block_of, row_at
 from ...variants import Shape
 from .geometry import Grids, Tabulated
@@ -47,13 +61,48 @@ def tabulate() -> Kernel:
     return kernel
 
 
+@njit
+def _sources_of(axis: Tabulated, target: int, tables: Tables) -> tuple[int, int]:
+    return tables[0][2 * (axis.at + target)], tables[0][2 * (axis.at + target) + 1]
+
+
+def pick(shape: Shape, dtype: str, backward: bool) -> Kernel:
+    """For "nearest", with vectors along the channels. No two targets share any work, so it needs no private line."""
+    T, columns = Tile(*shape, dtype), shape.columns
+
+    @njit
+    def summed(first: Pointer, g: Grids, counts: Row, count: int) -> Values:
+        if not backward:
+            return load(T, first, count)
+        sums = full(T, 0.0)
+        for i in range(counts[0]):
+            for j in range(counts[1]):
+                for k in range(counts[2]):
+                    sums += load(T, first + ((i * g.height.sources + j) * g.width.sources + k) * g.inner, count)
+        return sums
+
+    @njit
+    def kernel(item: int, g: Grids, source: Pointer, target: Pointer, tables: Tables) -> None:
+        (top, bottom), inner, whole = block_of(g.rows, item), g.inner, g.inner - g.inner % columns
+        for row in range(top, bottom):
+            outer, d, h = row_at(row, g.depth.targets, g.height.targets)
+            deep, high = _sources_of(g.depth, d, tables), _sources_of(g.height, h, tables)
+            start = ((outer * g.depth.sources + deep[0]) * g.height.sources + high[0]) * g.width.sources
+            for w in range(g.width.targets):
+                broad, pixel = _sources_of(g.width, w, tables), target + (row * g.width.targets + w) * inner
+                first = source + (start + broad[0]) * inner
+                counts = deep[1] - deep[0], high[1] - high[0], broad[1] - broad[0]
+                for c in range(0, whole, columns):
+                    store(pixel + c, summed(first + c, g, counts, columns))
+                if whole < inner:
+                    store(pixel + whole, summed(first + whole, g, counts, inner - whole), inner - whole)
+
+    return kernel
+
+
 def resample(shape: Shape, dtype: str, backward: bool, turns: bool) -> Kernel:
     T, columns, lanes = Tile(*shape, dtype), shape.columns, shape.lanes
     Column, Square = Tile(1, 1, lanes, dtype), Tile(lanes, 1, lanes, dtype)
-
-    @njit
-    def sources_of(axis: Tabulated, target: int, tables: Tables) -> tuple[int, int]:
-        return tables[0][2 * (axis.at + target)], tables[0][2 * (axis.at + target) + 1]
 
     @njit
     def weight(axis: Tabulated, target: int, source: int, tables: Tables) -> float:
@@ -63,10 +112,11 @@ def resample(shape: Shape, dtype: str, backward: bool, turns: bool) -> Kernel:
     @njit
     def blended(source: Pointer, g: Grids, row: Row, tables: Tables, count: int) -> Values:
         (outer, d, h), sums, length = row, full(T, 0.0), g.width.sources * g.inner
-        deep, high = sources_of(g.depth, d, tables), sources_of(g.height, h, tables)
+        deep, high = _sources_of(g.depth, d, tables), _sources_of(g.height, h, tables)
         for i in range(deep[0], deep[1]):
             for j in range(high[0], high[1]):
                 start = source + ((outer * g.depth.sources + i) * g.height.sources + j) * length
+                prefetch(start + FETCH_AHEAD, T)
                 sums += load(T, start, count) * (weight(g.depth, d, i, tables) * weight(g.height, h, j, tables))
         return sums
 
@@ -81,7 +131,7 @@ def resample(shape: Shape, dtype: str, backward: bool, turns: bool) -> Kernel:
 
     @njit
     def along_width(kind: Any, line: Pointer, step: int, axis: Tabulated, w: int, tables: Tables) -> Values:
-        (begin, end), sums = sources_of(axis, w, tables), full(kind, 0.0)
+        (begin, end), sums = _sources_of(axis, w, tables), full(kind, 0.0)
         for k in range(begin, end):
             sums += load(kind, line + k * step) * weight(axis, w, k, tables)
         return sums
@@ -95,6 +145,7 @@ def resample(shape: Shape, dtype: str, backward: bool, turns: bool) -> Kernel:
             for w in range(g.width.targets):
                 pixel = target + (row * g.width.targets + w) * inner
                 for c in range(0, whole, columns):
+                    prefetch_to_write(pixel + (c + FETCH_AHEAD), T)
                     store(pixel + c, along_width(T, line + c, inner, g.width, w, tables))
                 if whole < inner:
                     store(pixel + whole, along_width(T, line + whole, inner, g.width, w, tables), inner - whole)
