@@ -13,6 +13,10 @@ class ArgumentError(Error, ValueError):
     __module__ = "numdnn"
 
 
+class LabelError(ArgumentError):
+    """A label is no class. PyTorch must not be left such a call, since it would read outside its array."""
+
+
 class ArgumentTypeError(Error, TypeError):
     """An argument has a wrong type or dtype."""
 

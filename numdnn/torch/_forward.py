@@ -21,6 +21,7 @@ from ._stretch import run_stretch
 
 SEQUENTIAL = genuine(nn.Sequential, "forward")
 
+_TRACED = {SEQUENTIAL, *STOCK} - {genuine(nn.CTCLoss, "forward")}  # Dynamo would break its graph at that one.
 _MODULES_GLOBALS = vars(_hooks)
 _ITERATE = nn.Sequential.__iter__
 _CALL, _CALL_INNER = genuine(nn.Module, "_wrapped_call_impl"), genuine(nn.Module, "_call_impl")
@@ -62,7 +63,7 @@ class Forward(Bound):
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         module = self.__self__ if is_dynamo_compiling() else self._called(sys._getframe(1))
         theirs = type(module).forward
-        if is_dynamo_compiling() and _is_for_our_backend() and (theirs is SEQUENTIAL or theirs in STOCK):
+        if is_dynamo_compiling() and _is_for_our_backend() and theirs in _TRACED:
             return theirs(module, *args, **kwargs)
         if theirs is SEQUENTIAL and len(args) == 1 and not kwargs and not watcher():
             return _sequential(module, args[0])

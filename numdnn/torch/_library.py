@@ -16,6 +16,7 @@ import torch
 from torch import Tensor
 from torch.autograd import Function
 
+from .._errors import LabelError
 from .._integration import Layout, backward_inputs, describe, differentiated
 from .._ops import registry
 from .._runtime.choosing import Offers
@@ -80,8 +81,8 @@ def _call(inputs: list[Any], call: str) -> list[Tensor]:
         description = described(op, layouts(inputs), attributes, save)
         if twin is not None and not inputs[0].is_meta:
             _require_kernels(call, inputs, save)
-    except _autograd.REFUSALS:
-        if options.algorithm or twin is None:
+    except _autograd.REFUSALS as error:
+        if options.algorithm or twin is None or isinstance(error, LabelError):
             raise
         return list(leaves_of(twin.function(*inputs, *attributes)))
     return list(NumdnnOp.apply(description, call, *inputs) if save else _launch(description, call, inputs))

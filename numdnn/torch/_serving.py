@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch.compiler import is_dynamo_compiling
 
-from .._errors import DeviceError
+from .._errors import DeviceError, LabelError
 from .._runtime.options import current
 from .._runtime.registry import devices
 from . import _autograd, _library
@@ -53,8 +53,9 @@ def attempt(step: Step, chain: Chain | None = None) -> Any:
 
 
 def excuse(error: Exception, x: torch.Tensor) -> str:
-    """The core's error as a reason, unless it is about a forced algorithm or a device that has failed."""
-    if current.options.algorithm or (isinstance(error, DeviceError) and str(x.device) in devices()):
+    """The core's error as a reason, unless it is about a forced algorithm, a label or a device that has failed."""
+    has_failed = isinstance(error, DeviceError) and str(x.device) in devices()
+    if current.options.algorithm or has_failed or isinstance(error, LabelError):
         raise error
     return str(error)
 

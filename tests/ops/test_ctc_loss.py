@@ -22,8 +22,9 @@ def test_the_gradient_is_right_through_a_log_softmax(normal):
     np.testing.assert_allclose(gradient.ravel(), differences, atol=1e-7)
 
 
-def test_a_label_that_is_no_class_spoils_only_its_own_sequence(each_device):
-    arrays = [numdnn.asarray(array, each_device) for array in (UNIFORM, TARGETS)]
+@pytest.mark.gpu
+def test_on_a_gpu_a_label_that_is_no_class_spoils_only_its_own_sequence():
+    arrays = [numdnn.asarray(array, "cuda") for array in (UNIFORM, TARGETS)]
     np.testing.assert_allclose(numdnn.ctc_loss(*arrays, [4, 4], [3, 2]).to_numpy("cpu"), [np.log(256), np.nan], 1e-6)
 
 
@@ -42,9 +43,19 @@ def test_a_class_that_cannot_occur_has_no_gradient(each_device):
         ((TARGETS, [4, 5], [1, 1]), r"input_lengths\[1\]=5"),
         ((TARGETS, [4, 4], np.array([4, 1])), r"target_lengths\[0\]=4"),
         ((TARGETS[0], [4, 4], [2, 2]), "target_lengths add up to 4"),
+        ((TARGETS[0], [4, 4], np.array([2, 2])), "target_lengths add up to 4"),
         ((TARGETS[:1], [4, 4], [1, 1]), "targets has shape"),
+        ((TARGETS, [4, 4], [3, 2]), r"targets\[1, 1\]=-100 must be from 0 to 3"),
+        ((np.array([1, 9, 4, 9], np.int32)[::2], [4, 4], [1, 1]), r"targets\[1\]=4 must be from 0 to 3"),
     ],
 )
 def test_errors_name_the_argument(arguments, message):
     with pytest.raises(numdnn.ArgumentError, match=message):
         numdnn.ctc_loss(UNIFORM, *arguments)
+
+
+def test_a_replay_checks_its_labels():
+    replay = numdnn.capture(lambda x, labels: numdnn.ctc_loss(x, labels, [4, 4], [3, 1]), UNIFORM, TARGETS)
+    assert np.isfinite(replay(UNIFORM, TARGETS)).all()
+    with pytest.raises(numdnn.ArgumentError, match=r"targets\[1, 0\]=4"):
+        replay(UNIFORM, TARGETS + 1)

@@ -14,7 +14,7 @@ from ..dense import read_dense, write_dense
 from ..gradients import Form, gradient, wanted, with_gradient
 from ..memory import listed_beside
 from ..registry import register
-from .problems import INTEGERS, CtcLoss, CtcLossBackward
+from .problems import INTEGERS, CtcLoss, CtcLossBackward, check_total
 
 _INPUTS = ("log_probs", "targets", "input_lengths", "target_lengths")
 
@@ -41,6 +41,7 @@ def ctc_loss(
 
     log_probs: `(steps, batch, classes)`, as `log_softmax` gives them.
     targets: the labels, as integers: `(batch, longest)`, padded with anything, or all end to end.
+        One that is no class is an error on the CPU. On a GPU it makes its sequence's loss NaN.
     input_lengths, target_lengths: each sequence's steps and labels, as a list or an integer array.
     blank: the class that stands for no label.
     zero_infinity: a sequence that has no alignment gets a loss and a gradient of 0.
@@ -50,8 +51,8 @@ def ctc_loss(
         input_lengths = listed_beside("ctc_loss", "input_lengths", input_lengths, steps[0], "log_probs", log_probs)
     if isinstance(given := target_lengths, tuple | list):
         target_lengths = listed_beside("ctc_loss", "target_lengths", given, labels[-1], "log_probs", log_probs)
-        if len(labels) == 1 and sum(given) > labels[0]:
-            raise ArgumentError(f"ctc_loss: target_lengths add up to {sum(given)}, and targets has {labels[0]} labels")
+        if len(labels) == 1:
+            check_total(sum(given), labels[0])
     inputs = log_probs, targets, input_lengths, target_lengths
     return execute(_CTC_LOSS, inputs, (blank, zero_infinity), out, accumulate, save)
 

@@ -1,17 +1,29 @@
 """The CTC loss of `N` sequences of up to `T` steps over `C` classes, and its gradient.
 
 `targets` is `(N, longest)`, or all sequences' labels end to end, or absent if there are none. It and the lengths are
-int32 or int64. A length is clamped to its axis. A sequence has the loss NaN if a label of its own is no class, or lies
-beyond the end of `targets`. All tensors but `log_probs` and `dlog_probs` are dense, and those have adjacent classes.
+int32 or int64. All tensors but `log_probs` and `dlog_probs` are dense, and those have adjacent classes.
+
+On the host the core checks the lengths, and a candidate launches `check_labels` first. Elsewhere a length is clamped to
+its axis, and a sequence has the loss NaN if a label of its own is no class, or lies beyond the end of `targets`.
 """
 
 from dataclasses import dataclass
 
+import numpy as np
+
+from ..._arrays.host import raw_view
+from ..._errors import ArgumentError, LabelError
 from ...backend._rules import require
 from ...backend.problem import Problem
 from ...backend.tensor import FLOATS, Tensor
 
 INTEGERS = ("int32", "int64")
+
+
+def check_total(total: int, labels: int) -> None:
+    """For labels that lie end to end."""
+    if total > labels:
+        raise ArgumentError(f"ctc_loss: target_lengths add up to {total}, and targets has {labels} labels")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -55,6 +67,23 @@ class CtcLoss(Alignment):
     outputs = ("loss",)
 
     loss: Tensor
+
+    def ranges(self) -> dict[str, tuple[int, int]]:
+        return {"input_lengths": (0, self.log_probs.shape[0]), "target_lengths": (0, self.pitch or self.labels)}
+
+    def check_labels(self, stream: int, targets: int, target_lengths: int) -> None:
+        """A launch, on those two tensors in the host's memory. What lies past a sequence's length may be anything."""
+        assert self.targets is not None
+        labels, counts = raw_view(self.targets, targets), raw_view(self.target_lengths, target_lengths)
+        if not self.pitch:
+            check_total(total := int(counts.sum()), self.labels)
+            labels = labels[:total]
+        wrong = (labels < 0) | (labels >= (classes := self.log_probs.shape[2]))
+        if self.pitch:
+            wrong &= np.arange(self.pitch) < counts[:, None]
+        if wrong.any():
+            place = np.argwhere(wrong)[0].tolist()
+            raise LabelError(f"ctc_loss: targets{place}={labels[*place]} must be from 0 to {classes - 1}")
 
     def _check(self) -> None:
         self._check_all("log_probs", "loss")

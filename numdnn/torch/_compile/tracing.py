@@ -130,4 +130,6 @@ def _as_pytorch(inputs: list[Any], call: str) -> list[Any]:
     op, attributes, twin, _ = _library._read(call)
     if twin and op.name == "attention":
         return [as_step(*inputs, *attributes)]
-    return tree_leaves(twin.function(*inputs, *attributes)) if twin else torch.ops.numdnn.call(inputs, call)
+    if twin and op.name != "ctc_loss":  # PyTorch cannot trace its own.
+        return tree_leaves(twin.function(*inputs, *attributes))
+    return torch.ops.numdnn.call(inputs, call)

@@ -31,4 +31,6 @@ def _sweep(p: Any, plan: Planner) -> None:
     others = [p.dy, p.dlog_probs, rows, Private(classes + tile.columns, wide)] if backward else [p.loss, rows]
     work = Work(batch, p.bytes_moved * backward, steps * batch * line * _FLOPS_PER_LABEL * (1 + backward))
     operands: Any = [given, *others]
+    if p.targets and not backward:
+        plan.launch(p.check_labels, p.targets, p.target_lengths)
     launch(plan, f"ctc_loss.{p.op}", (tile, wide), work, g, operands)

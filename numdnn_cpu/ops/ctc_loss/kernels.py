@@ -22,7 +22,7 @@ _SKIPS, _SCORES, _SHARES, _ROWS = range(4)  # The private lines.
 
 @njit
 def _sequence(n: int, g: Sequences, given: Given) -> tuple[int, Pointer, int]:
-    """Its steps, its labels and their count, which is -1 if they are unsound."""
+    """Its steps, its labels and their count, which is -1 if they are unsound, having changed since their check."""
     _, targets, input_lengths, target_lengths = given
     most, start = g.pitch if g.pitch else g.labels, n * g.pitch
     for earlier in range(0 if g.pitch else n):

@@ -1,13 +1,16 @@
-"""Cross-entropy."""
+"""Cross-entropy and the CTC loss."""
 
 from __future__ import annotations
 
 from typing import Any
 
+import torch
+
 from ....backend import Tensor
 from ....backend.expr import INDEX, apply, where
 from ....backend.planner import scratch
 from ....backend.problems.softmax import CrossEntropy
+from ..._library import _read
 from ..fused import CROSS_ENTROPY
 from ..site import Site, require, rule
 
@@ -34,3 +37,20 @@ def nll_loss_backward(site: Site, dy: Tensor, x: Tensor, target: Tensor, weight:
 
     columns = (vector.reshape(*vector.shape, 1) for vector in (dy, target))
     site.map(site.result, slope, *columns, classes, total, *filter(None, [weight]))
+
+
+def _ctc_attributes(call: str) -> tuple[Any, ...]:
+    """ATen's CTC loss cannot be traced, so it comes as the custom ops that `numdnn.torch.functional` makes."""
+    op, attributes = _read(call)[:2]
+    require(op.name == "ctc_loss", "numdnn runs it apart from the graph")
+    return attributes
+
+
+@rule(torch.ops.numdnn.run.default)
+def ctc_loss(site: Site, inputs: Any, call: str, _: bool) -> None:
+    site.call("ctc_loss", inputs, *_ctc_attributes(call))
+
+
+@rule(torch.ops.numdnn.backward.default)
+def ctc_loss_backward(site: Site, given: Any, saved: Any, _: Any, call: str, __: str) -> None:
+    site.pull("ctc_loss", saved, *_ctc_attributes(call), dy=given[0], saved=saved, log_probs=site.result)
