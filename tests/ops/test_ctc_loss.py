@@ -59,3 +59,16 @@ def test_a_replay_checks_its_labels():
     assert np.isfinite(replay(UNIFORM, TARGETS)).all()
     with pytest.raises(numdnn.ArgumentError, match=r"targets\[1, 0\]=4"):
         replay(UNIFORM, TARGETS + 1)
+
+
+def test_a_long_sequence_keeps_its_gradient_accurate(normal):
+    """Its loss is over 1,000, where float32's logarithms are 1e-4 apart."""
+    log_probs = numdnn.log_softmax(normal(400, 2, 29).astype("float64"), 2)
+    targets = np.arange(200).reshape(2, 100) % 28 + 1
+
+    def gradient(x):
+        loss, saved = numdnn.ctc_loss(x, targets, [400, 400], [100, 100], save=True)
+        return numdnn.ctc_loss_backward(np.ones_like(loss), saved).log_probs
+
+    expected = gradient(log_probs)
+    assert np.linalg.norm(gradient(log_probs.astype("float32")) - expected) < 1e-4 * np.linalg.norm(expected)

@@ -111,12 +111,12 @@ def ctc_loss_backward(shape: Shape, dtype: str) -> Kernel:
     (line_of, begin, look_up, arrivals, sweep), T, columns = _sweeps(shape, dtype), Tile(*shape, dtype), shape.columns
 
     @njit
-    def write(target: Pointer, step: Pointer, shares: Pointer, classes: int, dy: float) -> None:
+    def write(target: Pointer, step: Pointer, shares: Pointer, scale: float, classes: int, dy: float) -> None:
         whole = classes - classes % columns  # Masks are slow, so only the tail has one.
         for c in range(0, whole, columns):
-            store(target + c, (exp(load(T, step + c)) - load(T, shares + c)) * dy)
+            store(target + c, (exp(load(T, step + c)) - load(T, shares + c) * scale) * dy)
         left = classes - whole
-        store(target + whole, (exp(load(T, step + whole, left)) - load(T, shares + whole)) * dy, left)
+        store(target + whole, (exp(load(T, step + whole, left)) - load(T, shares + whole) * scale) * dy, left)
 
     @njit
     def sweep_back(
@@ -137,10 +137,13 @@ def ctc_loss_backward(shape: Shape, dtype: str) -> Kernel:
                 store(following + (line + c), at_labels + load(T, own + c))
                 blanks += exp(load(T, early + c) + at_blanks + loss)
                 store(shares + c, exp(load(T, early + (line + c)) + at_labels + loss))
-            sums[g.blank] = total(blanks)
+            whole = sums[g.blank] = total(blanks)
             for j in range(count):
                 sums[labels[j]] += shares[j + 1]
-            write(result + t * g.result_step_stride, step, sums, g.classes, dy)
+                whole += shares[j + 1]
+            # The shares add up to 1, but for the rounding that their large logarithms have in common.
+            scale = 1.0 / whole if 0.5 < whole < 2.0 else 1.0
+            write(result + t * g.result_step_stride, step, sums, scale, g.classes, dy)
             for j in range(count):
                 sums[labels[j]] = 0.0
             row, following = following, row
