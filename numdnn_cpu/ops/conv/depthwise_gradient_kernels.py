@@ -98,7 +98,9 @@ def rows(shape: Shape, dtype: str, run: int, stride: int) -> Kernel:
                 for depth_tap in range(window.depth.taps):
                     for height_tap in range(window.height.taps):
                         exists, line = source_row(window, row, depth_tap, height_tap)
-                        if exists:
+                        if exists and end_channel - c >= columns:  # Its loads then have no masks to choose.
+                            correlate(sums, gradients, x + (line + c), begin, end, columns, g)
+                        elif exists:
                             correlate(sums, gradients, x + (line + c), begin, end, end_channel - c, g)
                         sums += window.width.taps * channels
 

@@ -13,6 +13,7 @@ from ...language import (
     Kernel,
     Pointer,
     Tile,
+    Values,
     cropped,
     full,
     load,
@@ -166,11 +167,27 @@ def sliding(
         prefetch_to_write(strided(T, y + window.y.height, window.y.width), T)
 
     @njit
+    def convolve(
+        sums: Values, x: Pointer, weights: Pointer, lines: Pointer, line_count: int, first: int, count: int,
+        g: Depthwise,
+    ) -> Values:  # fmt: skip
+        """Add the products of a run, whose inputs begin at pixel `first` of each line, for `count` channels."""
+        axis, pitch, channels = g.window.width, g.window.x.width, g.channels.size
+        for i in range(line_count):
+            line, filters = x + lines[2 * i], weights + lines[2 * i + 1]
+            for tap in range(axis.taps if any_filter else 1):
+                start, step = first + tap * axis.dilation, axis.stride if any_filter else 1
+                pixels = load(INPUTS, padded(INPUTS, line, pitch, start, step, axis.inputs), count)
+                taps = load(TAPS, strided(TAPS, filters + tap * channels, channels), count)
+                sums = add_products(sums, pixels, taps)
+        return sums
+
+    @njit
     def kernel(
         item: int, g: Depthwise, x: Pointer, weights: Pointer, bias: Pointer, residual: Pointer, y: Pointer,
         affine: Affine, lines: Pointer,
     ) -> None:  # fmt: skip
-        window, axis, e, channels = g.window, g.window.width, g.epilogue, g.channels.size
+        window, axis, e = g.window, g.window.width, g.epilogue
         rest, first_channel, end_channel = peel(item, g.channels)
         number, begin, end = peel(rest, g.pixels)
         row = output_row(number, window)
@@ -184,13 +201,10 @@ def sliding(
                 count = end_channel - c
                 fetch_next_row(newest + (first * window.x.width + c), y + (w * window.y.width + c), window)
                 sums = load_or(T, 0.0, bias, c, count) if is_float else full(T, 0.0)
-                for i in range(line_count):
-                    line, filters = x + (lines[2 * i] + c), weights + (lines[2 * i + 1] + c)
-                    for tap in range(axis.taps if any_filter else 1):
-                        start, step = first + tap * axis.dilation, axis.stride if any_filter else 1
-                        pixels = load(INPUTS, padded(INPUTS, line, window.x.width, start, step, axis.inputs), count)
-                        taps = load(TAPS, strided(TAPS, filters + tap * channels, channels), count)
-                        sums = add_products(sums, pixels, taps)
+                if count >= columns:  # A choice of masks at each load would put all the inputs on the stack.
+                    sums = convolve(sums, x + c, weights + c, lines, line_count, first, columns, g)
+                else:
+                    sums = convolve(sums, x + c, weights + c, lines, line_count, first, count, g)
                 targets = cropped(T, y + c, window.y.width, w, 1, axis.outputs)
                 if is_float:
                     sums = scaled(T, sums, affine, c, count)

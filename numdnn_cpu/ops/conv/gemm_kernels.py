@@ -35,6 +35,8 @@ from .geometry import Filters, Gemm
 
 Slab = tuple[int, int, int, int]  # Its first tap and how many, and its first input channel and how many.
 
+_LISTS_COST = 16  # Following a list takes as long as one step in so many.
+
 
 @njit
 def count_up(entries: Pointer, count: int, first: int, step: int) -> None:
@@ -159,7 +161,8 @@ def forward(shape: Shape, dtype: str, skips: bool, activation: str, quantized: s
     With `quantized`, the dtype of an 8-bit convolution's result, `residual` holds the weights' scales.
     """
     T, rows, columns = Tile(*shape, dtype), shape.rows, shape.columns
-    multiply, pack, is_float = multiplier(T, skips), packer(shape, dtype), quantized is None
+    multiply, multiply_listed = multiplier(T), multiplier(T, skips)
+    pack, is_float = packer(shape, dtype), quantized is None
     finish = epilogue(T, activation) if is_float else requantizer(T, activation, quantized != "float32")
 
     @njit
@@ -214,7 +217,10 @@ def forward(shape: Shape, dtype: str, skips: bool, activation: str, quantized: s
         (first_tap, taps, first_input, depth), (upcoming, pace) = slab, ahead
         for tap in range(first_tap, first_tap + taps):
             pixels = indirect(T, x + first_input, table + (tap * g.pitch + m))
-            sums = multiply(sums, pixels, count - m, 1, filters, steps if skips else depth, (upcoming, pace))
+            if skips and steps[0] < depth - depth // _LISTS_COST:
+                sums = multiply_listed(sums, pixels, count - m, 1, filters, steps, (upcoming, pace))
+            else:
+                sums = multiply(sums, pixels, count - m, 1, filters, depth, (upcoming, pace))
             filters, upcoming = filters + depth * columns, upcoming + depth * pace
         return sums
 

@@ -8,6 +8,7 @@ from numdnn.backend import ITEMSIZES, Planner, Tensor, accumulator_dtype
 from numdnn.backend.problems.conv import Conv, ConvBackwardWeight
 from numdnn.backend.problems.elementwise import Transform
 
+from ...encoding import CACHE_LINE
 from ...launch import Absent, Private, Work, launch, threads_of, variant_of
 from ...skeletons.blocking import ceil_div, channels_adjacent, cut, cut_into, round_up
 from ...skeletons.epilogue import epilogue, operands
@@ -26,6 +27,7 @@ _FEW_PATCHES = 56  # The products of so many stay in the cache beside a slab of 
 _LAZY_CYCLES = 6  # For each vector of a transformed filter.
 _PASSES_TO_TRANSFORM = 3  # Weights that are not constant are packed, and then written to fresh memory.
 _WEIGHT_BYTES_PER_CYCLE = 8  # From main memory, where a network's weights are.
+_NARROW_SLOWDOWN = 2  # Of that, for a constant, on processors without AVX-512. A Zen 3 reads 3 to 4 bytes a cycle.
 
 _GRADIENT_INPUTS, _GRADIENT_OUTPUTS = 64, 256  # Of an item. Each pays for transforming the other's patches.
 _GRADIENT_ITEMS = 32  # Sought whatever the thread count, since a split changes the rounding.
@@ -66,6 +68,8 @@ def cycles(conv: Conv, shape: Shape, size: int | None) -> float:
     if size and _is_lazy(conv, size):
         return arithmetic + transforms + products * inputs * outputs / shape.lanes * _LAZY_CYCLES
     packing = 0 if conv.weight.constant else weights * (_PASSES_TO_TRANSFORM if size else 1)
+    if conv.weight.constant and shape.lanes * max(conv.x.itemsize, 4) < CACHE_LINE:
+        weights *= _NARROW_SLOWDOWN
     return max(arithmetic, weights) + (transforms if size else 0) + packing
 
 

@@ -13,7 +13,9 @@ from ...language import Pointer, Tile, Values, cast, exp, full, load, local, pol
 from ...language.expressions import evaluator
 from .geometry import Epilogue
 
-_SHORT = ("clamp", "leaky_relu", "hardswish", "hardsigmoid", "sigmoid", "silu")
+_SHORT = ("clamp", "leaky_relu", "hardswish", "hardsigmoid")
+_ONE_EXPONENTIAL = ("sigmoid", "silu")  # Short too, on a small tile or where AVX-512 has an instruction for the power.
+_SMALL_TILE, _AVX512_LANES = 8, 16
 _TOGETHER = 7  # The most vectors that a longer formula takes at once.
 
 Affine = tuple[Pointer, Pointer]  # Any scales, and then the bias. Without scales the sums begin as the bias instead.
@@ -63,7 +65,8 @@ def epilogue(T: Tile, activation: Any) -> Callable[..., None]:
     `activation` is a formula: a name, or the structure of a function.
     """
     is_function, count = isinstance(activation, Expr), T.rows * T.vectors
-    is_short = (not is_function and activation in _SHORT) or count <= _TOGETHER
+    short = _SHORT + _ONE_EXPONENTIAL * (count <= _SMALL_TILE or T.lanes == _AVX512_LANES)
+    is_short = (not is_function and activation in short) or count <= _TOGETHER
     PART = T if is_short else Tile(1, max(n for n in range(1, _TOGETHER + 1) if not count % n), T.lanes, T.element)
     formula: Any = evaluator(activation, PART) if is_function else activation_formula(activation, T.element).value
     columns, step = T.columns, PART.columns
