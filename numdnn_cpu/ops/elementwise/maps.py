@@ -24,6 +24,7 @@ _SUMMED_COLUMNS = 1024  # Their totals stay in the first cache.
 _ITEMS = 128  # A sum is split until there are about so many.
 _PART_ELEMENTS = 4 * ITEM_ELEMENTS  # About the least that is worth a thread.
 _FEWEST_ROWS = 64  # With fewer in a block, the parts would be a fair share of the data.
+_FLOAT64_ROWS = 1024  # Their sum has no wider type to go on in, so longer blocks let it drift.
 
 Result = tuple[Tensor, Expr]
 
@@ -186,6 +187,7 @@ def _sum(plan: Planner, walk: _Walk, is_last: bool = False, runs: bool = True) -
     else:
         columns = cut(width, _SUMMED_COLUMNS, tile.columns)
         fewest = max(_PART_ELEMENTS // columns.block, _FEWEST_ROWS)
+        fewest = min(fewest, _FLOAT64_ROWS) if walk.terms.results[-1].type == "float64" else fewest
     rows = cut_into(height, 1) if is_last else cut(height, max(fewest, height * whole * columns.blocks // _ITEMS))
     groups = cut(count, ITEM_ELEMENTS // (rows.block * columns.block))
 
