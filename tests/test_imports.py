@@ -17,9 +17,9 @@ ROOT = Path(__file__).parents[1]
 LAYERS = {
     "numdnn": [
         "_errors _log _config _numbers _ops.__init__",
-        "backend _ops.*.__init__ _ops.*.problems",
+        "backend _arrays.host _ops.*.__init__ _ops.*.problems",
         "_ops.*.reference _ops.elementwise.activations _ops.elementwise.evaluation",
-        "_arrays.host _runtime.reference",
+        "_runtime.reference",
         "_runtime.state _runtime.discovery _runtime.registry",
         "_arrays",
         "_runtime",
