@@ -54,6 +54,7 @@ def common_problems(dtype: str, minimal: bool = False) -> list[Problem]:
     for (batch, side), order in itertools.product(() if minimal else _SIZES, _ORDERS.values()):
         for layer in _layers(batch, side, order, dtype):
             problems += _problems_of(*layer)
+        problems += _under_a_sum(batch, dtype)
     return list(dict.fromkeys(problems))
 
 
@@ -128,6 +129,17 @@ def _problems_of(op: str, arrays: tuple[Array, ...], attributes: dict[str, Any])
             backward(y, saved)
 
     return numdnn.capture(calls, *arrays)._problems
+
+
+def _under_a_sum(batch: int, dtype: str) -> list[Problem]:
+    """A classifier's gradients under `y.sum().backward()`, whose `dy` is one value."""
+
+    def calls(dy: Array, *arrays: Array) -> None:
+        numdnn.linear_backward(dy, numdnn.linear(*arrays, save=True)[1])
+
+    dy = wrap(Tensor((batch, 1000), (0, 0), dtype), 0, "cpu", None, False, None)
+    arrays = (_stand_in(shape, dtype, None) for shape in ((batch, 512), (1000, 512), (1000,)))
+    return numdnn.capture(calls, dy, *arrays)._problems
 
 
 def _stand_in(shape: tuple[int, ...], dtype: str, order: Order | None, constant: bool = False) -> Array:

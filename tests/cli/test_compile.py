@@ -108,6 +108,9 @@ def test_the_common_kernels_serve_training_at_sizes_that_they_do_not_list(tmp_pa
                 window = {"stride": layer.stride, "padding": layer.padding, "groups": layer.groups}
                 arrays = (np.empty(shape, "float32") for shape in shapes)
                 problems += numdnn.capture(functools.partial(step, window=window), *arrays)._problems
+        y, saved = numdnn.linear(*(np.zeros(shape, "float32") for shape in ((batch, 64), (100, 64), 100)), save=True)
+        ones = np.broadcast_to(np.float32(1), y.shape)  # The gradient of a sum.
+        problems += numdnn.capture(functools.partial(numdnn.linear_backward, saved=saved), ones)._problems
     cache.export_to(tmp_path)
     try:
         common, wanted = needs(common_problems("float32")), needs(dict.fromkeys(problems))
