@@ -98,6 +98,7 @@ def ctc_loss(
         fits = sum(own) == len(targets) if targets.ndim == 1 else max(own) <= targets.shape[1]
         if not fits or min(most + own) < 0 or max(most) > len(x):
             return "its lengths do not fit its arrays"
+    targets = targets if targets.dtype is torch.int32 else targets.long()  # As PyTorch takes any dtype.
     targets, steps, counts = (tensor.to(x.device) for tensor in (targets, steps, counts))
 
     def reduced(losses: Tensor) -> Tensor:

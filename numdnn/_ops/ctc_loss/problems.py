@@ -22,7 +22,7 @@ INTEGERS = ("int32", "int64")
 
 def check_total(total: int, labels: int) -> None:
     """For labels that lie end to end."""
-    if total > labels:
+    if total != labels:
         raise ArgumentError(f"ctc_loss: target_lengths add up to {total}, and targets has {labels} labels")
 
 
@@ -76,8 +76,7 @@ class CtcLoss(Alignment):
         assert self.targets is not None
         labels, counts = raw_view(self.targets, targets), raw_view(self.target_lengths, target_lengths)
         if not self.pitch:
-            check_total(total := int(counts.sum()), self.labels)
-            labels = labels[:total]
+            check_total(int(counts.sum()), self.labels)
         wrong = (labels < 0) | (labels >= (classes := self.log_probs.shape[2]))
         if self.pitch:
             wrong &= np.arange(self.pitch) < counts[:, None]

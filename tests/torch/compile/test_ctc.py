@@ -29,12 +29,18 @@ def test_a_converted_layer_breaks_no_graph():
     torch.testing.assert_close(outcome(ours, *inputs), outcome(torch.nn.CTCLoss(), *inputs))
 
 
+@pytest.mark.parametrize("dtype", [torch.int64, torch.float32], ids=str)
 @pytest.mark.parametrize("way", ["functional", "converted", "compiled"])
-def test_a_label_that_is_no_class_is_never_left_to_pytorch(way):
+def test_a_label_that_is_no_class_is_never_left_to_pytorch(way, dtype):
     ways = {
         "functional": N.ctc_loss,
         "converted": numdnn.torch.convert(torch.nn.CTCLoss()),
         "compiled": compiled(lambda *inputs: N.ctc_loss(*inputs)),
     }
     with pytest.raises(numdnn.ArgumentError, match=r"targets\[3\]=5 must be from 0 to 4"):
-        ways[way](random(9, 3, 5), JOINED + 1, *LENGTHS)
+        ways[way](random(9, 3, 5), JOINED.to(dtype) + 1, *LENGTHS)
+
+
+def test_padded_targets_that_were_flattened_are_refused():
+    with pytest.raises(numdnn.ArgumentError, match="add up to 6, and targets has 9"):
+        compiled(lambda *inputs: N.ctc_loss(*inputs))(random(9, 3, 5), PADDED.clamp(1, 4).flatten(), *LENGTHS)
