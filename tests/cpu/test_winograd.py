@@ -145,3 +145,12 @@ def test_filters_that_are_transformed_by_slabs_give_the_bits_of_a_constant(size)
     by_outputs = np.ascontiguousarray(w.transpose(1, 2, 3, 0)).transpose(3, 0, 1, 2)
     check(x, w, size)
     assert len({convolve(x, each, size).tobytes() for each in (w, by_outputs, numdnn.constant(w))}) == 1
+
+
+@SIZES
+@pytest.mark.parametrize("others", [0, 1e-4])
+def test_a_filter_of_one_large_weight_keeps_small_results_accurate(size, others):
+    """As a layer has when it starts as the identity. Each result is then one term, which may be tiny."""
+    w = normal(16, 16, 3, 3, seed=1) * np.float32(others)
+    w[range(16), range(16), 1, 1] = normal(16, seed=2)
+    check(normal(4, 16, 64, 64), w, size, roundings=1024)

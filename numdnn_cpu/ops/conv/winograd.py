@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import math
 
-from numdnn.backend import ITEMSIZES, Planner, Tensor, accumulator_dtype
+from numdnn.backend import ITEMSIZES, Planner, Tensor, Tensors, accumulator_dtype, expr
 from numdnn.backend.problems.conv import Conv, ConvBackwardWeight
-from numdnn.backend.problems.elementwise import Transform
+from numdnn.backend.problems.elementwise import Reduce, Transform
 
 from ...encoding import CACHE_LINE
 from ...launch import Absent, Private, Work, launch, threads_of, variant_of
@@ -96,6 +96,21 @@ def _transformed_weights(plan: Planner, weight: Tensor, shape: Shape, size: int)
     return plan.pack(weight, "cpu winograd", packed, fill)
 
 
+def _filter_sizes(plan: Planner, weight: Tensor) -> Tensor:
+    """For the guard: each filter's sum of magnitudes, and then of squares."""
+    outputs, source, term = weight.shape[1], weight, expr.operand(0, weight.dtype)
+    for axis, (size, stride) in enumerate(zip(weight.shape, weight.strides, strict=True)):
+        if stride < 0 and axis != 1:  # An input gradient's taps are mirrored, which would cost the sum a copy.
+            source = source.slice(axis, size - 1, size, -1)
+
+    def add_up(sizes: Tensor) -> None:
+        results = Tensors(sizes.slice(0, row, 1) for row in range(2))
+        plan.run(Reduce(inputs=Tensors([source]), results=results, expr=expr.together(abs(term), term * term)))
+
+    sizes = plan.scratch((2, outputs, 1, 1, 1, 1), accumulator_dtype(weight.dtype))
+    return plan.pack(weight, "cpu filter sizes", sizes, add_up)
+
+
 def forward(problem: Conv, shape: Shape, size: int, plan: Planner) -> None:
     weight, dtype, threads = problem.weight, accumulator_dtype(problem.weight.dtype), threads_of(plan)
     (_, outputs, inputs), coefficients, is_lazy = weight.shape[:3], (size + 2) ** 2, _is_lazy(problem, size)
@@ -139,7 +154,7 @@ def forward(problem: Conv, shape: Shape, size: int, plan: Planner) -> None:
             (shape, dtype, size, conv.activation.formula),
             Work(patches.blocks * g.panels.blocks, conv.bytes_moved, conv.flops // size),
             g,
-            [*operands(plan, conv, transformed), weight, *scratch],
+            [*operands(plan, conv, transformed), weight, _filter_sizes(plan, weight), *scratch],
         )
 
 

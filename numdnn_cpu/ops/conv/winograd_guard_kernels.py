@@ -16,6 +16,7 @@ from ...encoding import PADDING
 from ...language import (
     Pointer,
     Tile,
+    Values,
     column_bits,
     full,
     indirect,
@@ -26,6 +27,7 @@ from ...language import (
     splat,
     store,
     strided,
+    where,
 )
 from ...skeletons.contraction.kernels import multiplier
 from ...skeletons.indexing import Row, offset
@@ -42,7 +44,9 @@ _UNEVEN = 32  # A patch is not transformed if its largest value is so many times
 _HEADROOM = 16  # Transforming back multiplies by less, so it cannot overflow unless this times the scale does.
 # As shares of the scale: what is faint, and what terms are enough. Of ordinary results one in a thousand is faint,
 # and a few dozen terms clear it.
-_FAINT, _ENOUGH = {2: 2.0**-12, 4: 2.0**-16}, 2.0**-8
+_FAINT_F2, _FAINT_F4, _ENOUGH = 2.0**-12, 2.0**-16, 2.0**-8
+# Where fewer weights than this outweigh the rest of a filter, a result's terms may all be as small as it is.
+_FEW_WEIGHTS, _FAINT_FEW = 8, 2.0**-9
 _FAINT_GRADIENT, _ENOUGH_GRADIENT = 2.0**-12, 2.0**-10
 # A channel's peak is lone if the channel's total is below so many peaks. One term then makes each of its results and
 # the errors do not average out, so its scale is taken to be larger.
@@ -110,9 +114,17 @@ def patch_judge(size: int, lanes: int, dtype: str) -> Callable[..., bool]:
     return is_even
 
 
+@njit
+def faint_shares(T: Tile, size: int, sizes: Pointer, count: int, g: Winograd) -> Values:
+    """For `count` filters, from the sums of their weights' magnitudes and squares."""
+    magnitudes, squares = load(T, sizes, count), load(T, sizes + g.outputs, count)
+    usual = full(T, _FAINT_F4 if size == 4 else _FAINT_F2)
+    return where(magnitudes * magnitudes < squares * _FEW_WEIGHTS, _FAINT_FEW, usual)
+
+
 def output_judge(size: int, shape: Shape, dtype: str) -> Callable[..., bool]:
     """Whether a patch's `sums`, which are `(pixel, column)`, are sound for `count` filters."""
-    lanes, columns, faint = shape.lanes, shape.columns, _FAINT[size]
+    lanes, columns = shape.lanes, shape.columns
     SIZE, ONE = Tile(size, 1, lanes, dtype), Tile(1, 1, lanes, dtype)
 
     @njit
@@ -128,10 +140,12 @@ def output_judge(size: int, shape: Shape, dtype: str) -> Callable[..., bool]:
         return -1
 
     @njit(inline="never")
-    def clears(strip: Strip, sums: Pointer, scales: Pointer, x: Pointer, weights: Pointer, g: Winograd) -> bool:
+    def clears(
+        strip: Strip, sums: Pointer, scales: Pointer, faints: Pointer, x: Pointer, weights: Pointer, g: Winograd
+    ) -> bool:
         """For one vector of filters. It gives up once it has taken a fair part of the direct product's time."""
         (image, top, bottom, left, right), credit = strip, size * WIDTH * max(g.inputs, 64)
-        limits = load(ONE, scales) * faint
+        limits = load(ONE, scales) * load(ONE, faints)
         for h in range(top, bottom):
             for w in range(left, right):
                 suspects, o = column_bits(abs(load(ONE, sums + ((h - top) * size + w - left) * columns)) < limits), 0
@@ -145,8 +159,9 @@ def output_judge(size: int, shape: Shape, dtype: str) -> Callable[..., bool]:
 
     @njit
     def is_sound(
-        patch: int, sums: Pointer, scales: Pointer, x: Pointer, weights: Pointer, count: int, g: Winograd
-    ) -> bool:
+        patch: int, sums: Pointer, scales: Pointer, faints: Pointer, x: Pointer, weights: Pointer, count: int,
+        g: Winograd,
+    ) -> bool:  # fmt: skip
         strip = _strip(patch, 1, size, g)
         _, top, bottom, left, right = strip
         for c in range(0, count, lanes):
@@ -156,8 +171,9 @@ def output_judge(size: int, shape: Shape, dtype: str) -> Callable[..., bool]:
             pixels = strided(SIZE, sums + c, columns, right - left)
             for row in range(bottom - top):
                 least = minimum(least, abs(load(SIZE, pixels + row * size * columns)))
-            any_faint = column_bits(least < scale * faint) != 0
-            if any_faint and not clears(strip, sums + c, scales + c, x, weights + c * g.filters.output, g):
+            any_faint = column_bits(least < scale * load(SIZE, faints + c)) != 0
+            filters = weights + c * g.filters.output
+            if any_faint and not clears(strip, sums + c, scales + c, faints + c, x, filters, g):
                 return False
         return True
 

@@ -31,7 +31,15 @@ from ...skeletons.indexing import block_of, offset, peel
 from ...variants import Shape
 from .geometry import WIDTH, Winograd, WinogradGradient
 from .winograd_filter_kernels import Matrix, filter_fetcher, filter_transformer, toom_cook, transposed
-from .winograd_guard_kernels import corner, direct_convolver, gradient_mender, output_judge, patch_judge, weigh
+from .winograd_guard_kernels import (
+    corner,
+    direct_convolver,
+    faint_shares,
+    gradient_mender,
+    output_judge,
+    patch_judge,
+    weigh,
+)
 
 Results = tuple[Pointer, Pointer, Pointer, Affine]  # Bias, residual, `y` and any scales.
 Weights = tuple[Pointer, Pointer, Pointer]  # Transformed panels, or else the filters and room to transform a slab.
@@ -96,7 +104,7 @@ def forward(shape: Shape, dtype: str, size: int, activation: str) -> Kernel:
     span, (rows, _, lanes), columns = size + WIDTH - 1, shape, shape.columns
     T, SPAN, SIZE = Tile(*shape, dtype), Tile(span, 1, lanes, dtype), Tile(size, 1, lanes, dtype)
     HALF = Tile(span, span, lanes, dtype)  # A patch that has been transformed along one axis.
-    SUMS, transforms = T.with_rows(size * size), toom_cook(size)
+    ROW, SUMS, transforms = T.with_rows(1), T.with_rows(size * size), toom_cook(size)
     transform_input = njit(_analyser(transforms.inputs, size, lanes, dtype, by_pixel=True))
     from_spectrum, add_rows = row_transform(transforms.outputs), row_transform([[1] * span])
     multiply, finish = multiplier(T, hungry=True), epilogue(SIZE, activation)
@@ -162,12 +170,12 @@ def forward(shape: Shape, dtype: str, size: int, activation: str) -> Kernel:
     @njit
     def kernel(
         item: int, g: Winograd, x: Pointer, panels: Pointer, bias: Pointer, residual: Pointer, y: Pointer,
-        affine: Affine, weights: Pointer, even: Pointer, spoilt: Pointer, table: Pointer,
+        affine: Affine, weights: Pointer, sizes: Pointer, even: Pointer, spoilt: Pointer, table: Pointer,
         packed: Pointer, spectra: Pointer, products: Pointer, room: Pointer,
     ) -> None:  # fmt: skip
         block, first_panel, end_panel = peel(item, g.panels)
         (begin, end), results, evens, unevens = block_of(g.patches, block), (bias, residual, y, affine), 0, 0
-        peaks, sums, scales = local(HALF), local(SUMS), local(T)
+        peaks, sums, scales, faints = local(HALF), local(SUMS), local(T), local(ROW)
         for patch in range(begin, end):
             store(strided(HALF, peaks, span * lanes), full(HALF, 0.0))
             for slab in range(g.slabs.blocks):
@@ -183,9 +191,10 @@ def forward(shape: Shape, dtype: str, size: int, activation: str) -> Kernel:
                 multiply_slab(products, spectra, evens, panel, slab, (panels, weights, room), g)
             channel, count, redone = panel * columns, min(g.outputs - panel * columns, columns), unevens
             given = weights + channel * g.filters.output
+            store(faints, faint_shares(ROW, size, sizes + channel, count, g))
             for i in range(evens):
                 transform_output(sums, scales, products + i * columns, count, g)
-                if is_sound(even[i], sums, scales, x, given, count, g):
+                if is_sound(even[i], sums, scales, faints, x, given, count, g):
                     write(even[i], sums, channel, results, g)
                 else:
                     spoilt[redone], redone = even[i], redone + 1
