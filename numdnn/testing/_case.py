@@ -32,13 +32,18 @@ def repeating(*values: float) -> Fill:
     return lambda random, shape: np.resize(np.array(values, np.float64), shape)
 
 
+def scatter(random: np.random.Generator, array: np.ndarray, values: Sequence[float]) -> np.ndarray:
+    """Put as many of `values` as fit at random places."""
+    count = min(len(values), array.size)
+    array.flat[random.choice(array.size, count, replace=False)] = values[:count]
+    return array
+
+
 def sprinkled(fill: Fill, values: Sequence[float]) -> Fill:
     """`fill`, with each of `values` at one random place."""
 
     def sprinkle(random: np.random.Generator, shape: tuple[int, ...]) -> np.ndarray:
-        array = fill(random, shape)
-        array.flat[random.choice(array.size, len(values), replace=False)] = values
-        return array
+        return scatter(random, fill(random, shape), values)
 
     return sprinkle
 

@@ -16,7 +16,7 @@ import numpy as np
 
 from .._numbers import FORMATS
 from ..backend import Problem
-from ._case import Case, Fill, whole
+from ._case import Case, Fill, scatter, whole
 
 # The operands that get the awkward values. Each one's huge value swamps ordinary ones, and their product fits float32.
 _HUGE = {"x": 1e20, "a": 1e20, "dy": 1e15}
@@ -28,16 +28,10 @@ class Trial(NamedTuple):
     fill: Callable[[str, str, Fill], Fill]  # From an operand's name, its dtype and its own fill.
 
 
-def _scatter(random: np.random.Generator, array: np.ndarray, values: Sequence[float]) -> np.ndarray:
-    count = min(len(values), array.size)
-    array.flat[random.choice(array.size, count, replace=False)] = values[:count]
-    return array
-
-
 def _holding(values: Sequence[float], name: str, dtype: str, fill: Fill) -> Fill:
     if name not in _HUGE or dtype not in FORMATS:
         return fill
-    return lambda random, shape: _scatter(random, np.array(fill(random, shape)), values)
+    return lambda random, shape: scatter(random, np.array(fill(random, shape)), values)
 
 
 def _uneven(name: str, dtype: str, fill: Fill) -> Fill:
@@ -46,7 +40,7 @@ def _uneven(name: str, dtype: str, fill: Fill) -> Fill:
         array, starts = np.array(fill(random, shape)), [random.integers(size // 3 + 1) for size in shape[2:]]
         sides = (slice(start, start + size - size // 3) for start, size in zip(starts, shape[2:], strict=True))
         array[(slice(1), slice(None), *sides)[: len(shape)]] = 0
-        return _scatter(random, array, [min(_HUGE[name], FORMATS[dtype].largest / _HEADROOM)])
+        return scatter(random, array, [min(_HUGE[name], FORMATS[dtype].largest / _HEADROOM)])
 
     return with_patch if name in _HUGE and dtype in FORMATS else fill
 

@@ -2,6 +2,8 @@
 
 import math
 
+from hypothesis import assume
+
 from numdnn._ops.arithmetic import cases as arithmetic
 from numdnn._ops.concat import cases as joins
 from numdnn._ops.ctc_loss import cases as alignments
@@ -90,7 +92,9 @@ def ctc_loss(draw):
     steps = tuple(draw.between(1, 40) for _ in range(draw.between(1, 4)))
     labels = tuple(draw.between(0, 2 * count // 3 + 1) for count in steps)
     options = {"joined": draw.flag(), "zero_infinity": draw.flag()} | ({"blank": 2} if draw.flag(3) else {})
-    return draw.varied(alignments.ctc(draw.between(3, 40), steps, labels, **options), {"dy": FINITE})
+    case = draw.varied(alignments.ctc(draw.between(3, 40), steps, labels, **options), {"dy": FINITE})
+    assume(not (options["joined"] and "broadcast" in case.inputs["target_lengths"].layout))  # They would not add up.
+    return case
 
 
 def _norm_options(draw, *parameters):

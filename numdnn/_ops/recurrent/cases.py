@@ -27,7 +27,7 @@ def recurrent(cell: str, steps: int, batch: int, features: int, hidden: int, dty
     layers, directions = options.pop("layers", 1), 1 + options.get("bidirectional", False)
     rows, bound, batch_first = GATES[cell] * hidden, 1 / math.sqrt(hidden), options.get("batch_first", False)
     projects, width = "projected" in options, options.pop("projected", hidden)
-    lengths = np.resize([steps, 1, steps - 1, 0, 2] if "lengths" in options else [steps], batch)
+    lengths = np.resize([steps, 1, steps - 1, 0, min(2, steps)] if "lengths" in options else [steps], batch)
     shape = (batch, steps, features) if batch_first else (steps, batch, features)
     inputs = {"x": Input(shape, dtype, layout, _padded_with_nan(lengths, batch_first))}
     if "lengths" in options:
