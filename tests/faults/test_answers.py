@@ -139,6 +139,15 @@ def test_variance_does_not_cancel(gives, norm, order):
 
 
 @ORDERS
+@pytest.mark.parametrize("norm", ["batch", "group"])
+def test_a_first_value_that_stands_out_costs_float64_no_digits(norm, order):
+    x = np.random.default_rng(0).standard_normal((1, 2, 100_000))
+    x[..., 0] = 1e9 / 3
+    y = numdnn.group_norm(order(x), 2) if norm == "group" else numdnn.batch_norm(order(x), None, None, training=True)
+    np.testing.assert_allclose(y[..., 0], (x[..., 0] - x.mean(2)) / x.std(2), rtol=1e-13)
+
+
+@ORDERS
 @pytest.mark.parametrize("norm", [*NORMS.values(), lambda x: numdnn.rms_norm(x, 4)], ids=[*NORMS, "rms"])
 def test_squares_do_not_overflow(gives, norm, order):
     for size in (1.5e19, 1e20, 1e37):

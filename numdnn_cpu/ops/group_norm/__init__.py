@@ -47,6 +47,8 @@ class _Passes:
         self.parts = plan.scratch((batch, self.count, 2, channels), "float64")
         self.table = plan.scratch((batch, TABLE_ROWS, channels), dtype)
         self.weight = channel_vector(plan, p.weight, p.x)
+        pixels = p.x.size // (batch * channels)
+        self.pivot_steps = channels * pixels, pixels if self.planar else 1
 
     def over_data(
         self, factory: str, activation: Activation, options: tuple[Hashable, ...], *operands: Operand
@@ -54,15 +56,15 @@ class _Passes:
         p, reduces = self.p, operands[-1] is self.parts
         layout = channel_layout((1, *p.x.shape[1:]), self.planar, self.shape.columns, reduces)
         arguments = activation.arguments if isinstance(p, GroupNorm) else activation.gradient_arguments
-        g = Images(layout, items_of(layout), p.x.size // p.x.shape[0], self.count, *arguments)
+        g = Images(layout, items_of(layout), p.x.size // p.x.shape[0], self.count, *arguments, *self.pivot_steps)
         flops = p.x.size * _ACTIVATION_FLOPS * (activation.formula != "clamp")
-        work = Work(p.x.shape[0] * g.items, sum(t.nbytes for t in operands if isinstance(t, Tensor)), flops)
+        work = Work(p.x.shape[0] * g.items, sum(t.nbytes for t in set(operands) if isinstance(t, Tensor)), flops)
         launch(self.plan, f"group_norm.{factory}", options, work, g, operands)
 
     def over_groups(self, factory: str, *operands: Operand, eps: float = 0.0) -> None:
         (batch, channels), groups = self.p.x.shape[:2], self.p.mean.shape[1]
         pixels = self.p.x.size // (batch * channels)
-        g = Groups(channels, channels // groups, pixels, self.count, pixels if self.planar else 1, eps)
+        g = Groups(channels, channels // groups, pixels, self.count, *self.pivot_steps, eps)
         launch(self.plan, f"group_norm.{factory}", (), Work(batch * groups, self.parts.nbytes), g, operands)
 
     def tabulate(self) -> None:
@@ -79,9 +81,11 @@ def _forward(problem: GroupNorm, plan: Planner) -> None:
     with _dense(problem, plan) as p:
         passes, narrow = _Passes(plan, p), channel_tile(plan, "float64")
         wide = narrow._replace(vectors=passes.shape.columns // narrow.lanes)
-        passes.over_data("moments", p.activation, (wide, passes.planar), p.x, passes.parts)
-        passes.over_groups("statistics", p.x, passes.parts, p.mean, p.rstd, eps=p.eps)
-        passes.tabulate()
+        for pivots in (p.x, passes.table) if p.x.dtype == "float64" else (p.x,):  # See `moment_reducer`.
+            passes.over_data("moments", p.activation, (wide, passes.planar), p.x, pivots, passes.parts)
+            passes.over_groups("statistics", pivots, passes.parts, p.mean, p.rstd, eps=p.eps)
+            passes.tabulate()
+            passes.pivot_steps = TABLE_ROWS * p.x.shape[1], 1  # The table's first row has the means.
         passes.over_data("forward", p.activation, (*passes.options, p.activation.formula), p.x, passes.table, p.y)
 
 

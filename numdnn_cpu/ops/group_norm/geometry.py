@@ -16,6 +16,8 @@ class Images(NamedTuple):
     parts: int  # Of each channel's sums in one image.
     a: float  # The activation's arguments.
     b: float
+    pivot_pitch: int  # From one image's pivots to the next's.
+    pivot_stride: int
 
 
 class Groups(NamedTuple):
@@ -23,5 +25,6 @@ class Groups(NamedTuple):
     width: int  # The channels in a group.
     pixels: int
     parts: int
+    pivot_pitch: int
     pivot_stride: int
     eps: float

@@ -40,9 +40,9 @@ def moments(shape: Shape, planar: bool) -> Kernel:
     reduce_block = moment_reducer(shape, planar)
 
     @njit
-    def kernel(item: int, g: Images, x: Pointer, parts: Pointer) -> None:
+    def kernel(item: int, g: Images, x: Pointer, pivots: Pointer, parts: Pointer) -> None:
         block, data, _, part = _locate(item, g)
-        reduce_block(block, g.layout, parts + part, g, x + data)
+        reduce_block(block, g.layout, parts + part, g, (x + data, pivots + item // g.items * g.pivot_pitch))
 
     return kernel
 
@@ -60,9 +60,9 @@ def statistics() -> Kernel:
     """From the moments to `mean` and `rstd`. An item is a group of one image."""
 
     @njit
-    def kernel(item: int, g: Groups, x: Pointer, parts: Pointer, mean: Pointer, rstd: Pointer) -> None:
+    def kernel(item: int, g: Groups, pivots: Pointer, parts: Pointer, mean: Pointer, rstd: Pointer) -> None:
         image, first = divmod(item * g.width, g.channels)
-        pivots = x + image * g.channels * g.pixels
+        pivots += image * g.pivot_pitch
         origin, total, squares = pivots[first * g.pivot_stride] + 0.0, 0.0, 0.0
         for channel in range(first, first + g.width):  # Each channel's sums move to the first one's pivot.
             (plain, squared), distance = _sums(parts, image, channel, g), pivots[channel * g.pivot_stride] - origin

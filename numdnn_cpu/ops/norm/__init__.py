@@ -53,7 +53,11 @@ def _forward(problem: BatchNorm, plan: Planner) -> None:
     gaps = {name: _gap(problem.tensors[name]) for name in (("y",) if problem.training else ("x", "y")) if not planar}
     orders = {name: order for name, order in _image_orders(problem).items() if not gaps.get(name)}
     with plan.dense(problem, **orders) as p:
-        _statistics(plan, p, planar)
+        pivots = p.x
+        if p.training and p.x.dtype == "float64":  # See `moment_reducer`.
+            _statistics(plan, replace(p, running_mean=None, running_var=None), planar, pivots)
+            pivots = p.mean
+        _statistics(plan, p, planar, pivots)
         shape = channel_tile(plan, dtype)
         layout = channel_layout(p.x.shape, planar, shape.columns, reduces=False)
         affine = [p.mean, p.rstd, channel_vector(plan, p.weight, p.x), channel_vector(plan, p.bias, p.x)]
@@ -67,15 +71,15 @@ def _forward(problem: BatchNorm, plan: Planner) -> None:
         )
 
 
-def _statistics(plan: Planner, p: BatchNorm, planar: bool) -> None:
+def _statistics(plan: Planner, p: BatchNorm, planar: bool, pivots: Tensor) -> None:
     shape, count = channel_tile(plan, "float64"), p.x.size // p.x.shape[1]
     layout = channel_layout(p.x.shape, planar, shape.columns, reduces=True)
-    parts = parts_for(plan, layout, planar)
+    parts, pivot_stride = parts_for(plan, layout, planar), layout.columns.size if planar and pivots is p.x else 1
     if p.training:
         wide = shape._replace(vectors=2 * shape.vectors)  # As many columns as a float32 tile has.
-        work = Work(items_of(layout), p.x.nbytes)
-        launch(plan, "norm.moments", (wide, planar), work, Norm(layout, 0.0, 0.0, True), [p.x, parts])
-    totals, pivot_stride = totals_of(plan, parts, 1 / count), layout.columns.size if planar else 1
+        work, g = Work(items_of(layout), p.x.nbytes), Norm(layout, 0.0, 0.0, True, pivot_stride=pivot_stride)
+        launch(plan, "norm.moments", (wide, planar), work, g, [p.x, pivots, parts])
+    totals = totals_of(plan, parts, 1 / count)
     running = [tensor or Absent(p.mean.dtype) for tensor in (p.running_mean, p.running_var)]
     launch(
         plan,
@@ -83,7 +87,7 @@ def _statistics(plan: Planner, p: BatchNorm, planar: bool) -> None:
         (shape,),
         Work(totals.elements.blocks, parts.nbytes if p.training else 0),
         Statistics(totals, pivot_stride, p.training, count / max(count - 1, 1), p.momentum, p.eps),
-        [p.x, parts if p.training else Absent(parts.dtype), *running, p.mean, p.rstd],
+        [pivots, parts if p.training else Absent(parts.dtype), *running, p.mean, p.rstd],
     )
 
 

@@ -12,6 +12,7 @@ class Norm(NamedTuple):
     training: bool
     x_gap: int = 0  # The elements after each pixel, where a tensor is a part of a concatenation.
     y_gap: int = 0
+    pivot_stride: int = 0
 
 
 class Statistics(NamedTuple):

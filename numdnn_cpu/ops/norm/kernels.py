@@ -24,8 +24,8 @@ def moments(shape: Shape, planar: bool) -> Kernel:
     reduce_block = moment_reducer(shape, planar)
 
     @njit
-    def kernel(item: int, g: Norm, x: Pointer, parts: Pointer) -> None:
-        reduce_block(item, g.layout, parts, g, x)
+    def kernel(item: int, g: Norm, x: Pointer, pivots: Pointer, parts: Pointer) -> None:
+        reduce_block(item, g.layout, parts, g, (x, pivots))
 
     return kernel
 
@@ -41,19 +41,19 @@ def statistics(shape: Shape) -> Kernel:
 
     @njit
     def kernel(
-        item: int, g: Statistics, x: Pointer, parts: Pointer, running_mean: Pointer, running_var: Pointer,
+        item: int, g: Statistics, pivots: Pointer, parts: Pointer, running_mean: Pointer, running_var: Pointer,
         mean: Pointer, rstd: Pointer,
     ) -> None:  # fmt: skip
         begin, end = block_of(g.totals.elements, item)
         for c in range(begin, end, columns):
             count = min(end - c, columns)
             if g.training:
-                pivots = local(T)
+                gathered = local(T)
                 for i in range(count):
-                    pivots[i] = x[(c + i) * g.pivot_stride]
+                    gathered[i] = pivots[(c + i) * g.pivot_stride]
                 shift = add_parts(T, parts + c, count, g.totals) * g.totals.scale
                 square = add_parts(T, parts + (g.totals.elements.size + c), count, g.totals) * g.totals.scale
-                centre, variance = load(T, pivots, count) + shift, maximum(square - shift * shift, 0.0)
+                centre, variance = load(T, gathered, count) + shift, maximum(square - shift * shift, 0.0)
                 move(running_mean, c, count, centre, g.momentum)
                 move(running_var, c, count, variance * g.unbias, g.momentum)
             else:

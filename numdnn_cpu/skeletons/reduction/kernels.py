@@ -125,12 +125,17 @@ def reducer(T: Tile, planar: bool, terms: Callable[..., tuple[Values, Values]]) 
 
 
 def moment_reducer(shape: Shape, planar: bool) -> Callable[..., None]:
-    """Sums of `x - pivot` and of its square, in float64. The pivot, a channel's first value, stops cancellation."""
+    """Sums of `x - pivot` and of its square, in float64. The operands are `x` and the pivots, one for each channel.
+
+    A channel's first value as its pivot stops cancellation, unless it is an outlier. That costs digits which only
+    float64 data would miss, so such data is summed again about the mean.
+    """
     T = Tile(*shape, "float64")
 
     @njit
-    def terms(at: int, channel: int, count: int, g: Any, x: Pointer) -> tuple[Values, Values]:
-        pivot = splat(T, x + channel * g.layout.columns.size) if planar else load(T, x + channel, count)
+    def terms(at: int, channel: int, count: int, g: Any, operands: Any) -> tuple[Values, Values]:
+        x, pivots = operands
+        pivot = splat(T, pivots + channel * g.pivot_stride) if planar else load(T, pivots + channel, count)
         deviation = read(T, x, at, count, g.layout) - pivot
         return deviation, deviation * deviation
 
