@@ -148,6 +148,15 @@ def test_a_first_value_that_stands_out_costs_float64_no_digits(norm, order):
 
 
 @ORDERS
+def test_group_norms_gradient_of_huge_values_does_not_underflow(order):
+    def gradient(size):
+        x, dy = (order(array(values * 2, 1, 2, 4)) for values in ([-3, 1, 2, 0], [1, 2, 4, -1]))
+        return numdnn.group_norm_backward(dy, numdnn.group_norm(x * np.float32(size), 1, save=True)[1]).x * size
+
+    np.testing.assert_allclose(gradient(2.0**80), gradient(2.0**20), rtol=1e-5)
+
+
+@ORDERS
 @pytest.mark.parametrize("norm", [*NORMS.values(), lambda x: numdnn.rms_norm(x, 4)], ids=[*NORMS, "rms"])
 def test_squares_do_not_overflow(gives, norm, order):
     for size in (1.5e19, 1e20, 1e37):

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from ...skeletons.reduction.geometry import Channels
 
-TABLE_ROWS = 5  # Group norm's coefficients for each channel of each image.
+TABLE_ROWS = 6  # Group norm's coefficients for each channel of each image.
 
 
 class Images(NamedTuple):

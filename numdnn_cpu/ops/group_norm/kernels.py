@@ -16,7 +16,7 @@ from ...skeletons.reduction.kernels import inverse_root, mapper, moment_reducer,
 from ...variants import Shape
 from .geometry import TABLE_ROWS, Groups, Images
 
-_MEAN, _SCALE, _BIAS, _SHIFT, _TILT = range(TABLE_ROWS)
+_MEAN, _SCALE, _BIAS, _SHIFT, _TILT, _RSTD = range(TABLE_ROWS)
 
 
 @njit
@@ -167,7 +167,8 @@ def merge_gradients() -> Kernel:
         share = rstd[item] / (g.width * g.pixels)
         for channel in range(first, first + g.width):
             entries = table + (image * TABLE_ROWS * g.channels + channel)
-            entries[_SHIFT * g.channels], entries[_TILT * g.channels] = shift * share, tilt * share * rstd[item]
+            entries[_SHIFT * g.channels], entries[_TILT * g.channels] = shift * share, tilt * share
+            entries[_RSTD * g.channels] = rstd[item]
 
     return kernel
 
@@ -182,7 +183,8 @@ def backward(shape: Shape, dtype: str, planar: bool, activation: str) -> Kernel:
         dy, x, table, dx = operands
         values, deviation = normalise(at, channel, count, g, x, table)
         dz = gradient(read(T, dy, at, count, g.layout), values, g.a, g.b)
-        shares = entry(table, _SHIFT, channel, count, g) + entry(table, _TILT, channel, count, g) * deviation
+        unit = deviation * entry(table, _RSTD, channel, count, g)  # In the tilt, a second `rstd` could underflow.
+        shares = entry(table, _SHIFT, channel, count, g) + entry(table, _TILT, channel, count, g) * unit
         write(T, dx, at, dz * entry(table, _SCALE, channel, count, g) - shares, count, g.layout)
 
     map_block = mapper(T, planar, handle)
