@@ -55,8 +55,8 @@ class _Passes:
     ) -> None:
         p, reduces = self.p, operands[-1] is self.parts
         layout = channel_layout((1, *p.x.shape[1:]), self.planar, self.shape.columns, reduces)
-        arguments = activation.arguments if isinstance(p, GroupNorm) else activation.gradient_arguments
-        g = Images(layout, items_of(layout), p.x.size // p.x.shape[0], self.count, *arguments, *self.pivot_steps)
+        a, b = activation.arguments if isinstance(p, GroupNorm) else activation.gradient_arguments
+        g = Images(layout, items_of(layout), p.x.size // p.x.shape[0], self.count, a, b, *self.pivot_steps)
         flops = p.x.size * _ACTIVATION_FLOPS * (activation.formula != "clamp")
         work = Work(p.x.shape[0] * g.items, sum(t.nbytes for t in set(operands) if isinstance(t, Tensor)), flops)
         launch(self.plan, f"group_norm.{factory}", options, work, g, operands)
