@@ -91,7 +91,7 @@ def _take_in(draft: Draft, node: Node, tensor: Tensor) -> Node | None:
         k: cast(term, accumulator_dtype(t.dtype) if skips_rounding and t.dtype in FLOATS else t.dtype)
         for k, t in enumerate(then.inputs)
         for view, term in made
-        if coincide(view, t)
+        if coincide(view, t) and draft.can_reread(t, source, node, left=True)  # Another result may have changed since.
     }
     results = list(zip(then.results, then.expr.given(replaced).results, strict=True))
     every: Any = [*then.inputs, *inputs]

@@ -38,6 +38,12 @@ def test_the_passes_change_no_result(seeds):
         check(Program(seed, "float64"), 1e-9, backend="reference")
 
 
+@pytest.mark.parametrize("seed", [9_000_080, 10_000_024])
+def test_a_result_that_was_overwritten_is_not_computed_again(seed):
+    """In these a Map has two results, and a later one reads both after one of them has changed."""
+    check(Program(seed, "float64"), 1e-9, backend="reference")
+
+
 @pytest.mark.parametrize("seeds", range(2), indirect=True)
 def test_the_kernels_run_what_the_passes_make(seeds, each_device):
     """Each new chain is another kernel, so these are few. A smooth activation has no corner for a rounding to cross."""
