@@ -54,6 +54,7 @@ def common_problems(dtype: str, minimal: bool = False) -> list[Problem]:
     for (batch, side), order in itertools.product(() if minimal else _SIZES, _ORDERS.values()):
         for layer in _layers(batch, side, order, dtype):
             problems += _problems_of(*layer)
+    for batch, _ in () if minimal else _SIZES:
         problems += _under_a_sum(batch, dtype)
     return list(dict.fromkeys(problems))
 

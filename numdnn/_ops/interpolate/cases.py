@@ -28,9 +28,7 @@ def table() -> Iterator[Case]:
         yield linear((2, 4, 9, 4), size=(4, 7), antialias=True, align_corners=True)
         yield linear((2, 4, 7, 5), scale_factor=(1.3, 0.7))
         yield nearest((2, 4, 7, 9), scale_factor=(1.5, 0.4))
-    yield case(
-        (2, 20, 2, 5, 3), layout="last", size=(5, 3, 7), exact=True, fenced=True
-    )  # A vector of channels, and more.
+    yield case((2, 20, 2, 5, 3), layout="last", size=(5, 3, 7), exact=True, fenced=True)  # Over a vector of channels.
     yield case((3, 8, 2, 1), dtype="float16", layout="last", size=40, mode="linear")  # Long sums in the gradient.
     yield case((2, 8, 4, 4), dtype="bfloat16", layout="last", size=8, mode="linear")
     yield case((2, 3, 4, 4), dtype="float16", layout="first offset", size=7, mode="linear", out="offset3")

@@ -45,9 +45,9 @@ _HEADROOM = 16  # Transforming back multiplies by less, so it cannot overflow un
 # As shares of the scale: what is faint, and what terms are enough. Of ordinary results one in a thousand is faint,
 # and a few dozen terms clear it.
 _FAINT_F2, _FAINT_F4, _ENOUGH = 2.0**-12, 2.0**-16, 2.0**-8
+_FAINT_GRADIENT, _ENOUGH_GRADIENT = 2.0**-12, 2.0**-10
 # Where fewer weights than this outweigh the rest of a filter, a result's terms may all be as small as it is.
 _FEW_WEIGHTS, _FAINT_FEW = 8, 2.0**-9
-_FAINT_GRADIENT, _ENOUGH_GRADIENT = 2.0**-12, 2.0**-10
 # A channel's peak is lone if the channel's total is below so many peaks. One term then makes each of its results and
 # the errors do not average out, so its scale is taken to be larger.
 _LONE, _LONE_SCALE = 1.25, 16
