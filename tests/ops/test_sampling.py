@@ -39,6 +39,14 @@ def test_a_cubic_sample_pads_each_tap(device):
 
 
 @on_each_device
+def test_a_mirrored_cubic_sample_on_a_pixel_reads_the_mirrored_taps(device):
+    """Both points are on pixel 3. One reads pixels 2 to 5, and the one beyond the edge reads 4 to 1."""
+    row, points = placed([0, 1, 2, 3, 4, np.nan, 6], device, 1, 1, 1, 7), placed([0, 0, -2, 0], device, 1, 1, 2, 2)
+    y = numdnn.grid_sample(row, points, mode="cubic", padding_mode="reflection", align_corners=True)
+    np.testing.assert_equal(listed(y), [np.nan, 3])
+
+
+@on_each_device
 def test_a_coordinate_that_is_not_finite_is_far_away(device):
     x, grid = placed([1, 2], device, 1, 1, 1, 2), placed([np.nan, 0, np.inf, 0, -np.inf, 0], device, 1, 1, 3, 2)
     assert listed(numdnn.grid_sample(x, grid)) == [0, 0, 0]
