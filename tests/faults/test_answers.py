@@ -140,20 +140,26 @@ def test_variance_does_not_cancel(gives, norm, order):
 
 @ORDERS
 @pytest.mark.parametrize("norm", ["batch", "group"])
-def test_a_first_value_that_stands_out_costs_float64_no_digits(norm, order):
+def test_a_first_value_that_stands_out_costs_float64_no_digits(gives, norm, order):
     x = np.random.default_rng(0).standard_normal((1, 2, 100_000))
     x[..., 0] = 1e9 / 3
-    y = numdnn.group_norm(order(x), 2) if norm == "group" else numdnn.batch_norm(order(x), None, None, training=True)
-    np.testing.assert_allclose(y[..., 0], (x[..., 0] - x.mean(2)) / x.std(2), rtol=1e-13)
+    expected = (x - x.mean(2, keepdims=True)) / x.std(2, keepdims=True)
+    gives(expected.ravel(), NORMS[norm], order(x), rtol=1e-13)
 
 
 @ORDERS
-def test_group_norms_gradient_of_huge_values_does_not_underflow(order):
-    def gradient(size):
-        x, dy = (order(array(values * 2, 1, 2, 4)) for values in ([-3, 1, 2, 0], [1, 2, 4, -1]))
-        return numdnn.group_norm_backward(dy, numdnn.group_norm(x * np.float32(size), 1, save=True)[1]).x * size
-
-    np.testing.assert_allclose(gradient(2.0**80), gradient(2.0**20), rtol=1e-5)
+@pytest.mark.parametrize(
+    "norm",
+    [
+        gradient("batch_norm", "x", running_mean=None, running_var=None, training=True),
+        gradient("group_norm", "x", num_groups=2),
+        gradient("layer_norm", "x", normalized_shape=4),
+    ],
+    ids=NORMS,
+)
+def test_a_norms_gradient_of_huge_values_does_not_underflow(gives, norm, order):
+    x, dy = (order(array(values * 2, 1, 2, 4)) for values in ([-1, 1, 1, -1], [1, 2, 4, -1]))
+    gives(array([1, -1, 1, -1] * 2) * 2.0**-80, norm, dy, x * np.float32(2.0**80), rtol=1e-5)
 
 
 @ORDERS

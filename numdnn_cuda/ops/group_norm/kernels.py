@@ -289,7 +289,10 @@ def gradient_sums(dtype: str, lanes: int, channels_last: bool, threads: int, for
 
 
 def merge_gradients(dtype: str, team: int, threads: int) -> Callable[..., None]:
-    """A team finds one group's `shift` and `tilt`: the shares of its mean and its variance in `dx`."""
+    """A team finds one group's `shift` and `tilt`: the shares of its mean and its variance in `dx / rstd`.
+
+    In the tilt, a second factor of `rstd` could underflow.
+    """
     wide, read = accumulator_dtype(dtype), per_channel(dtype, 1)[0]
 
     @cuda.jit(device=True)
@@ -301,9 +304,8 @@ def merge_gradients(dtype: str, team: int, threads: int) -> Callable[..., None]:
     @cuda.jit
     def kernel(parts: Parts, g: Images, weight: PerChannel, rstd: Pointer, shift: Pointer, tilt: Pointer) -> None:
         averages, group, leads = over_group(parts, g, weight)
-        scale = load(One, rstd + group, leads)
-        store(shift + group, averages[0] * scale, leads)
-        store(tilt + group, averages[1] * scale * scale, leads)
+        store(shift + group, averages[0], leads)
+        store(tilt + group, averages[1] * load(One, rstd + group, leads), leads)
 
     return kernel
 
@@ -316,7 +318,7 @@ def backward(dtype: str, lanes: int, channels_last: bool, threads: int, formula:
     def put(state: Any, offset: int, real: bool, dy: Vector, x: Vector) -> Any:
         dx, shift, tilt, mine, affine = state
         dz = gradient(dy, normalised(x, mine), affine.a, affine.b)
-        store(dx + offset, dz * mine.scale - shift - (x - mine.mean) * tilt, real)
+        store(dx + offset, dz * mine.scale - (shift + (x - mine.mean) * tilt) * mine.rstd, real)
         return state
 
     each = _visitor(V, 2, put)
