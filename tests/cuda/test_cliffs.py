@@ -48,6 +48,12 @@ def test_odd_channels_stay_on_tensor_cores_with_no_copy(channels, architecture):
     assert passes((32, channels, 28, 28), 116, 1, architecture) == [("gather", 1), ("gather", 1), ("gather", 2)]
 
 
+@pytest.mark.parametrize("architecture", ["sm_86", "sm_90a"])
+def test_a_large_layer_with_odd_channels_is_padded(architecture):
+    assert passes((8, 64, 512, 512), 3, 3, architecture, padding=1)[2][0] == "padded"
+    assert passes((128, 256, 56, 56), 18, 3, architecture, padding=1)[1][0] == "padded"
+
+
 @pytest.mark.parametrize("channels", [1, 3])
 def test_a_stem_in_three_dimensions_is_folded(channels):
     families = [family for family, _ in passes((2, channels, 16, 64, 64), 64, 3, padding=1)]
@@ -106,12 +112,15 @@ def with_dense_weight(problem):
 EMULATED = {
     # The pixels of `x` are single halves and the weight has words. The depth is long enough to be split.
     "halves and words, in parts": ("gather", conv((2, 58, 4, 5), 7, 3, "float16", "first", **ENDING)),
+    "padded": ("padded", conv((2, 21, 4, 5), 7, 3, "float16", "first", **ENDING)),
     "a tile that leaves in two halves": ("gemm/mma", conv((1, 8, 9, 9), 200, 3, "float16", **ENDING)),
 }
 ON_A_GPU = {
     "double words": ("gather", conv((2, 12, 9, 7), 20, 3, "float16", **ENDING)),
     "a gradient of halves": ("gather", of_weight(conv((2, 5, 9, 8), 7, 3, "float16"))),
     "a wide gradient": ("gemm/mma", of_weight(conv((3, 40, 13, 15), 136, 3, "float16"))),
+    "padded phases": ("padded", of_input(conv((2, 18, 9, 8), 26, 3, "float16", stride=2))),
+    "a padded head": ("padded", of_weight(conv((2, 64, 16, 16), 3, 3, "float16"))),
     "a stem's terms": ("scatter", of_input(conv((2, 3, 23, 22), 32, 7, "float16", stride=2))),
     "terms in vectors": ("scatter", of_input(conv((2, 20, 9, 8), 12, 3, "float16", stride=2))),
     "planes": ("planes", conv((3, 40, 8, 9), 72, 1, "float16", "first", has="residual", activation="relu")),

@@ -13,7 +13,7 @@ from ...gpu import Gpu, gpu_of
 from ...skeletons.contraction.geometry import FEW_CHANNELS, STAGE_BYTES
 from ...skeletons.contraction.tiers import refuse_mma
 from ...skeletons.plain import ending_plainly
-from . import bundle, depthwise, fold, gemm, halo, plain, planes, scatter, strip, tf32, toeplitz, wgmma
+from . import bundle, depthwise, fold, gemm, halo, padding, plain, planes, scatter, strip, tf32, toeplitz, wgmma
 from .roles import OUTPUTS_LAST, AnyPass, DirectPass, Proposer, Roles, build_named
 
 _WORTH_TRANSPOSING = 320  # Multiply-adds for each element of a pointwise layer's images.
@@ -51,7 +51,7 @@ def _tiled(problem: AnyPass, gpu: Gpu) -> Proposals:
     if groups > 1 and min(filters, channels) >= FEW_CHANNELS:
         yield from halo.propose(problem, gpu, bundle.propose(problem, gpu, _unbundled))
     else:
-        yield from _unbundled(problem, gpu)
+        yield from padding.propose(problem, gpu, _unbundled)
 
 
 def _unbundled(problem: AnyPass, gpu: Gpu, members: int = 1) -> Proposals:

@@ -6,7 +6,6 @@ One whose `b` has no batch is a 1×1 convolution or the weight gradient of one, 
 from __future__ import annotations
 
 from collections.abc import Iterable
-from functools import partial
 
 from numdnn.backend import Candidate, Problem, Proposals, Refusal
 from numdnn.backend.problems.conv import Conv
@@ -15,9 +14,9 @@ from numdnn.backend.problems.matmul import Matmul
 from ...gpu import Gpu
 from ...skeletons.plain import ending_plainly
 from .. import conv
-from . import gemm, padding, plain, rows, wgmma
+from . import gemm, plain, rows, wgmma
 
-# The flops from which copies with padding pay: to leave the portable tier, and to leave `mma.sync`.
+# The flops from which a product's copies with padding pay: to leave `gather` or the portable tier, and `mma.sync`.
 _PADDING_FOR_MMA, _PADDING_FOR_WGMMA = 1 << 26, 1 << 33
 
 
@@ -34,7 +33,9 @@ def propose(problem: Problem, gpu: Gpu) -> Proposals:
 def _unbatched(problem: Matmul, gpu: Gpu) -> Proposals:
     convolution = problem.as_convolution()
     assert convolution is not None
-    direct, padded = list(conv.propose(convolution, gpu)), list(_padded(problem, gpu))
+    offers = list(conv.propose(convolution, gpu))
+    padded = [offer for offer in offers if _has("padded/", [offer])]
+    direct = [offer for offer in offers if offer not in padded]
     split = list(gemm.propose(problem, gpu, "split")) if isinstance(convolution, Conv) else []
     if _has("mma/", direct):
         pads = _has("/wgmma/", padded) and not _has("/wgmma/", direct) and problem.flops >= _PADDING_FOR_WGMMA
@@ -48,13 +49,3 @@ def _unbatched(problem: Matmul, gpu: Gpu) -> Proposals:
 
 def _has(tier: str, offers: Iterable[Candidate | Refusal]) -> bool:
     return any(isinstance(offer, Candidate) and tier in offer.name for offer in offers)
-
-
-def _padded(problem: Matmul, gpu: Gpu) -> Proposals:
-    """The best tensor cores' kernels, for sizes that they cannot take as they are."""
-    if not (whole := padding.stand_in(problem)):
-        return
-    offers = [offer for offer in padding.offers(whole, gpu) if isinstance(offer, Candidate)]
-    tier = "/wgmma/" if _has("/wgmma/", offers) else "/mma/"
-    for offer in [offer for offer in offers if tier in offer.name][:2]:
-        yield Candidate(f"padded/{offer.name}", partial(padding.build, problem, offer.name))

@@ -29,7 +29,7 @@ from ...skeletons.contraction.tiers import (
 )
 from ...skeletons.epilogue.geometry import Epilogue
 from ...target import WIDEST
-from .padding import padded
+from ..conv.padding import padded
 
 _SMALLEST_TILE = 64 * 64
 _DEEP_ON_TENSOR_CORES, _DEEP = 2048, 512  # From here on, one block's time is longer than a second launch's.
@@ -88,7 +88,9 @@ def _in_runs(plan: Planner, operand: Tensor) -> Tensor:
         return operand
     sizes = [size if step else 1 for size, step in zip(operand.shape[:-2], operand.strides, strict=False)]
     distinct = operand.view((*sizes, *operand.shape[-2:]), operand.strides)
-    copy = padded(plan, distinct, [size + -size % run * (at == axis) for at, size in enumerate(distinct.shape)])
+    shape = [size + -size % run * (at == axis) for at, size in enumerate(distinct.shape)]
+    order = (*(at for at in range(operand.ndim) if at != axis), axis)
+    copy = padded(plan, distinct, plan.scratch(shape, operand.dtype, order))
     return copy.view(operand.shape, copy.strides)
 
 
