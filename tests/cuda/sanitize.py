@@ -2,7 +2,7 @@
 
     python -m tests.cuda.sanitize -k softmax
 
-Other arguments go to pytest. Tests of timing are left out, since the tools serialise the kernels.
+Other arguments go to pytest. It runs the tests of kernels, and not those of streams, which the tools serialise.
 """
 
 import argparse
@@ -21,13 +21,14 @@ CEILINGS = {"portable": "sm_75", "mma": "sm_80", "wgmma": "sm_90"}  # Each leave
 # Some tests provoke the driver's errors, and some start processes.
 FLAGS = ("--error-exitcode", "1", "--report-api-errors", "no", "--target-processes", "all")
 FLAGS += ("--show-backtrace", "device")  # For the host's, the tools enter Python, and the test of threads hangs.
-HUGE = "tests/cuda/test_gpu.py::test_more_than_2_to_the_31_elements"  # Only memcheck has more to find there.
+FILES = """
+    gpu chains cliffs functions fused maps hopper_attention hopper_convolutions hopper_floats hopper_products
+"""
 
 
 def passes(program, tool, tier, selection):
     # A finding may ruin the context, and so fail every later test.
-    tests = ["-x", "-m", "gpu", "--once", "tests/cuda/test_gpu.py"]
-    tests += [] if tool == "memcheck" else ["--deselect", HUGE]
+    tests = ["-x", "--once", *(f"tests/cuda/test_{name}.py" for name in FILES.split())]
     command = [program, "--tool", tool, *FLAGS, sys.executable, "-m", "pytest", *tests, *selection]
     environment = os.environ | {"NUMDNN_CUDA_ARCH": CEILINGS[tier]}
     return subprocess.run(command, cwd=Path(__file__).parents[2], env=environment).returncode == 0
@@ -37,7 +38,9 @@ def main(arguments=None):
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--tool", action="append", choices=TOOLS, help="only this one; may be repeated")
     parser.add_argument("--tier", action="append", choices=CEILINGS, help="only this one; may be repeated")
-    chosen, selection = parser.parse_known_args(arguments)
+    parser.add_argument("--heavy", action="store_true", help="also the large cases, which take racecheck very long")
+    chosen, others = parser.parse_known_args(arguments)
+    selection = ["-m", "gpu" if chosen.heavy else "gpu and not heavy", *others]
     if (program := shutil.which("compute-sanitizer")) is None:
         parser.error("compute-sanitizer is not on PATH; it comes with the CUDA toolkit")
     try:

@@ -11,8 +11,10 @@ from numdnn import testing
 
 pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("gpu")]
 
+CASES = [pytest.param(case, id=case.name, marks=[] if case.tiny else pytest.mark.heavy) for case in testing.cases()]
 
-@pytest.mark.parametrize("case", testing.cases(), ids=lambda case: case.name)
+
+@pytest.mark.parametrize("case", CASES)
 def test_every_candidate(case, pytestconfig, monkeypatch):
     if pytestconfig.getoption("once"):  # The other calls launch the same kernels, so they show a sanitizer nothing.
         case = replace(case, exact=False)
@@ -84,6 +86,7 @@ def test_running_out_of_memory_leaves_the_device_usable():
     assert not np.asarray(numdnn.asarray(numdnn.zeros(5, device="cuda"), "cpu")).any()
 
 
+@pytest.mark.heavy
 def test_more_than_2_to_the_31_elements(torch):
     """The last images of a huge batch come out as they do alone."""
     torch.manual_seed(0)

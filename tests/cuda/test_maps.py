@@ -128,9 +128,16 @@ def test_too_many_operands_are_refused():
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("case", [*CASES.values(), *LARGE.values()], ids=[*CASES, *(f"large {n}" for n in LARGE)])
-def test_on_a_gpu(case, gpu):
-    maps.check(gpu, case)
+@pytest.mark.parametrize("name", CASES)
+def test_on_a_gpu(name, gpu):
+    maps.check(gpu, CASES[name])
+
+
+@pytest.mark.gpu
+@pytest.mark.heavy
+@pytest.mark.parametrize("name", LARGE)
+def test_a_large_one_on_a_gpu(name, gpu):
+    maps.check(gpu, LARGE[name])
 
 
 @pytest.mark.gpu
@@ -140,6 +147,7 @@ def test_primitives_on_a_gpu(kind, ops, gpu):
 
 
 @pytest.mark.gpu
+@pytest.mark.heavy
 @pytest.mark.parametrize(
     ("shape", "axis"), [((1 << 24, 1), 0), ((1 << 21, 8), 0), ((600, 1 << 15), 0), ((2, 1 << 23), 1)]
 )
@@ -148,6 +156,7 @@ def test_no_drift_on_a_gpu(shape, axis, gpu):
 
 
 @pytest.mark.gpu
+@pytest.mark.heavy
 def test_more_than_2_to_the_31_elements(gpu, torch):
     length = 2**31 + 2**20 + 3
     x, y = (torch.ones(length, dtype=torch.int8, device="cuda") for _ in range(2))
