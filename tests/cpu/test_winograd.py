@@ -154,3 +154,12 @@ def test_a_filter_of_one_large_weight_keeps_small_results_accurate(size, others)
     w = normal(16, 16, 3, 3, seed=1) * np.float32(others)
     w[range(16), range(16), 1, 1] = normal(16, seed=2)
     check(normal(4, 16, 64, 64), w, size, roundings=1024)
+
+
+@SIZES
+@pytest.mark.parametrize("side", [3, 12], ids=["one", "one in each window"])
+def test_a_lone_large_value_keeps_small_results_accurate(size, side):
+    """Each result is then nearly one term, whose weight may be tiny."""
+    x = normal(1, 8, side, side)
+    x[0, 0, 1::3, 1::3] = 1e10
+    check(x, normal(4096, 8, 3, 3, seed=1), size, roundings=1024)

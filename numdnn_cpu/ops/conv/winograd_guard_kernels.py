@@ -27,6 +27,7 @@ from ...language import (
     splat,
     store,
     strided,
+    total,
     where,
 )
 from ...skeletons.contraction.kernels import multiplier
@@ -41,6 +42,7 @@ Operands = tuple[Pointer, int, Pointer, int]  # `dy` and `x`, each with its numb
 Strip = tuple[int, int, int, int, int]  # An image, and the top, bottom, left and right of some outputs in it.
 
 _UNEVEN = 32  # A patch is not transformed if its largest value is so many times that of one of its windows.
+_FEW_VALUES = 2  # Nor if it has fewer large values for each window. A result might be one term, with a tiny weight.
 _HEADROOM = 16  # Transforming back multiplies by less, so it cannot overflow unless this times the scale does.
 # As shares of the scale: what is faint, and what terms are enough. Of ordinary results one in a thousand is faint,
 # and a few dozen terms clear it.
@@ -86,7 +88,7 @@ def _seen(strip: Strip, tap: int, window: Sliding) -> tuple[Strip, int]:
 
 
 def patch_judge(size: int, lanes: int, dtype: str) -> Callable[..., bool]:
-    """Whether each window of a patch of `x` holds a value near the patch's largest, from the peaks of its pixels.
+    """Whether each window of a patch of `x` holds values near the patch's largest, from the peaks of its pixels.
 
     This is stricter than the outputs' test, and sees large values whose products cancel. It cannot do alone, since
     a filter may ignore the channel that makes the windows alike.
@@ -96,14 +98,17 @@ def patch_judge(size: int, lanes: int, dtype: str) -> Callable[..., bool]:
 
     @njit(inline="never")
     def is_even(patch: int, peaks: Pointer, g: Winograd) -> bool:
-        (_, top, bottom, left, right), highest = _strip(patch, 1, size, g), full(SPAN, 0.0)
+        (_, top, bottom, left, right), highest, sizes = _strip(patch, 1, size, g), full(SPAN, 0.0), full(SPAN, 0.0)
+        for row in range(span):
+            sizes += load(SPAN, strided(SPAN, peaks + row * span * lanes, lanes))
         for row in range(size):  # Each row becomes the peaks of the three from there on.
             line = strided(SPAN, peaks + row * span * lanes, lanes)
             below = maximum(load(SPAN, line + span * lanes), load(SPAN, line + 2 * span * lanes))
             three = maximum(load(SPAN, line), below)
             store(line, three)
             highest = maximum(three, highest)
-        least, even = full(ONE, largest(highest)) * (1 / _UNEVEN), True
+        peak, disjoint = largest(highest), ((bottom - top - 1) // WIDTH + 1) * ((right - left - 1) // WIDTH + 1)
+        least, even = full(ONE, peak) * (1 / _UNEVEN), total(sizes) >= peak * (_FEW_VALUES * disjoint)
         for row in range(bottom - top):
             for column in range(right - left):
                 at = peaks + (row * span + column) * lanes
