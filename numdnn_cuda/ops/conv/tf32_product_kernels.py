@@ -161,7 +161,7 @@ def prepared(b: Block, turns: bool) -> Product:
         if cuda.threadIdx.x == 0:
             ring.prepare()
             for stage in unroll(tile.stages):
-                init_barrier(ready(stage), HELPERS)
+                init_barrier(ready(stage), HELPERS * WARP)
         open_rings()
         await_turn()
 
@@ -174,9 +174,7 @@ def prepared(b: Block, turns: bool) -> Product:
                 prepare_panel(right + panel * SQUARE, rests + panel * SQUARE)
                 panel += HELPERS
             publish()
-            cuda.syncwarp()
-            if cuda.threadIdx.x % WARP == 0:
-                arrive(ready(turn.stage))
+            arrive(ready(turn.stage))
             panel, turn = panel - panels, ring.advance(turn)
         return turn
 
