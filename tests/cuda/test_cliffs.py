@@ -119,7 +119,7 @@ ON_A_GPU = {
     "double words": ("gather", conv((2, 12, 9, 7), 20, 3, "float16", **ENDING)),
     "a gradient of halves": ("gather", of_weight(conv((2, 5, 9, 8), 7, 3, "float16"))),
     "a wide gradient": ("gemm/mma", of_weight(conv((3, 40, 13, 15), 136, 3, "float16"))),
-    "padded phases": ("padded", of_input(conv((2, 18, 9, 8), 26, 3, "float16", stride=2))),
+    "padded phases": ("padded", of_input(conv((4, 42, 120, 96), 26, 3, "float16", stride=2))),
     "a padded head": ("padded", of_weight(conv((2, 64, 16, 16), 3, 3, "float16"))),
     "a stem's terms": ("scatter", of_input(conv((2, 3, 23, 22), 32, 7, "float16", stride=2))),
     "terms in vectors": ("scatter", of_input(conv((2, 20, 9, 8), 12, 3, "float16", stride=2))),

@@ -182,7 +182,7 @@ def matmul(draw):
     options = {"bias": draw.flag(), "precision": _precision(draw)} | draw.activation(dtype)
     options |= {"residual": draw.pick(shape, shape, shape[1:])} if draw.flag(3) else {}
     case = products.matmul(a, b, dtype, *draw.each(2, "", "swapped"), **options)
-    special = {"a": ANY, "b": ("ties", "zeros", "sparse", "inf"), "dy": ANY}
+    special = _factors(case, {"a": ANY, "b": ("ties", "zeros", "sparse", "inf"), "dy": ANY})
     in_place = ["residual"] * (options.get("residual") == shape)
     return draw.varied(case, special, needs=("a", "b", "bias", "residual"), in_place=in_place, constants=("b",))
 
