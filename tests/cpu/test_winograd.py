@@ -161,5 +161,5 @@ def test_a_filter_of_one_large_weight_keeps_small_results_accurate(size, others)
 def test_a_lone_large_value_keeps_small_results_accurate(size, side):
     """Each result is then nearly one term, whose weight may be tiny."""
     x = normal(1, 8, side, side)
-    x[0, 0, 1::3, 1::3] = 1e10
+    x[0, 0, 1::3, 1::3] = x[0, :, 4::6, 4::6] = 1e10  # Some windows of a patch have many.
     check(x, normal(4096, 8, 3, 3, seed=1), size, roundings=1024)

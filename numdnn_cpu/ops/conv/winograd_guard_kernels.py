@@ -22,6 +22,7 @@ from ...language import (
     indirect,
     largest,
     load,
+    local,
     maximum,
     minimum,
     splat,
@@ -42,7 +43,6 @@ Operands = tuple[Pointer, int, Pointer, int]  # `dy` and `x`, each with its numb
 Strip = tuple[int, int, int, int, int]  # An image, and the top, bottom, left and right of some outputs in it.
 
 _UNEVEN = 32  # A patch is not transformed if its largest value is so many times that of one of its windows.
-_FEW_VALUES = 2  # Nor if it has fewer large values for each window. A result might be one term, with a tiny weight.
 _HEADROOM = 16  # Transforming back multiplies by less, so it cannot overflow unless this times the scale does.
 # As shares of the scale: what is faint, and what terms are enough. Of ordinary results one in a thousand is faint,
 # and a few dozen terms clear it.
@@ -88,32 +88,32 @@ def _seen(strip: Strip, tap: int, window: Sliding) -> tuple[Strip, int]:
 
 
 def patch_judge(size: int, lanes: int, dtype: str) -> Callable[..., bool]:
-    """Whether each window of a patch of `x` holds values near the patch's largest, from the peaks of its pixels.
+    """Whether each window of a patch of `x` holds a value near the patch's largest, from the peaks of its pixels.
 
     This is stricter than the outputs' test, and sees large values whose products cancel. It cannot do alone, since
-    a filter may ignore the channel that makes the windows alike.
+    a filter may ignore the channel that makes the windows alike. Nor may one peak outweigh all its window's others:
+    the result is then nearly one term, whose weight may be tiny.
     """
     span = size + WIDTH - 1
-    SPAN, ONE = Tile(span, 1, lanes, dtype), Tile(1, 1, lanes, dtype)
+    SPAN, ONE, SUMS = (Tile(rows, 1, lanes, dtype) for rows in (span, 1, size * span))
 
     @njit(inline="never")
     def is_even(patch: int, peaks: Pointer, g: Winograd) -> bool:
-        (_, top, bottom, left, right), highest, sizes = _strip(patch, 1, size, g), full(SPAN, 0.0), full(SPAN, 0.0)
-        for row in range(span):
-            sizes += load(SPAN, strided(SPAN, peaks + row * span * lanes, lanes))
+        (_, top, bottom, left, right), highest, sums = _strip(patch, 1, size, g), full(SPAN, 0.0), local(SUMS)
         for row in range(size):  # Each row becomes the peaks of the three from there on.
             line = strided(SPAN, peaks + row * span * lanes, lanes)
-            below = maximum(load(SPAN, line + span * lanes), load(SPAN, line + 2 * span * lanes))
-            three = maximum(load(SPAN, line), below)
+            own, second, third = load(SPAN, line), load(SPAN, line + span * lanes), load(SPAN, line + 2 * span * lanes)
+            three = maximum(own, maximum(second, third))
             store(line, three)
+            store(strided(SPAN, sums + row * span * lanes, lanes), own + second + third)
             highest = maximum(three, highest)
-        peak, disjoint = largest(highest), ((bottom - top - 1) // WIDTH + 1) * ((right - left - 1) // WIDTH + 1)
-        least, even = full(ONE, peak) * (1 / _UNEVEN), total(sizes) >= peak * (_FEW_VALUES * disjoint)
+        least, even = full(ONE, largest(highest)) * (1 / _UNEVEN), True
         for row in range(bottom - top):
             for column in range(right - left):
-                at = peaks + (row * span + column) * lanes
+                at, near = peaks + (row * span + column) * lanes, sums + (row * span + column) * lanes
                 window = maximum(load(ONE, at), maximum(load(ONE, at + lanes), load(ONE, at + 2 * lanes)))
-                even &= column_bits(window >= least) != 0
+                together = total(load(ONE, near) + load(ONE, near + lanes) + load(ONE, near + 2 * lanes))
+                even &= (column_bits(window >= least) != 0) & (column_bits(window + window > together) == 0)
         return even
 
     return is_even
