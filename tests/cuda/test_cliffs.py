@@ -54,6 +54,11 @@ def test_a_large_layer_with_odd_channels_is_padded(architecture):
     assert passes((128, 256, 56, 56), 18, 3, architecture, padding=1)[1][0] == "padded"
 
 
+def test_huge_images_of_few_channels_are_not_padded():
+    names = candidates(Unbuilt("sm_90a"), conv((1, 9, 15000, 15000), 1, 9, "float16"))
+    assert not any(name.startswith("padded") for name in names)
+
+
 @pytest.mark.parametrize("channels", [1, 3])
 def test_a_stem_in_three_dimensions_is_folded(channels):
     families = [family for family, _ in passes((2, channels, 16, 64, 64), 64, 3, padding=1)]

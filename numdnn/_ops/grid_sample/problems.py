@@ -66,7 +66,7 @@ def formulas(mode: str, dtype: str, jit: Callable[..., Any], where: Any) -> tupl
         slope = where((place <= side.least) | (place >= side.most), 0.0, slope)
         place = where(place < side.least, side.least, where(place > side.most, side.most, place))
         base = rounded(place)
-        if cubic:  # Of the taps round a whole place, one more lies after it. A mirror shows that one before it.
+        if cubic:  # On a pixel the taps run from -1 to 2, and in a mirror from -2 to 1.
             base = where((base != place) | (slope >= 0.0), base, base - 1.0)
         return place, base if nearest else where(base > place, base - 1.0, base), slope
 

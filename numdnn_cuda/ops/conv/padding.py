@@ -9,7 +9,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 
-from numdnn.backend import CHANNELS_LAST, Candidate, Planner, Proposals, Tensor
+from numdnn.backend import CHANNELS_LAST, Candidate, Planner, Proposals, Refusal, Tensor
 from numdnn.backend.problems.elementwise import Transform, Zero
 
 from ...gpu import Gpu, gpu_of
@@ -17,19 +17,21 @@ from ...skeletons.blocking import round_up
 from ...target import WIDEST
 from .roles import FILTERS_LAST, OUTPUTS_LAST, AnyPass, Roles, build_named
 
-Proposer = Callable[[AnyPass, Gpu], Proposals]
+_Direct = Callable[[AnyPass, Gpu], Proposals]
 
-# Flops in a microsecond, with the empty parts of their tiles, of the families from the slowest on.
+# Each family's flops in a microsecond. Those of a tile's empty part count too.
 _RATES = {"gemm/portable": 25e6, "gather": 80e6, "gemm/mma": 300e6, "gemm/wgmma": 500e6}
 _COPY_TIME, _COPY_RATE = 3.0, 0.8e6  # Microseconds for a copy's launches, and its bytes in each further one.
 _NARROWEST = 32  # Side of a tile.
 
 
-def propose(problem: AnyPass, gpu: Gpu, direct: Proposer) -> Proposals:
+def propose(problem: AnyPass, gpu: Gpu, direct: _Direct) -> Proposals:
     """What `direct` proposes, and before or after that its best for the copies, if those reach a faster family."""
-    offers = list(direct(problem, gpu))
-    if Roles.of(problem).weight.shape[0] > 1 or "moments" in problem.tensors or not (rooms := _rooms(problem)):
+    offers, roles, rooms = list(direct(problem, gpu)), Roles.of(problem), _rooms(problem)
+    if roles.weight.shape[0] > 1 or "moments" in problem.tensors or not rooms:
         return offers
+    if not roles.affords(sum(room.nbytes for room in rooms.values()) - roles.weight.nbytes):
+        return [*offers, Refusal("padded", "would need too much workspace for its copies")]
     names = _names(direct(problem.with_tensors(rooms), gpu))
     slow, fast = _rate(_names(offers)), _rate(names)
     if not 0 < slow < fast:
@@ -82,7 +84,7 @@ def padded(plan: Planner, source: Tensor, room: Tensor) -> Tensor:
     return plan.pack(source, "padded", room, fill)
 
 
-def _build(problem: AnyPass, direct: Proposer, name: str, plan: Planner) -> None:
+def _build(problem: AnyPass, direct: _Direct, name: str, plan: Planner) -> None:
     tensors, rooms, result = problem.tensors, _rooms(problem), problem.outputs[0]
     copies = {key: room if key == result else padded(plan, tensors[key], room) for key, room in rooms.items()}
     whole = replace(problem.with_tensors(copies), accumulate=problem.accumulate and result not in rooms)
