@@ -27,8 +27,8 @@ _NARROWEST = 32  # Side of a tile.
 
 def propose(problem: AnyPass, gpu: Gpu, direct: _Direct) -> Proposals:
     """What `direct` proposes, and before or after that its best for the copies, if those reach a faster family."""
-    offers, roles, rooms = list(direct(problem, gpu)), Roles.of(problem), _rooms(problem)
-    if roles.weight.shape[0] > 1 or "moments" in problem.tensors or not rooms:
+    offers, roles = list(direct(problem, gpu)), Roles.of(problem)
+    if roles.weight.shape[0] > 1 or "moments" in problem.tensors or not (rooms := _rooms(problem)):
         return offers
     if not roles.affords(sum(room.nbytes for room in rooms.values()) - roles.weight.nbytes):
         return [*offers, Refusal("padded", "would need too much workspace for its copies")]
