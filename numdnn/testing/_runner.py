@@ -95,12 +95,9 @@ def _names(problem: Problem, device: Device, backend: str | None) -> list[str]:
 
 
 def _combinations(names: Sequence[Sequence[str]]) -> Iterator[list[str]]:
-    """The first candidate for every problem, and then each other one in turn."""
-    firsts = [own[0] for own in names]
-    yield firsts
-    for index, own in enumerate(names):
-        for name in own[1:]:
-            yield [*firsts[:index], name, *firsts[index + 1 :]]
+    """Every problem's first candidate, then every one's second, and so on. One that has no more keeps its first."""
+    for rank in range(max(map(len, names), default=1)):
+        yield [own[rank if rank < len(own) else 0] for own in names]
 
 
 def _unsupported(case: Case, call: Call, offered: list[list[str]], device: Device, backend: str | None) -> Outcome:
