@@ -42,7 +42,7 @@ def large(request):
 
 def loaded(name, **options):
     path, kind, inputs = PRETRAINED[name]
-    return getattr(transformers, kind).from_pretrained(path, **options).eval(), inputs()
+    return getattr(transformers, kind).from_pretrained(path, use_kernels=False, **options).eval(), inputs()
 
 
 def assert_whole(model, *inputs):
