@@ -28,12 +28,12 @@ def assert_close(actual, expected):
 
 def ending_with(last, count, device, order="last"):
     """`count` images, which are zero before `last`. On the CPU, zeros that are only read take no memory."""
-    if order == "last" and last.ndim == 3:
-        x = np.zeros((count, *last.shape[:0:-1]), last.dtype).swapaxes(1, 2)
-    else:
-        x = np.zeros((count, *last.shape[1:]), last.dtype)
-    x[-len(last) :] = last
-    return numdnn.asarray(x, device)
+    swapped = order == "last" and last.ndim == 3
+    shape, dtype = (count, *(last.shape[:0:-1] if swapped else last.shape[1:])), last.dtype.name
+    x = numdnn.asarray(np.zeros(shape, dtype)) if device == "cpu" else numdnn.zeros(shape, dtype, device)
+    x = x.transpose(0, 2, 1) if swapped else x
+    numdnn.copy(numdnn.asarray(last, device), x[-len(last) :])
+    return x
 
 
 def page_to_files(monkeypatch, folder):
